@@ -13,7 +13,14 @@ setup(
     packages=find_packages(include=[*PACKAGES, *(f"{name}.*" for name in PACKAGES)]),
     package_data={name: ["py.typed"] for name in PACKAGES},
     python_requires=">=3.11",
-    install_requires=["torch>=2.13", "numpy>=2", "numba>=0.68", "rich>=13", "scipy>=1.13"],
+    install_requires=[
+        "torch>=2.13",
+        "numpy>=2",
+        "numba>=0.68",
+        "rich>=13",
+        "scipy>=1.13",
+        "xxhash>=3",
+    ],
     extras_require={
         # The builds of FBGEMM that go with this torch, for running TorchRec beside shardwise.
         "cpu": ["torch==2.13.*", "fbgemm-gpu-cpu==1.8.*"],

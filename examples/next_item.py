@@ -7,6 +7,7 @@ Each user's last item is held out, and ranked among all items that the user has 
 
 import argparse
 import json
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ from sharding import (
     EmbeddingCollection,
     EmbeddingConfig,
     KeyedJaggedTensor,
+    checkpoint,
 )
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 
@@ -37,6 +39,7 @@ GLOBAL_BATCH = 64
 NEGATIVES = 512
 SERVING_BATCH = 128
 TOP = 10
+SAVE_EVERY = 100
 
 
 class NextItem(nn.Module):
@@ -84,20 +87,30 @@ def make_features(windows: Sequence[np.ndarray], candidates: np.ndarray) -> Keye
 
 
 def train(
-    model: DistributedModelParallel, data: Histories, steps: int, seed: int, console: Console
+    model: DistributedModelParallel, data: Histories, options: argparse.Namespace, console: Console
 ) -> None:
     """Train on random windows, ranking each next item against a sample of all items."""
     rank, ranks = place_in_job()
-    generator, items = np.random.default_rng([seed, rank]), len(data.item_names)
+    steps, items = options.steps or (2000 if options.data else 600), len(data.item_names)
     known = [sequence[:-1] for sequence in data.sequences]
     # Between sampling users and sampling ratings, so that the keenest users do not drown the rest.
     shares = np.sqrt([len(sequence) - 1 for sequence in known])
     dense = [param for name, param in model.named_parameters() if not name.startswith("tables.")]
     optimizers = [torch.optim.Adam(dense, lr=2e-3), model.fused_optimizer]
-    schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(each, steps) for each in optimizers]
+    done, generator = 0, np.random.default_rng([options.seed, rank])
+    if options.checkpoint and checkpoint.exists(options.checkpoint):
+        done, generator = resume(options.checkpoint, model, optimizers, options.seed)
+        console.print(f"Resumed from {options.checkpoint} at step {done:,} of {steps:,}")
+    # The checkpoint restores each group's first rate, so the step is all that a schedule needs.
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(
+            each, lambda step: (1 + math.cos(math.pi * step / steps)) / 2, last_epoch=done - 1
+        )
+        for each in optimizers
+    ]
     with Progress(console=console) as progress:
-        task = progress.add_task("training", total=steps)
-        for _ in range(steps):
+        task = progress.add_task("training", total=steps, completed=done)
+        for step in range(done + 1, steps + 1):
             windows = []
             for user in generator.choice(
                 len(known), max(GLOBAL_BATCH // ranks, 1), p=shares / shares.sum()
@@ -116,6 +129,25 @@ def train(
                 optimizer.zero_grad()
                 schedule.step()
             progress.update(task, advance=1, description=f"training, loss {loss.item():.2f}")
+            if options.checkpoint and (step % SAVE_EVERY == 0 or step == steps):
+                random = {"numpy": generator.bit_generator.state, "torch": torch.get_rng_state()}
+                checkpoint.save(
+                    options.checkpoint, model, optimizers, extras={"step": step, **random}
+                )
+
+
+def resume(
+    path: Path, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], seed: int
+) -> tuple[int, np.random.Generator]:
+    """Load a checkpoint from any number of ranks. Return its step, and this rank's generator."""
+    rank, ranks = place_in_job()
+    found = checkpoint.load(path, model, optimizers)
+    step = found.extras["step"]
+    generator = np.random.default_rng([seed, rank, step])
+    if len(found.extras_by_rank) == ranks:
+        generator.bit_generator.state = found.extras["numpy"]
+        torch.set_rng_state(found.extras["torch"])
+    return step, generator
 
 
 def serve(model: DistributedModelParallel, items: int) -> Callable[[Sequence[np.ndarray]], Tensor]:
@@ -204,7 +236,7 @@ def run(data: Histories, options: argparse.Namespace, device: torch.device) -> N
     torch.manual_seed(options.seed)
     model = build_model(items, device)
     console.print(f"\nPlan for {ranks} rank(s) on {device.type}:\n{model.plan}\n", soft_wrap=True)
-    train(model, data, options.steps or (2000 if options.data else 600), options.seed, console)
+    train(model, data, options, console)
 
     counts = np.bincount(np.concatenate([s[:-1] for s in data.sequences]), minlength=items)
     popularity = torch.tensor(counts - np.arange(items) / items)
@@ -237,6 +269,9 @@ def main() -> None:
     parser.add_argument(
         "--steps", type=int, help="training steps (default 2000, or 600 without --data)"
     )
+    parser.add_argument(
+        "--checkpoint", type=Path, metavar="DIR", help=f"save every {SAVE_EVERY} steps, and resume"
+    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if (options.steps is not None and options.steps < 1) or options.seed < 0:
@@ -256,9 +291,13 @@ def main() -> None:
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
         dist.init_process_group("nccl" if has_gpus else "gloo")
-    run(data, options, device)
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    try:
+        run(data, options, device)
+    except checkpoint.CheckpointError as error:
+        raise SystemExit(f"error: {error}") from None
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from planner import DataType, PoolingType
 from sharding.batches import pad_batches
-from sharding.errors import ExchangeError, InputError
+from sharding.errors import CheckpointError, ExchangeError, InputError
 from sharding.gathering import full_state_dict
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
@@ -12,6 +12,7 @@ from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
 
 __all__ = [
+    "CheckpointError",
     "DataType",
     "DistributedModelParallel",
     "EmbeddingBagCollection",

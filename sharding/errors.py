@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class ExchangeError(RuntimeError):
     """A rank died or did not arrive in time. The job cannot go on."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written, is damaged or does not fit. Every rank raises it."""

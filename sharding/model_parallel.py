@@ -1,6 +1,6 @@
 """The wrapper that shards a model's tables and replicates the rest."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, Self
@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from planner import ShardingPlan
 from planner.tables import optimizer_name
@@ -18,9 +19,11 @@ from sharding.modules.sharded import ShardedCollection, shard_collection
 from sharding.modules.tags import tag_of
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.idle import IdleWatch
+from sharding.optim.state_dicts import name_parameters
 from sharding.optim.stock import watch_stock_optimizers
 from sharding.structures import find_tensors
 from sharding.torch_private import hide_from_ddp
+from sharding.wrapping import resharding
 from sharding.wrapping.checks import check_model, describe_job, refuse_differences
 from sharding.wrapping.joining import join_job
 from sharding.wrapping.planning import settle_plan, state_room_bytes
@@ -89,6 +92,7 @@ class DistributedModelParallel(nn.Module):
         self.training = module.training
 
         parameters = dict(self.module.named_parameters())
+        name_parameters(parameters)
         dense = [param for param in parameters.values() if not tag_of(param)]
         unfused = {n: p for n, p in parameters.items() if (tag := tag_of(p)) and not tag.fused}
         watched = {name: weight for name, weight in unfused.items() if weight.numel()}
@@ -118,6 +122,40 @@ class DistributedModelParallel(nn.Module):
         with dense, self.fused_optimizer.deferring():
             yield
 
+    def reshard(
+        self, plan: ShardingPlan, optimizer: Optimizer | Sequence[Optimizer] | None = None
+    ) -> None:
+        """Move the tables and their optimizer state to another plan, between steps. Collective.
+
+        Parameters, optimizers and schedulers stay the same objects. Tables move one at a time; if
+        memory runs out, the model works on, and `plan` says which have moved.
+
+        Args:
+            optimizer: Needed only for one from outside `sharding.optim` that has not yet stepped.
+        """
+        peers, tables = self._peers, list[resharding.LiveTable]()
+
+        def inspect() -> dict[str, str]:
+            tables.extend(resharding.find_tables(self.module, optimizer))
+            return resharding.describe_move(tables, plan)
+
+        jobs = peers.gather(peers.together(inspect, "resharding"), "resharding")
+        refuse_differences(jobs, "resharding with")
+        assumed: dict[str, Any] = {
+            name: getattr(plan, name) or getattr(self.plan, name)
+            for name in ("optimizer", "batch_size")
+        }
+        plan = settle_plan(self.module, plan, peers, **assumed)
+        room = state_room_bytes(plan.estimate)
+        resharding.refuse_oversized_state(tables, plan, room)
+        try:
+            resharding.move_tables(tables, plan, room, peers)
+        finally:
+            self.plan = ShardingPlan(
+                resharding.rewire(self.module, tables, peers.world_size), **assumed
+            )
+        self.plan = plan
+
     def named_modules(
         self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Any:
@@ -129,7 +167,10 @@ class DistributedModelParallel(nn.Module):
         return self.module.get_submodule(target)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Return this rank's state under the unsharded names. See also `full_state_dict`."""
+        """Return the state under the unsharded names and shapes, with this rank's values.
+
+        It suits `torch.distributed.checkpoint`. See also `full_state_dict`.
+        """
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(

@@ -1,6 +1,6 @@
 """Every private PyTorch hook that the library uses. Its test fails when one of them changes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+from sharding.state.boxes import Box, Part, box_shape
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -64,3 +67,74 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     """Return the timeout that a process group was made with."""
     backend: Any = group._get_backend(device)
     return backend.options._timeout
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return the module that `torch.compile` was given, or `module` itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    """Return a nest of lists, tuples and dicts with `function` applied to each tensor."""
+    return tree_map_only(Tensor, function, nest)
+
+
+def dtensor_boxes(tensor: Any) -> list[Box]:
+    """Return what this rank holds of a DTensor, as `torch.distributed.checkpoint` sees it."""
+    if tensor.device_mesh.get_coordinate() is None:
+        return []
+    return [
+        tuple(range(a, a + size) for a, size in zip(chunk.offsets, chunk.sizes, strict=True))
+        for chunk in tensor.__create_chunk_list__()
+    ]
+
+
+class BoxedTensor(Tensor):
+    """A tensor without storage, whose `parts` `torch.distributed.checkpoint` saves and loads."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def shell(cls, shape: Sequence[int], like: Tensor) -> Any:
+        """Return an instance with a shape, and the type and device of `like`."""
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+    def parts(self) -> list[Part]:
+        """Return a view of each box that this rank holds."""
+        raise NotImplementedError
+
+    @classmethod
+    def run_operator(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the result of one of torch's operators on such tensors."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls.run_operator(func, args, kwargs or {})
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        properties, items = metadata.TensorProperties(dtype=self.dtype), []
+        for part, chunk in zip(self.parts(), self.__create_chunk_list__(), strict=True):
+            if part.is_primary:
+                index = metadata.MetadataIndex(fqn, chunk.offsets)
+                data = planner.TensorWriteData(chunk, properties, self.shape)
+                items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, None, data))
+        return items
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [
+            ChunkStorageMetadata(_corner(part.box), torch.Size(box_shape(part.box)))
+            for part in self.parts()
+        ]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return next(part.values for part in self.parts() if _corner(part.box) == index.offset)
+
+
+def _corner(box: Box) -> torch.Size:
+    return torch.Size([span.start for span in box])

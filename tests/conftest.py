@@ -5,7 +5,7 @@ from tests.support.ranks import close_groups
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=60, help="draws of the training property test")
+    parser.addoption("--draws", type=int, default=60, help="draws of each property test")
 
 
 @pytest.fixture(scope="session", autouse=True)

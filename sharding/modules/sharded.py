@@ -7,7 +7,6 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from planner.placement import Piece
 from planner.plan import ModulePlan
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
@@ -15,7 +14,7 @@ from sharding.modules.eager import run_eagerly
 from sharding.modules.embedding import label_sequences
 from sharding.modules.embedding_bag import label_bags
 from sharding.modules.pooling import pool_rows
-from sharding.modules.tags import Placement, attach_tag
+from sharding.modules.tags import attach_tag, place_table
 from sharding.modules.unsharded import Collection
 from sharding.optim.fused import FusedOptimizer
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
@@ -49,13 +48,8 @@ class ShardedCollection(nn.Module, Generic[Output]):
         super().__init__()
         stores, tags = {}, []
         for old, weight in zip(source._tags, source._weights(), strict=True):
-            config, table = old.config, plan[old.config.name]
-            pieces, dim = table.pieces(), config.embedding_dim
-            piece = pieces.get(peers.rank, Piece(range(0), (range(dim),)))
-            splits_columns = any(each.width < dim for each in pieces.values())
-            placement = Placement(
-                peers, pieces, piece, table.is_replicated, splits_columns, state_room_bytes
-            )
+            placement = place_table(plan[old.config.name], peers, state_room_bytes)
+            config, piece = old.config, placement.piece
             columns = torch.tensor(piece.columns, device=peers.device)
             tags.append(replace(old, columns=columns, placement=placement, replaced=False))
             store = stores[config.name] = source._build_store(config, piece, peers.device)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from planner.placement import Piece
+from planner.placement import Piece, TablePlan
 from sharding.modules.configs import TableConfig
 
 if TYPE_CHECKING:
@@ -30,6 +30,14 @@ class Placement:
     replicated: bool
     splits_columns: bool
     state_room_bytes: tuple[int, ...]
+
+
+def place_table(plan: TablePlan, peers: "Peers", state_room_bytes: tuple[int, ...]) -> Placement:
+    """Return a table's plan as this rank sees it."""
+    pieces, dim = plan.pieces(), plan.embedding_dim
+    piece = pieces.get(peers.rank, Piece(range(0), (range(dim),)))
+    splits_columns = any(each.width < dim for each in pieces.values())
+    return Placement(peers, pieces, piece, plan.is_replicated, splits_columns, state_room_bytes)
 
 
 @dataclass(eq=False, slots=True)

@@ -12,15 +12,15 @@ from sharding.modules.configs import TableConfig
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.methods import Group, Method
 from sharding.optim.scaling import unscale_or_skip
+from sharding.optim.sightings import note_optimizer
+from sharding.optim.state_dicts import export_state, import_state
 from sharding.optim.tables import (
     TableStep,
     apply_gradients,
-    compute_dtype,
     count_step,
     make_state,
     prepare_update,
     refuse_dense_options,
-    state_shape,
 )
 
 
@@ -49,6 +49,7 @@ class TableOptimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        note_optimizer(self)
         for weight, tag in self._tables(group):
             if tag.placement:
                 self.state[weight] = make_state(weight, self._method(group), group)
@@ -67,40 +68,18 @@ class TableOptimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Return this rank's state. Under "pieces" it says which part of each table that is."""
-        params = [param for group in self.param_groups for param in group["params"]]
-        pieces = {index: piece for index, param in enumerate(params) if (piece := _piece(param))}
-        return super().state_dict() | {"pieces": pieces}
+        """Return the state by parameter name, in the whole shapes and with every rank's keys.
+
+        A parameter that has not been stepped gets its starting state, for `dcp.load` to fill.
+        """
+        return export_state(self, super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load what `state_dict()` gave on this rank, under the same plan."""
-        saved = [key for group in state_dict["param_groups"] for key in group["params"]]
-        params = [(param, group) for group in self.param_groups for param in group["params"]]
-        kept = {}
-        for key, (param, group) in zip(saved, params, strict=False):
-            tag, state, method = tag_of(param), state_dict["state"].get(key), self._method(group)
-            if tag is None or not state:
-                continue
-            if (piece := state_dict.get("pieces", {}).get(key)) not in (None, _piece(param)):
-                raise ValueError(
-                    f"the saved state of table {tag.config.name!r} is for {piece}, but this rank "
-                    f"holds {_piece(param) or 'all of it'}; load it on the same rank, plan and "
-                    f"optimizer that saved it"
-                )
-            shape = state_shape(param, method)
-            # torch would cast the state of a 16-bit table to 16 bits.
-            kept[param] = {"step": int(state["step"])}
-            for name in method.state_names:
-                if name not in state or state[name].shape != shape:
-                    raise ValueError(
-                        f"the saved state of table {tag.config.name!r} has no {name!r} of shape "
-                        f"{list(shape)}; load it on the same rank, plan and optimizer that saved it"
-                    )
-                kept[param][name] = param.new_empty(shape, dtype=compute_dtype(param)).copy_(
-                    state[name]
-                )
-        super().load_state_dict(state_dict)
-        self.state.update(kept)
+        """Load this rank's `state_dict()` under the same plan, or an unsharded optimizer's."""
+        others, tables = import_state(self, state_dict)
+        super().load_state_dict(others)
+        # torch would cast the state of a 16-bit table to 16 bits.
+        self.state.update(tables)
 
     def _tables(self, group: Group) -> Iterator[tuple[Tensor, TableTag]]:
         for param in group["params"]:
@@ -162,15 +141,6 @@ class TableOptimizer(torch.optim.Optimizer):
                             f"{format_bytes(room[rank])}; plan with optimizer={name}, add memory, "
                             f"or use RowWiseAdagrad"
                         )
-
-
-def _piece(param: Tensor) -> str | None:
-    """Return which part of its table a parameter is, unless it is dense or a whole table."""
-    tag = tag_of(param)
-    if not tag or not tag.placement:
-        return None
-    is_whole = param.shape == (tag.config.num_embeddings, tag.config.embedding_dim)
-    return None if is_whole else str(tag.placement.piece)
 
 
 def _plain_tag(param: Tensor) -> TableTag:

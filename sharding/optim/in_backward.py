@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sharding.modules.tags import TableTag, attach_tag, tag_of
 from sharding.optim.fused import FusedOptimizer, fused_options
+from sharding.torch_private import gradient_hooks
 
 
 def apply_optimizer_in_backward(
@@ -37,19 +38,30 @@ def apply_optimizer_in_backward(
 
 def step_after_gradient(weight: Tensor, tag: TableTag) -> None:
     """Make an unsharded table take its fused step whenever autograd has given it a gradient."""
-    optimizers: list[FusedOptimizer] = []
-
-    def step(weight: Tensor) -> None:
-        if not optimizers:
-            optimizers.append(FusedOptimizer([(weight, tag)]))
-        with torch.no_grad():
-            optimizers[0].end_backward(defers=False)
-
     trains = weight.requires_grad
-    weight.requires_grad_().register_post_accumulate_grad_hook(
-        torch.utils.hooks.unserializable_hook(step)
-    )
+    hook = torch.utils.hooks.unserializable_hook(_FusedStep(tag))
+    weight.requires_grad_().register_post_accumulate_grad_hook(hook)
     weight.requires_grad_(trains)
+
+
+def own_optimizer(weight: Tensor) -> FusedOptimizer | None:
+    """Return the optimizer that an unsharded table runs in backward, if it has one."""
+    steps = [hook for hook in gradient_hooks(weight) if isinstance(hook, _FusedStep)]
+    return steps[0].optimizer(weight) if steps else None
+
+
+class _FusedStep:
+    def __init__(self, tag: TableTag) -> None:
+        self._tag = tag
+        self._optimizer: FusedOptimizer | None = None
+
+    def __call__(self, weight: Tensor) -> None:
+        with torch.no_grad():
+            self.optimizer(weight).end_backward(defers=False)
+
+    def optimizer(self, weight: Tensor) -> FusedOptimizer:
+        self._optimizer = self._optimizer or FusedOptimizer([(weight, self._tag)])
+        return self._optimizer
 
 
 def _fusable_tag(weight: Tensor) -> TableTag:

@@ -25,6 +25,7 @@ class Method:
         state_names: The tensors kept for a table, in the order that the kernels take them.
         dense_only: Options that would move untouched rows, each with the way out.
         rule: Gives the rule for a parameter group's tables at a step, counted from 1.
+        start_dense: Gives a dense parameter's state before its first step.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Method:
     dense_only: Mapping[str, str]
     rule: Callable[[Group, int], Rule]
     step_dense: Callable[[list[Tensor], list[Tensor], Sequence[State], Group], None]
+    start_dense: Callable[[Tensor, Group], State]
 
     @property
     def is_row_wise(self) -> bool:
@@ -59,15 +61,32 @@ def _options(group: Group, *names: str) -> dict[str, Any]:
     return {name: group[name] for name in ("lr", "weight_decay", "maximize", *names)}
 
 
-def _kept(params: list[Tensor], states: Sequence[State], name: str, start: float) -> list[Tensor]:
-    """Return each parameter's state tensor of one name, making those that are missing."""
+def _sgd_start(param: Tensor, group: Group) -> State:
+    return {"momentum_buffer": torch.zeros_like(param)} if group["momentum"] else {}
+
+
+def _adagrad_start(param: Tensor, group: Group) -> State:
+    sums = torch.full_like(param, group["initial_accumulator_value"])
+    return {"step": torch.tensor(0.0, device="cpu"), "sum": sums}
+
+
+def _adam_start(param: Tensor, group: Group) -> State:
+    names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + bool(group["amsgrad"])]
+    moments = {name: torch.zeros_like(param) for name in names}
+    return {"step": torch.tensor(0.0, device="cpu"), **moments}
+
+
+def _kept(
+    params: list[Tensor],
+    states: Sequence[State],
+    names: Sequence[str],
+    start: Callable[[Tensor], State],
+) -> list[list[Tensor]]:
+    """Return, for each name, each parameter's state tensor, making those that are missing."""
     for param, state in zip(params, states, strict=True):
-        if name not in state:
-            is_step = name == "step"
-            state[name] = (
-                torch.tensor(start, device="cpu") if is_step else torch.full_like(param, start)
-            )
-    return [state[name] for state in states]
+        if not all(name in state for name in names):
+            state.update(start(param) | state)
+    return [[state[name] for state in states] for name in names]
 
 
 def _sgd_dense(
@@ -83,24 +102,22 @@ def _sgd_dense(
 def _adagrad_dense(
     params: list[Tensor], grads: list[Tensor], states: Sequence[State], group: Group
 ) -> None:
-    sums = _kept(params, states, "sum", group["initial_accumulator_value"])
-    steps = _kept(params, states, "step", 0.0)
+    sums, steps = _kept(params, states, ("sum", "step"), lambda p: _adagrad_start(p, group))
     adagrad(params, grads, sums, steps, **_options(group, "lr_decay", "eps"))
 
 
 def _adam_dense(
     params: list[Tensor], grads: list[Tensor], states: Sequence[State], group: Group
 ) -> None:
-    first, second, steps = (
-        _kept(params, states, n, 0.0) for n in ("exp_avg", "exp_avg_sq", "step")
-    )
-    peaks = _kept(params, states, "max_exp_avg_sq", 0.0) if group["amsgrad"] else []
+    names = ("exp_avg", "exp_avg_sq", "step", "max_exp_avg_sq")[: 3 + bool(group["amsgrad"])]
+    first, second, steps, *rest = _kept(params, states, names, lambda p: _adam_start(p, group))
+    peaks = rest[0] if rest else []
     beta1, beta2 = group["betas"]
     options = _options(group, "eps", "amsgrad")
     adam(params, grads, first, second, peaks, steps, beta1=beta1, beta2=beta2, **options)
 
 
-_ADAGRAD = Method("Adagrad", ("sum",), {}, _adagrad_rule, _adagrad_dense)
+_ADAGRAD = Method("Adagrad", ("sum",), {}, _adagrad_rule, _adagrad_dense, _adagrad_start)
 METHODS = {
     method.name: method
     for method in (
@@ -110,6 +127,7 @@ METHODS = {
             {"momentum": "put the tables in a parameter group with momentum=0, or use Adam"},
             lambda group, step: _rule(SGD, group, float(group["lr"])),
             _sgd_dense,
+            _sgd_start,
         ),
         _ADAGRAD,
         replace(
@@ -123,6 +141,7 @@ METHODS = {
             {"amsgrad": "put the tables in a parameter group with amsgrad=False"},
             _adam_rule,
             _adam_dense,
+            _adam_start,
         ),
     )
 }

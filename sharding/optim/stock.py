@@ -7,6 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharding.modules.tags import tag_of
+from sharding.optim.sightings import note_optimizer
 
 
 @cache
@@ -16,6 +17,7 @@ def watch_stock_optimizers() -> None:
 
 
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    note_optimizer(optimizer)
     kind = type(optimizer)
     if not kind.__module__.startswith("torch.optim."):
         return

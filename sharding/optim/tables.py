@@ -56,7 +56,7 @@ def count_step(weight: Tensor, method: Method, group: Group, state: State) -> in
     """Count one more step of a table, and return its number."""
     if not state:
         state.update(make_state(weight, method, group))
-    state["step"] += 1
+    state["step"] = int(state["step"]) + 1
     return state["step"]
 
 

@@ -35,6 +35,8 @@ class Results(NamedTuple):
 
 def lookup(site: Site, requests: Requests) -> Results:
     """Answer every request. What this rank asked of itself goes straight to its output."""
+    if isinstance(requests, Requests):
+        requests.site.refuse_if_retired()
     if not isinstance(requests, Requests) or requests.site is not site:
         raise TypeError(f"lookup of {site.name} takes the result of its own input_dist(...).wait()")
     if torch.is_grad_enabled() and not requests.mode.with_gradients:

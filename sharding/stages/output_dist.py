@@ -20,6 +20,8 @@ from sharding.stages.site import Site
 
 def output_dist(site: Site, results: Results) -> Pending[Sequence[Tensor]]:
     """Return the finished outputs, tied to the backward pass if any table trains. Collective."""
+    if isinstance(results, Results):
+        results.requests.site.refuse_if_retired()
     if not isinstance(results, Results) or results.requests.site is not site:
         raise TypeError(f"output_dist of {site.name} takes the result of its own lookup(...)")
     requests, outputs, matrices, adds, outbox = results
@@ -85,6 +87,7 @@ class _Adjoint:
     ) -> tuple[Contribution, list[bytes]]:
         """Return what reaches this rank's pieces, and the other ranks' headers. Collective."""
         requests, site = self.requests, self.site
+        site.refuse_if_retired()
         outbox, inbox = (
             _Box.take(site, each, header) for each in (requests.asked, requests.served)
         )

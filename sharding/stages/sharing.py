@@ -1,5 +1,7 @@
 """Sharing Python values and failures among ranks. Too slow for a training step."""
 
+import hashlib
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,6 +22,15 @@ def gather(group: dist.ProcessGroup | None, value: T, what: str) -> list[T]:
     except RuntimeError as error:
         raise failure(what, error) from error
     return values
+
+
+def gather_distinct(group: dist.ProcessGroup | None, value: T, what: str) -> list[T]:
+    """Return what `gather` would, sending only once a value that several ranks have."""
+    digests = gather(group, hashlib.blake2b(pickle.dumps(value)).digest(), what)
+    senders = {digest: rank for rank, digest in reversed(list(enumerate(digests)))}
+    rank = 0 if group is None else group.rank()
+    sent: list[Any] = gather(group, value if senders[digests[rank]] == rank else None, what)
+    return [sent[senders[digest]] for digest in digests]
 
 
 def together(group: dist.ProcessGroup | None, action: Callable[[], T], what: str) -> T:

@@ -1,5 +1,6 @@
 """One rank's end of one sharded collection: what every stage needs."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,6 +48,7 @@ class Site:
         self.weights: list[nn.Parameter] = [store.weight for store in stores]
         self.mean_runs = _mean_runs(configs, lookups)
         self.number = -1
+        self._is_retired = False
         self._seen: list[int] = []
         self._addresses = np.zeros(0, dtype=np.int64)
 
@@ -56,6 +58,22 @@ class Site:
         self.number = len(peers.collections)
         peers.collections.append(self.name)
         peers.most_tiles = list(map(max, peers.most_tiles, self.wiring.tile_counts))
+
+    def rewired(self, plan: ModulePlan) -> "Site":
+        """Return the enrolled site that takes this one's place, now that the pieces have moved."""
+        site = copy.copy(self)
+        site.plan, site.wiring = plan, Wiring(self.configs, self.lookups, plan, self.peers.rank)
+        site._seen, self._is_retired = [], True
+        site.enrol()
+        return site
+
+    def refuse_if_retired(self) -> None:
+        """Raise for a call that was routed to where the pieces no longer are."""
+        if self._is_retired:
+            raise RuntimeError(
+                f"this call of {self.name} was made before reshard, and its rows have moved; run "
+                f"backward before resharding, or call the collection again"
+            )
 
     def addresses(self) -> Ints:
         """Return where each table's piece lies, having checked that it is still a piece."""

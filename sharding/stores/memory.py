@@ -9,6 +9,7 @@ from planner.placement import Piece
 from sharding.kernels.memory import allocate
 from sharding.modules.configs import FLOAT_DTYPES, TableConfig
 from sharding.modules.initial import initial_rows, row_blocks
+from sharding.state.pieces import PieceTensor, as_table_tensor, can_fill, fill_from, format_parts
 
 
 class MemoryStore(nn.Module):
@@ -60,34 +61,46 @@ class MemoryStore(nn.Module):
             block = block[:, self.stored_columns(self.piece)]
         target.copy_(block)
 
+    def take_piece(self, piece: Piece, values: Tensor) -> None:
+        """Hold another piece from now on. `weight` stays the same object."""
+        self.piece, self.shape = piece, (len(values), values.shape[1])
+        self.weight.data = values
+
+    def whole_weight(self) -> Tensor:
+        """Return `weight` under the table's whole shape, sharing its memory."""
+        dim = self.config.embedding_dim
+        return as_table_tensor(self.weight.detach(), self.piece, dim, self.whole_shape)
+
     def extra_repr(self) -> str:
         return f"{self.config.data_type.name}, {self.piece}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight"] = self.weight if keep_vars else self.whole_weight()
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["piece"] = str(self.piece)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
     ) -> None:
-        """Load the whole table, or a piece that is known to be this one."""
-        key, errors = f"{prefix}weight", rest[-1]
+        """Load the whole table, or a piece that is known to have this one's values."""
+        key, errors, own = f"{prefix}weight", rest[-1], self.whole_weight()
         given = state_dict.get(key)
-        if not isinstance(given, Tensor) or metadata.get("piece") == str(self.piece):
+        if not isinstance(given, Tensor):
             super()._load_from_state_dict(state_dict, prefix, {}, *rest)
-        elif given.shape != self.whole_shape:
-            errors.append(
-                f"{key} has shape {list(given.shape)} ({metadata.get('piece', 'place unknown')}), "
-                f"which is neither the whole table, {list(self.whole_shape)}, nor this rank's "
-                f"{self.piece}; load full_state_dict(model), or this rank's "
-                f"state_dict() with its _metadata, which says where each piece lies"
-            )
         elif given.is_floating_point() != self.weight.is_floating_point():
             errors.append(f"{key} is {given.dtype}, but the table is stored as {self.dtype}")
+        elif can_fill(own, given):
+            fill_from(own, given)
+        elif not isinstance(given, PieceTensor) and metadata.get("piece") == str(self.piece):
+            super()._load_from_state_dict(state_dict, prefix, {}, *rest)
         else:
-            for rows in row_blocks(self.config, self.piece.rows):
-                self.write(rows, given.detach()[rows.start : rows.stop])
+            place = metadata.get("piece", "place unknown")
+            place = format_parts(given) if isinstance(given, PieceTensor) else place
+            errors.append(
+                f"{key} has shape {list(given.shape)} ({place}), which is neither the whole "
+                f"table, {list(self.whole_shape)}, nor this rank's {self.piece}; load "
+                f"full_state_dict(model), or go through sharding.checkpoint"
+            )
 
 
 def whole_piece(config: TableConfig) -> Piece:

@@ -135,22 +135,27 @@ def describe_job(
         trains = ", trained" * tensor.requires_grad
         facts[f"tensor {name!r}"] = f"{tensor.dtype} {list(tensor.shape)}{trains}"
     facts["the order of the parameters"] = repr([name for name, _ in model.named_parameters()])
-    for path, module in (plan or {}).items():
-        for table in module.tables:
-            facts[f"the plan of table {table.name!r} of {path!r}"] = (
-                f"{table.route}, {table.pieces()}"
-            )
+    return facts | describe_plan(plan)
+
+
+def describe_plan(plan: ShardingPlan | None) -> dict[str, str]:
+    """Return, by subject, what must be the same in every rank's plan."""
+    facts = {
+        f"the plan of table {table.name!r} of {path!r}": f"{table.route}, {table.pieces()}"
+        for path, module in (plan or {}).items()
+        for table in module.tables
+    }
     facts["the plan's estimate"] = repr(plan and plan.estimate and plan.estimate.capacity_bytes)
     return facts
 
 
-def refuse_differences(jobs: Sequence[Mapping[str, str]]) -> None:
+def refuse_differences(jobs: Sequence[Mapping[str, str]], doing: str = "wrapping") -> None:
     """Raise for the first subject on which some rank differs from rank 0."""
     for rank, job in enumerate(jobs):
         for subject in {**jobs[0], **job}:
             ours, theirs = jobs[0].get(subject, "absent"), job.get(subject, "absent")
             if ours != theirs:
                 raise ValueError(
-                    f"the ranks are wrapping different models or plans: {subject} is {ours} on "
+                    f"the ranks are {doing} different models or plans: {subject} is {ours} on "
                     f"rank 0 but {theirs} on rank {rank}; build the same on every rank"
                 )

@@ -1,0 +1,166 @@
+"""Reading boxes of a checkpoint's tensors. No byte is used before its digest has been checked."""
+
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from sharding.checkpoint.folder import MANIFEST, read_manifest
+from sharding.checkpoint.manifest import Key, Manifest
+from sharding.checkpoint.tensor_files import Chunk, digest, raw_bytes
+from sharding.errors import CheckpointError
+from sharding.state.boxes import Box, Part, box_shape, copy_overlaps, format_box, intersect, volume
+
+_MOST_OPEN_FILES = 128
+_ATTEMPTS = 5
+
+
+class Checkpoint:
+    """An open checkpoint. One of few files stays readable while a save replaces it.
+
+    Attributes:
+        identity: A digest that differs between any two saves.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.folder = Path(path)
+        self._files: dict[str, io.FileIO] = {}
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        for _ in range(_ATTEMPTS):
+            text = read_manifest(self.folder)
+            self.manifest = Manifest.from_json(text, self.folder / MANIFEST)
+            self.identity = digest(text)
+            if self._hold_files() or read_manifest(self.folder) == text:
+                break
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let go of the files."""
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def check_file(self, name: str) -> None:
+        """Raise if a file is missing, has the wrong size or has a damaged header."""
+        self._open(name)
+
+    def blocks(self, key: Key, boxes: Sequence[Box]) -> Iterator[Part]:
+        """Yield the stored blocks that overlap any of `boxes`. Each lasts until the next."""
+        for chunk in self.manifest.tensors[key].chunks:
+            yield from self.chunk_blocks(key, chunk, boxes)
+
+    def chunk_blocks(self, key: Key, chunk: Chunk, boxes: Sequence[Box]) -> Iterator[Part]:
+        """Yield what `blocks` does, from one of the tensor's chunks."""
+        for number, block in _overlapping(chunk, boxes):
+            yield Part(block, self._read_block(key, chunk, number, block))
+
+    def fill(self, key: Key, targets: Sequence[Part]) -> None:
+        """Copy into each target its box of a tensor, casting to the target's type."""
+        for block in self.blocks(key, [target.box for target in targets]):
+            copy_overlaps(targets, [block])
+
+    def fetcher(self, key: Key) -> Callable[[Box], Tensor]:
+        """Return a function that gives any box of a tensor, on CPU."""
+
+        def fetch(box: Box) -> Tensor:
+            dtype = self.manifest.tensors[key].dtype
+            values = torch.empty(box_shape(box), dtype=dtype, device="cpu")
+            self.fill(key, [Part(box, values)])
+            return values
+
+        return fetch
+
+    def _hold_files(self) -> bool:
+        """Open the files before a save can remove them. Return whether all could be."""
+        self.close()
+        try:
+            for name in self.manifest.files if len(self.manifest.files) <= _MOST_OPEN_FILES else ():
+                self._open(name)
+        except CheckpointError:
+            return False
+        return True
+
+    def _open(self, name: str) -> io.FileIO:
+        if name in self._files:
+            return self._files[name]
+        path, facts = self.folder / name, self.manifest.files[name]
+        try:
+            if path.resolve(strict=True).parent != self.folder.resolve() or not path.is_file():
+                raise CheckpointError(
+                    f"{path} is a link out of the checkpoint's folder, or not a plain file; put "
+                    f"the file itself there"
+                )
+            file = io.FileIO(path)
+        except FileNotFoundError:
+            raise _damage(path, "is missing") from None
+        except (OSError, RuntimeError) as error:
+            if isinstance(error, CheckpointError):
+                raise
+            raise CheckpointError(f"cannot read {path}: {error}") from error
+        try:
+            if (size := os.fstat(file.fileno()).st_size) != facts.nbytes:
+                state = "is truncated" if size < facts.nbytes else "is too long"
+                raise _damage(path, f"{state}: it has {size:,} bytes, not {facts.nbytes:,}")
+            header = bytearray(facts.header_bytes)
+            if digest(_read_into(file, 0, header)) != facts.header_digest:
+                raise _damage(path, "has a damaged header")
+        except CheckpointError:
+            file.close()
+            raise
+        if len(self._files) >= _MOST_OPEN_FILES:
+            self._files.pop(next(iter(self._files))).close()
+        self._files[name] = file
+        return file
+
+    def _read_block(self, key: Key, chunk: Chunk, number: int, block: Box) -> Tensor:
+        dtype = self.manifest.tensors[key].dtype
+        size, row_bytes = (volume(box) * dtype.itemsize for box in (block, block[1:]))
+        if len(self._buffer) < size:
+            self._buffer = self._buffer.new_empty(size)
+        raw, offset = self._buffer[:size], chunk.offset + number * chunk.block_rows * row_bytes
+        if (
+            digest(_read_into(self._open(chunk.file), offset, raw_bytes(raw)))
+            != chunk.digests[number]
+        ):
+            problem = f"is damaged: {format_box(block)} of {str(key)!r} fails its digest"
+            raise _damage(self.folder / chunk.file, problem)
+        return raw.view(dtype).view(box_shape(block))
+
+
+def _overlapping(chunk: Chunk, boxes: Sequence[Box]) -> Iterator[tuple[int, Box]]:
+    """Yield the number and the box of each of a chunk's blocks that meets one of `boxes`."""
+    shared = [common for box in boxes if (common := intersect(box, chunk.box)) is not None]
+    if not chunk.box:
+        yield from enumerate(shared[:1])
+        return
+    rows, size = chunk.box[0], chunk.block_rows
+    numbers: set[int] = set()
+    for span, *_ in shared:
+        numbers.update(range(rows.index(span[0]) // size, rows.index(span[-1]) // size + 1))
+    for number in sorted(numbers):
+        yield number, (rows[number * size : (number + 1) * size], *chunk.box[1:])
+
+
+def _read_into(file: io.FileIO, offset: int, buffer: Any) -> Any:
+    view = memoryview(buffer)
+    try:
+        file.seek(offset)
+        while view and (count := file.readinto(view)):
+            view = view[count:]
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file.name}: {error.strerror}") from error
+    if view:
+        raise _damage(file.name, "is truncated")
+    return buffer
+
+
+def _damage(path: object, problem: str) -> CheckpointError:
+    return CheckpointError(f"{path} {problem}; use another copy of the checkpoint, or an older one")

@@ -1,0 +1,184 @@
+"""Our optimizers' state dicts: by name, in whole shapes, and complete before the first step."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from sharding.kernels.memory import allocate
+from sharding.modules.tags import TableTag, tag_of
+from sharding.optim.methods import Method, State
+from sharding.optim.tables import compute_dtype, make_state, state_shape
+from sharding.state.pieces import PieceTensor, as_table_tensor, can_fill, fill_from, format_parts
+
+if TYPE_CHECKING:
+    from sharding.optim.base import TableOptimizer
+
+Key = str | int
+# Tells a momentum buffer from the zeros that stand in for one before the first step.
+_STARTED = "started"
+
+
+class _StateByName(dict[Key, State]):
+    """State by parameter name, which also answers to a parameter's position, as torch's does."""
+
+    order: Sequence[Key] = ()
+
+    def __missing__(self, key: Key) -> State:
+        if (state := self.get(key)) is None:
+            raise KeyError(key)
+        return state
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        is_position = isinstance(key, int) and 0 <= key < len(self.order)
+        return super().get(self.order[key] if is_position else key, default)
+
+    def __reduce__(self) -> Any:
+        return restore_state_v1, (dict(self), list(self.order))
+
+
+def restore_state_v1(state: dict[Key, State], order: Sequence[Key]) -> dict[Key, State]:
+    """Return `state`, answering to positions too. Files that `torch.save` wrote name this."""
+    if list(order) == list(range(len(order))):
+        return state
+    named = _StateByName(state)
+    named.order = order
+    return named
+
+
+torch.serialization.add_safe_globals([restore_state_v1])
+
+
+def name_parameters(parameters: Mapping[str, Tensor]) -> None:
+    """Tell parameters their names, so that an optimizer needs only `model.parameters()`."""
+    for name, param in parameters.items():
+        param._unsharded_name = name  # type: ignore[attr-defined]
+
+
+def whole_state(weight: Tensor, value: Any) -> Any:
+    """Return an entry of a parameter's state, under its whole shape if that is a sharded table."""
+    tag = tag_of(weight)
+    if not tag or not tag.placement or not isinstance(value, Tensor) or not value.dim():
+        return value
+    config = tag.config
+    if value.shape not in (weight.shape, weight.shape[:1]):
+        raise ValueError(
+            f"the optimizer keeps state of shape {list(value.shape)} for table {config.name!r}, "
+            f"whose piece is {list(weight.shape)}, so its place in the table is unknown; use an "
+            f"optimizer from sharding.optim, built after wrapping"
+        )
+    shape = (config.num_embeddings, config.embedding_dim)[: value.dim()]
+    return as_table_tensor(value, tag.placement.piece, config.embedding_dim, shape)
+
+
+def export_state(optimizer: "TableOptimizer", packed: dict[str, Any]) -> dict[str, Any]:
+    """Return the state dict, given torch's own."""
+    keys, state = _keys(optimizer), {}
+    for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
+        method = optimizer._method(group)
+        for param, number in zip(group["params"], numbered["params"], strict=True):
+            own, tag = dict(packed["state"].get(number, {})), tag_of(param)
+            has_started = bool(own)
+            if not own and param.requires_grad and (not tag or optimizer._trains(tag)):
+                own = make_state(param, method, group) if tag else method.start_dense(param, group)
+            if "momentum_buffer" in own:
+                own[_STARTED] = torch.tensor(has_started, device="cpu")
+            if isinstance(own.get("step"), int):
+                # `dcp.load` fills tensors in place, but loses a number kept under an int key.
+                own["step"] = torch.tensor(own["step"], device="cpu")
+            if own:
+                state[keys[number]] = {name: whole_state(param, v) for name, v in own.items()}
+        numbered["params"] = [keys[number] for number in numbered["params"]]
+    return packed | {"state": restore_state_v1(state, keys)}
+
+
+def import_state(
+    optimizer: "TableOptimizer", saved: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[Tensor, State]]:
+    """Return the state dict for torch to load, and the checked state of the tables."""
+    groups = _in_own_order(saved["param_groups"], _keys(optimizer))
+    for theirs, ours in zip(groups, optimizer.param_groups, strict=False):
+        if "optimizer" in ours and theirs.get("optimizer") not in (None, ours["optimizer"]):
+            raise ValueError(
+                f"the saved state is of {theirs['optimizer']}, but the tables have "
+                f"{ours['optimizer']} in backward; load it into the kind of optimizer that saved it"
+            )
+    keys = [key for group in groups for key in group["params"]]
+    params = [(param, group) for group in optimizer.param_groups for param in group["params"]]
+    others, tables = dict(saved["state"]), {}
+    for key, (param, group) in zip(keys, params, strict=False):
+        state, tag = dict(others.pop(key, None) or {}), tag_of(param)
+        if tag and state:
+            # A state dict may also hold plain pieces, and say under "pieces" where each lies.
+            place = saved.get("pieces", {}).get(key)
+            present = optimizer.state.get(param, {})
+            tables[param] = _table_state(
+                param, tag, optimizer._method(group), state, place, present
+            )
+        elif state and state.pop(_STARTED, True) and state.get("step", 1):
+            others[key] = state
+    return dict(saved, state=others, param_groups=groups), tables
+
+
+def _keys(optimizer: torch.optim.Optimizer) -> list[Key]:
+    """Return each parameter's name, or its position if it has none or two have the same."""
+    keys: list[Key] = []
+    for group in optimizer.param_groups:
+        given = group.get("param_names") or [None] * len(group["params"])
+        for param, name in zip(group["params"], given, strict=False):
+            keys.append(getattr(param, "_unsharded_name", name) or len(keys))
+    return keys if len(set(keys)) == len(keys) else list(range(len(keys)))
+
+
+def _in_own_order(groups: Sequence[dict[str, Any]], own: list[Key]) -> list[dict[str, Any]]:
+    """Order saved parameters by name if the names are ours. torch pairs them by position."""
+    saved = [key for group in groups for key in group["params"]]
+    if saved == own or set(saved) != set(own):
+        return list(groups)
+    ordered, start = [], 0
+    for number, group in enumerate(groups):
+        keys = own[start : start + len(group["params"])]
+        if strays := [key for key in group["params"] if key not in keys]:
+            raise ValueError(
+                f"parameter {strays[0]!r} was saved in group {number}, but this optimizer has it "
+                f"in another; build the same groups, or use sharding.checkpoint"
+            )
+        ordered.append({k: v for k, v in group.items() if k != "param_names"} | {"params": keys})
+        start += len(keys)
+    return ordered
+
+
+def _table_state(
+    weight: Tensor, tag: TableTag, method: Method, saved: State, place: str | None, present: State
+) -> State:
+    state: State = {"step": int(saved["step"])}
+    shape = state_shape(weight, method)
+    piece = str(tag.placement.piece) if tag.placement else "all of it"
+    for name in method.state_names:
+        given, subject = saved.get(name), f"the saved state of table {tag.config.name!r}"
+        local: Any = given.to_local() if isinstance(given, PieceTensor) else given
+        # After `dcp.load` the values are already in place, and a copy would double the memory.
+        is_in_place = name in present and given is not None and local.is_set_to(present[name])
+        values = (
+            present[name] if is_in_place else allocate(shape, compute_dtype(weight), weight.device)
+        )
+        target = whole_state(weight, values)
+        if isinstance(given, PieceTensor) and not can_fill(target, given):
+            place = format_parts(given)
+        if place not in (None, piece):
+            raise ValueError(
+                f"{subject} is for {place}, but this rank holds {piece}; load it on the same rank "
+                f"and plan that saved it, or go through sharding.checkpoint"
+            )
+        if given is None or given.shape not in (shape, target.shape):
+            raise ValueError(
+                f"{subject} has no {name!r} of shape {list(target.shape)}; load it into the kind "
+                f"of optimizer that saved it"
+            )
+        if given.shape == target.shape:
+            fill_from(target, given)
+        else:
+            values.copy_(given)
+        state[name] = values
+    return state

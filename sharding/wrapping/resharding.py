@@ -1,0 +1,183 @@
+"""Moving a wrapped model's tables, and their optimizer state, to another plan."""
+
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from planner import PlannerError, ShardingPlan
+from planner.discovery import find_collections
+from planner.errors import format_bytes
+from planner.placement import TablePlan
+from planner.plan import ModulePlan
+from sharding.kernels.memory import allocate
+from sharding.modules.sharded import ShardedCollection
+from sharding.modules.tags import Placement, TableTag, place_table
+from sharding.optim.sightings import noted_optimizers
+from sharding.optim.state_dicts import whole_state
+from sharding.stages.peers import Peers
+from sharding.state.boxes import volume
+from sharding.state.moving import Holders, Move, plan_move, run_move
+from sharding.state.regions import local_shape, table_regions
+from sharding.stores.memory import MemoryStore
+from sharding.wrapping.checks import describe_plan
+
+
+@dataclass(slots=True)
+class LiveTable:
+    """A sharded table, and where each tensor of optimizer state that goes with it is kept."""
+
+    path: str
+    store: MemoryStore
+    tag: TableTag
+    plan: TablePlan
+    state: list[tuple[dict[str, Any], str]]
+
+    def tensors(self) -> list[tuple[Tensor, tuple[int, ...]]]:
+        """Return the weight and the state, each with its whole shape."""
+        local = [self.store.weight.detach(), *(state[name] for state, name in self.state)]
+        return [(tensor, self.store.whole_shape[: tensor.dim()]) for tensor in local]
+
+    def holders(self, plan: TablePlan, shape: tuple[int, ...]) -> Holders:
+        """Return each rank's regions of one of the tensors. Of replicas, rank 0's is primary."""
+        return {
+            rank: [
+                region._replace(is_primary=region.is_primary and not (plan.is_replicated and rank))
+                for region in table_regions(piece, plan.embedding_dim, shape)
+            ]
+            for rank, piece in plan.pieces().items()
+        }
+
+    def bytes_by_rank(self, plan: TablePlan, ranks: int, *, first: int = 0) -> Any:
+        """Return what each rank would hold of the tensors, from the `first` on."""
+        held = np.zeros(ranks, dtype=np.int64)
+        for tensor, shape in self.tensors()[first:]:
+            for rank, regions in self.holders(plan, shape).items():
+                held[rank] += sum(volume(region.box) for region in regions) * tensor.itemsize
+        return held
+
+
+def find_tables(model: nn.Module, given: Any) -> list[LiveTable]:
+    """Return the model's tables, with the state of the given optimizers and of all noted ones."""
+    listed = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+    if strays := [each for each in listed if not isinstance(each, Optimizer)]:
+        raise TypeError(f"optimizer must be an optimizer or a list, got {type(strays[0]).__name__}")
+    # An optimizer that is garbage on one rank must be garbage on all.
+    gc.collect()
+    optimizers, tables = list(dict.fromkeys([*noted_optimizers(), *listed])), []
+    for path, collection in find_collections(model).items():
+        site = collection._site
+        for store, tag in zip(site.stores, site.tags, strict=True):
+            weight, name = store.weight, tag.config.name
+            if weight.grad is not None and bool(_values(weight.grad).any()):
+                raise ValueError(
+                    f"table {name!r} has a gradient, which resharding would drop; call step() and "
+                    f"then zero_grad() first"
+                )
+            states = [each.state[weight] for each in optimizers if weight in each.state]
+            kept = [
+                (state, entry)
+                for state in states
+                for entry, value in sorted(state.items())
+                if isinstance(whole_state(weight, value), Tensor) and value.dim()
+            ]
+            tables.append(LiveTable(path, store, tag, site.plan[name], kept))
+    return tables
+
+
+def describe_move(tables: Sequence[LiveTable], plan: ShardingPlan) -> dict[str, str]:
+    """Return, by subject, everything that must be the same on every rank."""
+    if not isinstance(plan, ShardingPlan):
+        raise TypeError(f"plan must be a ShardingPlan, got {type(plan).__name__}")
+    return describe_plan(plan) | {
+        f"the optimizer state of table {table.plan.name!r} of {table.path!r}": repr(
+            [(name, state[name].dim(), state[name].dtype) for state, name in table.state]
+        )
+        for table in tables
+    }
+
+
+def refuse_oversized_state(
+    tables: Sequence[LiveTable], plan: ShardingPlan, room_bytes: Sequence[int]
+) -> None:
+    """Raise if the state that the tables have would not fit beside them under `plan`."""
+    needs = np.zeros(len(room_bytes), dtype=np.int64)
+    for table in tables:
+        needs += table.bytes_by_rank(plan[table.path][table.plan.name], len(needs), first=1)
+    for rank, (need, room) in enumerate(zip(needs.tolist(), room_bytes, strict=True)):
+        if need > room:
+            raise PlannerError(
+                f"the tables have {format_bytes(need)} of optimizer state for rank {rank}, but the "
+                f"plan leaves {format_bytes(room)}; plan with the optimizer= that is in use"
+            )
+
+
+def move_tables(
+    tables: Sequence[LiveTable], plan: ShardingPlan, room_bytes: tuple[int, ...], peers: Peers
+) -> None:
+    """Move the tables one at a time, each wholly or not at all. Collective."""
+    for table in _frugal_order(tables, plan, peers.world_size):
+        new = plan[table.path][table.plan.name]
+        placement = place_table(new, peers, room_bytes)
+        if new.pieces() != table.plan.pieces():
+            _move(table, new, placement)
+        table.plan, table.tag.placement = new, placement
+
+
+def rewire(model: nn.Module, tables: Sequence[LiveTable], world_size: int) -> ShardingPlan:
+    """Make each collection use its tables where they now are, and return that plan."""
+    plans = {}
+    for path, collection in find_collections(model).items():
+        plans[path] = ModulePlan(tuple(t.plan for t in tables if t.path == path), world_size)
+        if isinstance(collection, ShardedCollection):
+            collection._site = collection._site.rewired(plans[path])
+    return ShardingPlan(plans)
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def _frugal_order(
+    tables: Sequence[LiveTable], plan: ShardingPlan, ranks: int
+) -> Iterator[LiveTable]:
+    """Yield next the table that frees the most of the fullest rank, to keep the peak low."""
+    if not tables:
+        return
+    before = np.stack([table.bytes_by_rank(table.plan, ranks) for table in tables])
+    gains = np.stack([t.bytes_by_rank(plan[t.path][t.plan.name], ranks) for t in tables]) - before
+    held, waiting = before.sum(axis=0), list(range(len(tables)))
+    while waiting:
+        index = waiting.pop(gains[waiting, held.argmax()].argmin())
+        held += gains[index]
+        yield tables[index]
+
+
+def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
+    peers, piece = placement.peers, placement.piece
+    what = f"resharding table {plan.name!r}"
+
+    def prepare() -> Mapping[Tensor, Move]:
+        moves = {}
+        for old, shape in table.tensors():
+            own = local_shape(table_regions(piece, plan.embedding_dim, shape))
+            new = allocate(own, old.dtype, old.device)
+            holders = table.holders(table.plan, shape), table.holders(plan, shape)
+            moves[new] = plan_move(old, new, *holders, peers)
+        return moves
+
+    moves = peers.together(prepare, what)
+    rounds = np.max(peers.gather([move.rounds for move in moves.values()], what), axis=0)
+    for move, count in zip(moves.values(), rounds.tolist(), strict=True):
+        run_move(move, count, peers, what)
+    weight, *state = moves
+    table.store.weight.grad = None
+    table.store.take_piece(piece, weight)
+    table.tag.columns = torch.tensor(piece.columns, device=peers.device)
+    for (holder, name), tensor in zip(table.state, state, strict=True):
+        holder[name] = tensor
