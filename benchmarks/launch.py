@@ -7,7 +7,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,22 @@ def memory_mib(field: str = "VmRSS") -> float:
     ctypes.CDLL(None).malloc_trim(0)
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+@contextmanager
+def peak_growth_mib() -> Iterator[list[float]]:
+    """Yield a list that, after the block, holds how far resident memory rose within it."""
+    growth, before = list[float](), memory_mib()
+    Path("/proc/self/clear_refs").write_text("5")
+    yield growth
+    growth.append(memory_mib("VmHWM") - before)
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    """Make the next read of a folder's files, which must have been synced, go to the disk."""
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

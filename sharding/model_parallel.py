@@ -24,6 +24,7 @@ from sharding.optim.stock import watch_stock_optimizers
 from sharding.structures import find_tensors
 from sharding.torch_private import hide_from_ddp
 from sharding.wrapping import resharding
+from sharding.wrapping.averaging import RankOrderMean
 from sharding.wrapping.checks import check_model, describe_job, refuse_differences
 from sharding.wrapping.joining import join_job
 from sharding.wrapping.planning import settle_plan, state_room_bytes
@@ -218,8 +219,9 @@ class DistributedModelParallel(nn.Module):
             return []
         names = self.module.named_parameters(remove_duplicate=False)
         hide_from_ddp(self.module, [name for name, param in names if tag_of(param)])
-        return [
-            DistributedDataParallel(
-                self.module, process_group=group, find_unused_parameters=find_unused_parameters
-            )
-        ]
+        replicated = DistributedDataParallel(
+            self.module, process_group=group, find_unused_parameters=find_unused_parameters
+        )
+        if self.device.type == "cpu" and group.size() > 2:
+            replicated.register_comm_hook(RankOrderMean(group), RankOrderMean.hook)
+        return [replicated]

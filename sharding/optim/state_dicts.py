@@ -90,6 +90,9 @@ def export_state(optimizer: "TableOptimizer", packed: dict[str, Any]) -> dict[st
             if own:
                 state[keys[number]] = {name: whole_state(param, v) for name, v in own.items()}
         numbered["params"] = [keys[number] for number in numbered["params"]]
+        if all(isinstance(key, str) for key in keys):
+            # `dcp.load` needs the same keys whether or not the optimizer was given the names.
+            numbered.setdefault("param_names", list(numbered["params"]))
     return packed | {"state": restore_state_v1(state, keys)}
 
 
@@ -118,7 +121,8 @@ def import_state(
             )
         elif state and state.pop(_STARTED, True) and state.get("step", 1):
             others[key] = state
-    return dict(saved, state=others, param_groups=groups), tables
+    unnamed = [{k: v for k, v in group.items() if k != "param_names"} for group in groups]
+    return dict(saved, state=others, param_groups=unnamed), tables
 
 
 def _keys(optimizer: torch.optim.Optimizer) -> list[Key]:
@@ -144,7 +148,7 @@ def _in_own_order(groups: Sequence[dict[str, Any]], own: list[Key]) -> list[dict
                 f"parameter {strays[0]!r} was saved in group {number}, but this optimizer has it "
                 f"in another; build the same groups, or use sharding.checkpoint"
             )
-        ordered.append({k: v for k, v in group.items() if k != "param_names"} | {"params": keys})
+        ordered.append(group | {"params": keys})
         start += len(keys)
     return ordered
 

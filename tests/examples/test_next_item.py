@@ -1,12 +1,18 @@
 """The main job under torchrun."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 
+import next_item
 import pytest
 
+from sharding import checkpoint
+from sharding.checkpoint.reading import Checkpoint
 from tests.support.models import ROOT, SHARED, torchrun
+from tests.support.ranks import Group
 
 RATINGS = SHARED / "data/ml-latest-small/ratings.csv"
 
@@ -22,15 +28,34 @@ def run_example(tmp_path, *options):
     return text
 
 
-def test_generated_histories_are_learned(tmp_path):
-    text = run_example(tmp_path, "--steps", 200)
-    for part in ("generated histories", "tables.item", "table bytes per rank", "recommendations"):
-        assert part in text
-
-
 @pytest.mark.skipif(not RATINGS.exists(), reason="the MovieLens ratings are not beside the project")
 def test_movielens_is_learned(tmp_path):
     assert "610 users" in run_example(tmp_path, "--data", RATINGS, "--steps", 700)
+
+
+def test_generated_histories_are_learned_the_same_by_a_job_that_was_killed(tmp_path):
+    def arguments(name):
+        return "--steps", "200", "--checkpoint", str(tmp_path / name)
+
+    def weights(name):
+        with Checkpoint(tmp_path / name) as saved:
+            return [chunk.digests for t in saved.manifest.tensors.values() for chunk in t.chunks]
+
+    def die_after_one_save():
+        def save_and_die(*args, **kwargs):
+            save(*args, **kwargs)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        save, checkpoint.save, sys.argv = checkpoint.save, save_and_die, ["", *arguments("stopped")]
+        next_item.main()
+
+    with Group(2) as group:
+        assert group.outcomes(die_after_one_save) == [("died", None)] * 2
+    assert "at step 100 of 200" in run_example(tmp_path, *arguments("stopped"))
+    text = run_example(tmp_path, *arguments("whole"))
+    for part in ("generated histories", "tables.item", "table bytes per rank", "recommendations"):
+        assert part in text
+    assert weights("stopped") == weights("whole")
 
 
 def test_a_missing_file_is_one_line_and_no_traceback():

@@ -6,6 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._checkpointable import _Checkpointable
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from sharding import torch_private as hooks
@@ -72,3 +75,16 @@ def test_a_pass_tells_which_leaves_it_fills_and_a_leaf_lists_its_hooks():
     (named * other).backward(inputs=[named])
     assert seen == [[True, True], [True, False]]
     assert (hooks.gradient_hooks(named), hooks.gradient_hooks(other)) == ([note], [after])
+
+
+def test_a_compiled_module_gives_up_its_own_and_a_nest_its_tensors():
+    layer = nn.Linear(1, 1)
+    assert hooks.uncompiled(torch.compile(layer)) is hooks.uncompiled(layer) is layer
+    assert hooks.map_tensors(len, ([torch.ones(2)], {"a": 1})) == ([2], {"a": 1})
+
+
+@on_ranks(2)
+def test_a_dtensor_tells_its_box_and_dcp_asks_ours_for_theirs(rank):
+    spread = distribute_tensor(torch.ones(3, 2), init_device_mesh("cpu", (2,)), [Shard(0)])
+    assert hooks.dtensor_boxes(spread) == [([range(2), range(2, 3)][rank], range(2))]
+    assert issubclass(hooks.BoxedTensor, _Checkpointable)

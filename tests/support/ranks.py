@@ -21,10 +21,14 @@ _groups = {}
 
 
 class Group:
-    """Worker processes that form one process group and run what they are sent."""
+    """Worker processes that form one process group and run what they are sent.
 
-    def __init__(self, size, backend="gloo"):
-        context = multiprocessing.get_context("spawn")
+    "forkserver" starts them at once, but with one hash seed, which would hide a reliance on it.
+    """
+
+    def __init__(self, size, backend="gloo", start="spawn"):
+        context = multiprocessing.get_context(start)
+        multiprocessing.set_forkserver_preload(["torch._dynamo", "tests.support.jobs", __name__])
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._workers = [], []
         for rank in range(size):
@@ -53,6 +57,12 @@ class Group:
                 if outcomes[pipe][0] != "ok":
                     deadline = min(deadline, time.monotonic() + grace_s)
         return [outcomes.get(pipe, ("hung", None)) for pipe in self._pipes]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def close(self):
         for worker in self._workers:

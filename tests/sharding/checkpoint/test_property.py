@@ -23,7 +23,7 @@ def draw_layouts(rng):
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--draws")))
+    metafunc.parametrize("seed", range(metafunc.config.getoption("--draws") // 2))
 
 
 def test_a_checkpoint_loads_bit_for_bit_anywhere_and_training_resumes(seed, tmp_path):

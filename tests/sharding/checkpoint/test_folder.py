@@ -1,0 +1,176 @@
+"""Whatever cuts a save short, the old or the new checkpoint is there, whole."""
+
+import errno
+import os
+import resource
+import shutil
+import signal
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sharding import checkpoint
+from sharding.checkpoint import CheckpointError, load, save
+from sharding.optim import Adagrad
+from tests.support.models import (
+    T,
+    U,
+    assert_equal,
+    batch,
+    collection,
+    kernels,
+    shard,
+    tables,
+    total,
+)
+from tests.support.ranks import Group, on_ranks
+
+EFFECTS = {"open", "write", "flush", "fsync", "replace", "unlink", "mkdir", "flock", "allgather"}
+
+
+def version(number, layout=None):
+    """Return a model and an optimizer whose every value tells its number."""
+    model = collection(T=T * number, U=U * number)
+    model = shard(model, layout) if layout else model
+    optimizer = Adagrad(model.parameters(), lr=number, initial_accumulator_value=number)
+    if not layout:
+        # Only a sharded table has state before its first step.
+        (0 * total(model(batch(T=[[0]], U=[[0]])))).backward()
+        optimizer.step()
+    return model, optimizer
+
+
+def loaded_version(folder):
+    model, optimizer = version(9)
+    number = load(folder, model, optimizer).extras
+    assert_equal(tables(model), {"T": T * number, "U": U * number})
+    assert [state["sum"].unique().item() for state in optimizer.state.values()] == [number] * 2
+    assert optimizer.param_groups[0]["lr"] == number
+    return number
+
+
+def save_until(folder, victim, point):
+    """Save version 2. One rank is killed before its `point`-th effect on a file or a peer."""
+    with kernels("torch"):
+        job, effects = version(2, "row_wise"), []
+
+    def watch(frame, event, function):
+        is_effect = event == "c_call" and function.__name__ in EFFECTS
+        if is_effect or (event == "call" and frame.f_code.co_name == "all_gather_object"):
+            if dist.get_rank() == victim and len(effects) == point:
+                os.kill(os.getpid(), signal.SIGKILL)
+            effects.append(event)
+
+    sys.setprofile(watch)
+    save(folder, *job, extras=2)
+    sys.setprofile(None)
+    return len(effects)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(victim, tmp_path):
+    def attempt(point):
+        save(tmp_path, *version(1), extras=1)
+        # That save has also swept away whatever the killed one left.
+        assert len(os.listdir(tmp_path)) == 2
+        with Group(2, start="forkserver") as group:
+            return group.outcomes(save_until, tmp_path, victim, point, grace_s=60)
+
+    points, found = attempt(None)[victim][1], []
+    for point in range(points):
+        outcomes = attempt(point)
+        assert outcomes[victim][0] == "died"
+        assert "ExchangeError" in outcomes[1 - victim][1]
+        found.append(loaded_version(tmp_path))
+    assert points >= 20
+    assert found == sorted(found)
+    assert set(found) == {1, 2}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("victim", "room"), [(0, 0), (1, 0), (1, 500), (0, 1000)])
+def test_a_disk_that_fills_up_raises_everywhere_and_keeps_the_old(rank, victim, room, tmp_path):
+    # A rank's part takes under 1,000 bytes here, and the manifest more.
+    save(tmp_path, *version(1, "row_wise"), extras=1)
+    job, files = version(2, "column_wise"), sorted(os.listdir(tmp_path))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]) if rank == victim else limits)
+    try:
+        name = "manifest.json" if room == 1000 else "safetensors"
+        with pytest.raises(CheckpointError, match=f"cannot write .*{name}"):
+            save(tmp_path, *job, extras=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    dist.barrier()
+    assert (loaded_version(tmp_path), sorted(os.listdir(tmp_path))) == (1, files)
+    dist.barrier()
+    save(tmp_path, *job, extras=2)
+    assert loaded_version(tmp_path) == 2
+
+
+@pytest.mark.parametrize("good_syncs", range(4))
+def test_a_lack_of_space_that_shows_only_on_syncing_loses_nothing(good_syncs, tmp_path):
+    save(tmp_path, *version(1), extras=1)
+    results = [None] * good_syncs + [OSError(errno.ENOSPC, "No space left on device")]
+    with (
+        mock.patch("os.fsync", side_effect=results),
+        pytest.raises(CheckpointError, match="No space left"),
+    ):
+        save(tmp_path, *version(2), extras=2)
+    assert loaded_version(tmp_path) == (2 if good_syncs == 3 else 1)
+
+
+def test_a_reader_always_finds_a_whole_checkpoint_while_two_writers_take_turns(tmp_path):
+    def write(number):
+        job = version(number)
+        for _ in range(15):
+            save(tmp_path, *job, extras=number)
+
+    save(tmp_path, *version(1), extras=1)
+    writers = [threading.Thread(target=write, args=(number,)) for number in (2, 3)]
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers):
+        loaded_version(tmp_path)
+    assert loaded_version(tmp_path) in (2, 3)
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_other_files_are_left_alone_and_a_copy_opens_anywhere(tmp_path):
+    folder = tmp_path / "new" / "naïve run"
+    assert not checkpoint.exists(folder)
+    save(str(folder), *version(1), extras=1)
+    (folder / "model.safetensors").write_text("mine")
+    save(folder, *version(2), extras=2)
+    assert checkpoint.exists(folder)
+    assert (folder / "model.safetensors").read_text() == "mine"
+    assert loaded_version(shutil.move(folder, tmp_path / "moved")) == 2
+
+
+def test_what_is_not_a_checkpoint_is_neither_loaded_nor_overwritten(tmp_path):
+    model, file = torch.nn.Linear(1, 1), tmp_path / "manifest.json"
+    for path, problem in ((tmp_path / "absent", "no such folder"), (tmp_path, "no save to it has")):
+        with pytest.raises(CheckpointError, match=problem):
+            load(path, model)
+    file.write_text("{}")
+    for call in (save, load):
+        with pytest.raises(CheckpointError, match="it is a file"):
+            call(file, model)
+        with pytest.raises(CheckpointError, match="not a shardwise manifest"):
+            call(tmp_path, model)
+    assert file.read_text() == "{}"
+
+
+@on_ranks(2)
+def test_ranks_must_share_the_folder(rank, tmp_path):
+    job, own = version(1, "row_wise"), tmp_path / str(rank)
+    own.mkdir()
+    with pytest.raises(CheckpointError, match="give every rank the same folder"):
+        save(own, *job)
+    save(own, *version(1))
+    with pytest.raises(CheckpointError, match="ranks 0 and 1 opened different checkpoints"):
+        load(own, *job)

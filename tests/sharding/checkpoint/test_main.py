@@ -1,0 +1,84 @@
+"""The command line."""
+
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import load_file
+
+from sharding.checkpoint import load, save
+from sharding.checkpoint.__main__ import main
+from sharding.checkpoint.reading import Checkpoint
+from tests.support.jobs import Job
+from tests.support.models import ROOT, assert_equal
+from tests.support.ranks import run
+
+
+def save_job(folder, layouts):
+    job = Job(layouts).train(0)
+    save(folder, job.model, job.optimizers, extras={"step": 1})
+    return job.snapshot(), job.model.plan.to_json()
+
+
+def command(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def rectangles(folder):
+    with Checkpoint(folder) as checkpoint:
+        tensors = checkpoint.manifest.tensors.items()
+        return {key: {(c.box, c.file[-17:]) for c in each.chunks} for key, each in tensors}
+
+
+def test_inspect_and_verify(tmp_path, capsys):
+    run(2, save_job, tmp_path, "row_wise")
+    command("inspect", tmp_path)
+    command("verify", tmp_path)
+    text = capsys.readouterr().out
+    for part in ("T.weight:sum", "float32 [11, 6]", "2 parts, by rows", "{'step': 1}", "is whole"):
+        assert part in text
+
+    names = [file.name for file in tmp_path.glob("*.safetensors")]
+    for name in names:
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-4] + b"oops")
+    arguments = [sys.executable, "-m", "sharding.checkpoint", "verify", tmp_path]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert all(f"{name} is damaged" in done.stderr for name in names)
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("target", ["new", "old"])
+def test_converting_gives_the_files_that_a_job_under_that_plan_writes(target, tmp_path):
+    state, _ = run(2, save_job, tmp_path / "old", {"T": "column_wise", "U": "table_wise"})[0]
+    _, plan = run(4, save_job, tmp_path / "real", {"T": "brick", "U": "data_parallel"})[0]
+    (tmp_path / "plan.json").write_text(plan)
+    command("convert", tmp_path / "old", tmp_path / target, "--plan", tmp_path / "plan.json")
+    assert rectangles(tmp_path / target) == rectangles(tmp_path / "real")
+    job = Job(None, seed=1)
+    assert load(tmp_path / target, job.model, job.optimizers).extras == {"step": 1}
+    assert_equal(job.snapshot(), state)
+
+
+def test_converting_to_one_file_gives_a_plain_state_dict(tmp_path, capsys):
+    state, _ = run(3, save_job, tmp_path, "interleaved")[0]
+    command("convert", tmp_path, file := tmp_path / "out" / "model.safetensors")
+    assert_equal(load_file(file), {name: state[name] for name in Job(None).model.state_dict()})
+    assert "left out: optimizer state, extras" in capsys.readouterr().out
+    command("convert", tmp_path, file, "--optimizer")
+    name = "ebc.embedding_bags.T.weight:sum"
+    assert_equal(load_file(file)[name], state[name])
+
+
+def test_mistakes_are_one_line_and_write_nothing(tmp_path):
+    _, plan = run(1, save_job, tmp_path, "row_wise")[0]
+    (tmp_path / "plan.json").write_text(plan.replace('"T"', '"V"'))
+    for arguments, problem in (
+        (["inspect", tmp_path / "absent"], "no such folder"),
+        (["convert", tmp_path, tmp_path / "out", "--plan", tmp_path / "plan.json"], "'[TV]'"),
+        (["convert", tmp_path, tmp_path / "out", "--plan", tmp_path / "absent"], "No such file"),
+        (["convert", tmp_path, next(tmp_path.glob("part*"))], "is a part of the checkpoint"),
+    ):
+        with pytest.raises(SystemExit, match=f"^error: .*{problem}"):
+            command(*arguments)
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,50 @@
+"""What earlier releases wrote still opens. Never write the files under `stored/` again."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from planner import DataType, ShardingPlan
+from quant import quantize_inference_model
+from sharding.checkpoint import load
+from tests.support.jobs import Job, Recipe
+from tests.support.models import T, U, assert_equal, collection, shard, tables
+from tests.support.ranks import on_ranks
+
+STORED = Path(__file__).with_name("stored")
+LAYOUTS = {"T": "interleaved", "U": "row_wise"}
+
+
+@on_ranks(1, 2, 3)
+def test_a_checkpoint_of_format_1(rank):
+    job = Job("row_wise", Recipe(fused=True, data_type=DataType.BF16), seed=1)
+    found = load(STORED / "format-1/training", job.model, job.optimizers)
+    assert_equal(job.snapshot(), load_file(STORED / "format-1/expected.safetensors"))
+    values = (b"\xff", {float("inf")}, np.arange(2), torch.ones(1))
+    assert repr(found.extras_by_rank) == repr([{"rank": each, 1: values} for each in range(2)])
+
+
+@on_ranks(2)
+def test_a_plan_of_format_1(rank):
+    plan = ShardingPlan.from_json((STORED / "format-1/plan.json").read_text())
+    job, expected = Job("table_wise"), Job(LAYOUTS).model.plan
+    job.model.reshard(plan)
+    assert dict(job.model.plan) == dict(expected)
+
+
+@on_ranks(2)
+def test_state_dicts_that_hold_plain_pieces(rank):
+    saved = torch.load(STORED / f"state-dicts-1/rank{rank}.pt", weights_only=True)
+    job = Job(LAYOUTS, Recipe(fused=True, optimizer="Adam"), seed=1)
+    job.model.load_state_dict(saved["model"])
+    for optimizer, state in zip(job.optimizers, saved["optimizers"], strict=True):
+        optimizer.load_state_dict(state)
+    assert_equal(job.snapshot(), saved["expected"])
+
+    expected = tables(quantize_inference_model(collection(T=T, U=U)))
+    for name in ("int8", "whole int8"):
+        model = quantize_inference_model(shard(collection(T=-T, U=-U), "column_wise"))
+        model.load_state_dict(saved[name])
+        assert_equal(tables(model), expected)
