@@ -100,7 +100,7 @@ def train(
     done, generator = 0, np.random.default_rng([options.seed, rank])
     if options.checkpoint and checkpoint.exists(options.checkpoint):
         done, generator = resume(options.checkpoint, model, optimizers, options.seed)
-        console.print(f"Resumed from {options.checkpoint} at step {done:,} of {steps:,}")
+        console.print(f"Resumed at step {done:,} of {steps:,} from {options.checkpoint}")
     # The checkpoint restores each group's first rate, so the step is all that a schedule needs.
     schedules = [
         torch.optim.lr_scheduler.LambdaLR(
