@@ -9,8 +9,10 @@ import argparse
 import json
 import math
 import os
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,7 +101,9 @@ def train(
     optimizers = [torch.optim.Adam(dense, lr=2e-3), model.fused_optimizer]
     done, generator = 0, np.random.default_rng([options.seed, rank])
     if options.checkpoint and checkpoint.exists(options.checkpoint):
-        done, generator = resume(options.checkpoint, model, optimizers, options.seed)
+        done, generator = resume(options.checkpoint, model, optimizers, data, options.seed)
+        if done > steps:
+            raise DataError(f"{options.checkpoint} is at step {done:,}; raise --steps to that")
         console.print(f"Resumed at step {done:,} of {steps:,} from {options.checkpoint}")
     # The checkpoint restores each group's first rate, so the step is all that a schedule needs.
     schedules = [
@@ -131,17 +135,33 @@ def train(
             progress.update(task, advance=1, description=f"training, loss {loss.item():.2f}")
             if options.checkpoint and (step % SAVE_EVERY == 0 or step == steps):
                 random = {"numpy": generator.bit_generator.state, "torch": torch.get_rng_state()}
-                checkpoint.save(
-                    options.checkpoint, model, optimizers, extras={"step": step, **random}
-                )
+                extras = {"step": step, "data": fingerprint(data), **random}
+                checkpoint.save(options.checkpoint, model, optimizers, extras=extras)
+
+
+def fingerprint(data: Histories) -> int:
+    """Return a number that tells one set of histories from another."""
+    return zlib.crc32(np.concatenate(data.sequences).astype("<i8").tobytes())
+
+
+def load_checkpoint(path: Path, model: nn.Module, optimizers: Any, data: Histories) -> Any:
+    """Return what `checkpoint.load` does, or raise if the model learned from other histories."""
+    found = checkpoint.load(path, model, optimizers)
+    if not isinstance(found.extras, dict) or found.extras.get("data") != fingerprint(data):
+        raise DataError(f"{path} was trained on other histories; give the same --data and --seed")
+    return found
 
 
 def resume(
-    path: Path, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], seed: int
+    path: Path,
+    model: nn.Module,
+    optimizers: Sequence[torch.optim.Optimizer],
+    data: Histories,
+    seed: int,
 ) -> tuple[int, np.random.Generator]:
     """Load a checkpoint from any number of ranks. Return its step, and this rank's generator."""
     rank, ranks = place_in_job()
-    found = checkpoint.load(path, model, optimizers)
+    found = load_checkpoint(path, model, optimizers, data)
     step = found.extras["step"]
     generator = np.random.default_rng([seed, rank, step])
     if len(found.extras_by_rank) == ranks:
@@ -285,6 +305,11 @@ def main() -> None:
     except (DataError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
 
+    run_in_job(lambda device: run(data, options, device))
+
+
+def run_in_job(work: Callable[[torch.device], None]) -> None:
+    """Join the job that `torchrun` started, if it did, and do some work on this rank's device."""
     has_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpus else "cpu")
     if has_gpus:
@@ -292,8 +317,8 @@ def main() -> None:
     if "RANK" in os.environ:
         dist.init_process_group("nccl" if has_gpus else "gloo")
     try:
-        run(data, options, device)
-    except checkpoint.CheckpointError as error:
+        work(device)
+    except (checkpoint.CheckpointError, DataError) as error:
         raise SystemExit(f"error: {error}") from None
     finally:
         if dist.is_initialized():

@@ -54,6 +54,14 @@ class Piece:
         """The table column of each stored column."""
         return [column for span in self.cols for column in span]
 
+    def widened(self, packing: int, dim: int) -> "Piece":
+        """Return the piece with the columns that share a byte with its own, `packing` a byte."""
+        spans = (
+            range(span.start - span.start % packing, min(span.stop + -span.stop % packing, dim))
+            for span in self.cols
+        )
+        return Piece(self.rows, _joined(spans))
+
 
 @dataclass(frozen=True, slots=True)
 class TablePlan:
@@ -148,7 +156,7 @@ class TablePlan:
 def _joined(spans: Iterable[range]) -> tuple[range, ...]:
     joined: list[range] = []
     for span in spans:
-        if joined and joined[-1].stop == span.start:
+        if joined and joined[-1].stop >= span.start:
             joined[-1] = range(joined[-1].start, span.stop)
         else:
             joined.append(span)

@@ -19,7 +19,7 @@ def format_plan(plan: "ShardingPlan") -> str:
     tables, estimate = named_tables(plan), plan.estimate
     why = "why" * any(reason for _, _, reason in tables)
     header = ("table", "shape", "layout", "route", "ranks", "largest shard", why)
-    lines = _aligned([header, *(_table_row(*each) for each in tables)])
+    lines = aligned([header, *(_table_row(*each) for each in tables)])
     if estimate:
         header = ("rank", "weights", "state", "buffers", "in all", "capacity", "work a step")
         sizes = (estimate.weight_bytes, estimate.state_bytes, estimate.buffer_bytes)
@@ -28,7 +28,7 @@ def format_plan(plan: "ShardingPlan") -> str:
             (str(rank), *map(format_bytes, held), _milliseconds(seconds))
             for rank, (*held, seconds) in enumerate(zip(*figures, strict=True))
         ]
-        lines += ["", *_aligned([header, *ranks]), "", format_summary(plan, estimate)]
+        lines += ["", *aligned([header, *ranks]), "", format_summary(plan, estimate)]
         sizes_and_limits = enumerate(
             zip(estimate.memory_bytes, estimate.capacity_bytes, strict=True)
         )
@@ -88,6 +88,7 @@ def _rank_runs(ranks: Iterable[int]) -> str:
     return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the rows as lines, in columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -13,11 +13,23 @@ class DataType(Enum):
     FP16 = "FP16"
     BF16 = "BF16"
     INT8 = "INT8"
+    INT4 = "INT4"
+    INT2 = "INT2"
+
+    @property
+    def bits(self) -> int:
+        """The bits of one value."""
+        return int(self.name.lstrip("BFINPT"))
+
+    @property
+    def packing(self) -> int:
+        """How many values share one element of the stored tensor."""
+        return max(8 // self.bits, 1)
 
     @property
     def is_quantized(self) -> bool:
         """Whether a row is integer codes followed by a scale and a bias."""
-        return self is DataType.INT8
+        return self.name.startswith("INT")
 
 
 class PoolingType(Enum):
@@ -30,7 +42,6 @@ class PoolingType(Enum):
 SCALE_AND_BIAS_BYTES = 4
 DEFAULT_OPTIMIZER = "RowWiseAdagrad"
 
-_VALUE_BYTES = {DataType.FP32: 4, DataType.FP16: 2, DataType.BF16: 2, DataType.INT8: 1}
 # FP32 numbers of state for each (weight, row).
 _STATE_NUMBERS = {"SGD": (0, 0), "RowWiseAdagrad": (0, 1), "Adagrad": (1, 0), "Adam": (2, 0)}
 _OPTIMIZER_NAMES = {name.lower(): name for name in _STATE_NUMBERS}
@@ -39,7 +50,7 @@ _OPTIMIZER_NAMES |= {"sparseadam": "Adam", "adamw": "Adam"}
 
 def row_bytes(data_type: DataType, width: int) -> int:
     """Return the bytes of one stored row of `width` columns."""
-    return width * _VALUE_BYTES[data_type] + SCALE_AND_BIAS_BYTES * data_type.is_quantized
+    return -(-width * data_type.bits // 8) + SCALE_AND_BIAS_BYTES * data_type.is_quantized
 
 
 def state_row_bytes(optimizer: str, width: int) -> int:

@@ -1,35 +1,50 @@
-"""The row-wise INT8 format: a byte a value, then an FP16 scale and an FP16 bias.
+"""The row-wise formats: codes of 8, 4 or 2 bits, then an FP16 scale and an FP16 bias.
 
-A value reads back as `code * scale + bias`. The bytes equal those of FBGEMM's
-`FloatToFusedNBitRowwiseQuantizedSBHalf`.
+A value reads back as `code * scale + bias`. Within a byte the earlier column has the low bits. The
+bytes equal those of FBGEMM's `FloatToFusedNBitRowwiseQuantizedSBHalf`. A float type is a cast.
 """
 
 import torch
 from torch import Tensor
 
+from planner.tables import DataType
 from sharding.kernels import reference
-from sharding.kernels.jobs import INT8
+from sharding.kernels.jobs import ENCODINGS
+from sharding.modules.configs import FLOAT_DTYPES
 
-_LARGEST_CODE = 255
+
+def stored_dtype(data_type: DataType) -> torch.dtype:
+    """Return the type of a table's `weight`."""
+    return FLOAT_DTYPES.get(data_type, torch.uint8)
 
 
-def encode(rows: Tensor, bounds: Tensor | None = None) -> Tensor:
-    """Return float `[rows, width]` as uint8 `[rows, width + 4]`.
+def encode(
+    rows: Tensor, data_type: DataType = DataType.INT8, bounds: Tensor | None = None
+) -> Tensor:
+    """Return float `[rows, width]` as stored. Copies of the last code fill up the last byte.
 
     Args:
         bounds: `row_bounds` of the whole rows, where `rows` has only some of their columns.
     """
-    rows = rows.float()
-    scale, bias = _scale_and_bias(row_bounds(rows) if bounds is None else bounds)
-    codes = ((rows - bias.float()) * scale.float().reciprocal()).round_().clamp_(0, _LARGEST_CODE)
-    return torch.cat(
-        [codes.to(torch.uint8), torch.cat([scale, bias], dim=1).view(torch.uint8)], dim=1
-    )
+    if not data_type.is_quantized:
+        return rows.to(stored_dtype(data_type))
+    rows, packing = rows.float(), data_type.packing
+    scale, bias = _scale_and_bias(row_bounds(rows) if bounds is None else bounds, data_type)
+    scaled = (rows - bias.float()).mul_(scale.float().reciprocal())
+    codes = scaled.round_().clamp_(0, 2**data_type.bits - 1).to(torch.uint8)
+    if spare := -codes.shape[1] % packing:
+        codes = torch.cat([codes, codes[:, -1:].expand(-1, spare)], dim=1)
+    packed = codes[:, ::packing]
+    for place in range(1, packing):
+        packed = packed | codes[:, place::packing] << place * data_type.bits
+    return torch.cat([packed, torch.cat([scale, bias], dim=1).view(torch.uint8)], dim=1)
 
 
-def decode(packed: Tensor) -> Tensor:
-    """Return the FP32 values of packed rows."""
-    return reference.decode(packed, INT8)
+def decode(stored: Tensor, data_type: DataType = DataType.INT8, dim: int | None = None) -> Tensor:
+    """Return the FP32 values of stored rows. Without `dim`, those that fill up a byte come too."""
+    if not data_type.is_quantized:
+        return stored.float()
+    return reference.decode(stored, ENCODINGS[data_type])[:, :dim].contiguous()
 
 
 def row_bounds(rows: Tensor) -> Tensor:
@@ -40,19 +55,36 @@ def row_bounds(rows: Tensor) -> Tensor:
     return torch.stack([-rows.amin(dim=1), rows.amax(dim=1)], dim=1).float()
 
 
-def check_bounds(bounds: Tensor, table: str, first_row: int) -> None:
-    """Raise for the first row that is not finite, or whose scale or bias would overflow FP16."""
-    fits = torch.cat(_scale_and_bias(bounds), dim=1).isfinite().all(dim=1)
+def rows_that_fit(bounds: Tensor, data_type: DataType, output_dtype: torch.dtype) -> Tensor:
+    """Return for each row whether it stays finite, as stored and as returned."""
+    if not data_type.is_quantized:
+        return bounds.to(stored_dtype(data_type)).to(output_dtype).isfinite().all(dim=1)
+    scale, bias = (each.float() for each in _scale_and_bias(bounds, data_type))
+    greatest = (scale * (2**data_type.bits - 1) + bias).to(output_dtype)
+    return greatest.isfinite()[:, 0]
+
+
+def check_bounds(
+    bounds: Tensor,
+    table: str,
+    first_row: int,
+    data_type: DataType,
+    output_dtype: torch.dtype = torch.float32,
+) -> None:
+    """Raise for the first row that is not finite, or that would overflow FP16."""
+    fits = rows_that_fit(bounds, data_type, output_dtype)
     if not fits.all():
         row = int((~fits).nonzero()[0])
         least, greatest = -float(bounds[row, 0]), float(bounds[row, 1])
+        form = f"{data_type.name}{' with an FP16 scale and bias' * data_type.is_quantized}"
+        form += f", returned as {output_dtype}," * (output_dtype != torch.float32)
         raise ValueError(
-            f"row {first_row + row} of table {table!r} runs from {least} to {greatest}, which an "
-            f"FP16 scale and bias cannot hold; mend or clamp the row, or keep the table in float"
+            f"row {first_row + row} of table {table!r} runs from {least} to {greatest}, which "
+            f"{form} cannot hold; mend or clamp the row, or keep the table in FP32"
         )
 
 
-def _scale_and_bias(bounds: Tensor) -> tuple[Tensor, Tensor]:
+def _scale_and_bias(bounds: Tensor, data_type: DataType) -> tuple[Tensor, Tensor]:
     bias = (-bounds[:, :1]).half()
-    scale = ((bounds[:, 1:] - bias.float()) / _LARGEST_CODE).half()
+    scale = ((bounds[:, 1:] - bias.float()) / (2**data_type.bits - 1)).half()
     return scale.masked_fill_(scale == 0, 1), bias

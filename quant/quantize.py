@@ -1,51 +1,80 @@
 """Turning a trained model's collections into quantized ones."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from planner.discovery import find_collections, table_configs
+from planner.discovery import table_configs
 from planner.tables import DataType
-from quant.codec import check_bounds, encode, row_bounds
-from quant.modules import QuantEmbeddingBagCollection, QuantEmbeddingCollection
-from sharding.modules.initial import row_blocks
+from quant.codec import check_bounds, encode
+from quant.modules import (
+    QuantCollection,
+    QuantEmbeddingBagCollection,
+    QuantEmbeddingCollection,
+    check_output_dtype,
+)
+from quant.sources import Block, model_collections, piece_blocks, tagged_weights
+from quant.widths import TableName, Width, resolve_widths
+from sharding.checkpoint.contents import group_of
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
-from sharding.modules.unsharded import Collection
-from sharding.stages.columns import RowValues, reduce_over_columns
+from sharding.modules.tags import TableTag
+from sharding.stages.sharing import gather, together
 from sharding.stores.memory import MemoryStore, whole_piece
-from sharding.wrapping.checks import check_collection
+from sharding.wrapping.checks import refuse_differences
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_INT8_NAMES = (DataType.INT8, torch.qint8, torch.quint8, torch.int8)
+Tables = Sequence[tuple[TableTag, Tensor]]
 
 
 def quantize_inference_model(
-    model: Model, *, quantization_dtype: torch.dtype | DataType = torch.qint8
+    model: Model,
+    *,
+    quantization_dtype: Width = torch.qint8,
+    per_table_weight_dtype: Mapping[str, Width] | None = None,
+    output_dtype: torch.dtype = torch.float32,
 ) -> Model:
     """Replace the model's collections by quantized ones, in place, and return it.
 
     A model that is itself a collection cannot change in place, so use the result. On a wrapped
     model this is collective: each rank quantizes its own pieces, and the plan stays. If any row
     cannot be quantized, the model is left as it was.
+
+    Args:
+        quantization_dtype: `torch.qint8`, `quint4x2`, `quint2x4`, a float type, or a `DataType`.
+        per_table_weight_dtype: Exceptions, by table name or by `"<module path>.<table name>"`.
+        output_dtype: FP32, FP16 or BF16.
     """
-    if quantization_dtype not in _INT8_NAMES:
-        raise ValueError(
-            f"tables cannot be quantized to {quantization_dtype}; use torch.qint8 or DataType.INT8"
+    group = tables_group(model)
+
+    def inspect() -> tuple[dict[str, Any], dict[str, Tables], dict[TableName, DataType]]:
+        check_output_dtype(output_dtype)
+        collections = model_collections(model)
+        tables: dict[str, Tables] = {p: tagged_weights(p, c) for p, c in collections.items()}
+        names = [TableName(path, tag.config.name) for path in tables for tag, _ in tables[path]]
+        return (
+            collections,
+            tables,
+            resolve_widths(names, quantization_dtype, per_table_weight_dtype),
         )
-    collections = find_collections(model)
-    if not collections:
-        raise ValueError(f"the {type(model).__name__} has no embedding collection to quantize")
+
+    collections, tables, widths = together(group, inspect, "quantizing")
+    facts = {f"the type of table '{name}'": width.name for name, width in widths.items()}
+    facts["output_dtype"] = str(output_dtype)
+    refuse_differences(gather(group, facts, "quantizing"), "quantizing")
     replacements: dict[nn.Module, nn.Module] = {}
     for path, source in collections.items():
-        if not isinstance(source, ShardedCollection):
-            check_collection(path, source)
-        if not table_configs(source)[0].data_type.is_quantized:
-            is_sharded = isinstance(source, ShardedCollection)
-            replacements[source] = _from_sharded(source) if is_sharded else _from_unsharded(source)
+        types = [widths[TableName(path, tag.config.name)] for tag, _ in tables[path]]
+        twin = _meta_twin(source, tables[path], types, output_dtype)
+        if tables[path][0][0].is_for_serving:
+            _refuse_change(path, source, twin)
+        elif isinstance(source, ShardedCollection):
+            replacements[source] = _from_sharded(source, tables[path], twin)
+        else:
+            replacements[source] = _from_unsharded(tables[path], twin)
     for source, quantized in replacements.items():
         if isinstance(source, ShardedCollection) and isinstance(quantized, ShardedCollection):
             source._site.optimizer.drop_tables(source._site.weights)
@@ -53,65 +82,83 @@ def quantize_inference_model(
     return cast(Model, replace_modules(model, replacements))
 
 
-def _meta_twin(source: Any, tags: Any) -> Collection:
+def tables_group(model: Any) -> Any:
+    """Return the process group over which a model's tables are sharded, if they are."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    sharded = next((each for each in modules if isinstance(each, ShardedCollection)), None)
+    return group_of(sharded, None)
+
+
+def _meta_twin(
+    source: Any, tables: Tables, types: Sequence[DataType], output_dtype: torch.dtype
+) -> QuantCollection:
     """Return an empty quantized collection with the tables, options and keys of `source`."""
-    tables = [replace(config, data_type=DataType.INT8) for config in table_configs(source)]
-    twin: Collection
+    configs = [replace(c, data_type=t) for c, t in zip(table_configs(source), types, strict=True)]
+    twin: QuantCollection
     # Building a collection draws a seed, and quantizing should leave the generator alone.
     with torch.random.fork_rng(devices=[]):
         if hasattr(source, "is_weighted"):
-            twin = QuantEmbeddingBagCollection(tables, source.is_weighted(), "meta")
+            twin = QuantEmbeddingBagCollection(configs, source.is_weighted(), "meta", output_dtype)
         else:
-            twin = QuantEmbeddingCollection(tables, "meta", source.need_indices())
-    for tag, old in zip(twin._tags, tags, strict=True):
+            twin = QuantEmbeddingCollection(configs, "meta", source.need_indices(), output_dtype)
+    for tag, (old, _) in zip(twin._tags, tables, strict=True):
         tag.key = old.key
     return twin.train(source.training)
 
 
-def _from_unsharded(source: Collection) -> Collection:
-    twin = _meta_twin(source, source._tags)
-    for config, weight in zip(twin._configs, source._weights(), strict=True):
+def _refuse_change(path: str, source: Any, twin: QuantCollection) -> None:
+    """Raise unless a collection that is quantized already is as it has been asked to be."""
+    for old, new in zip(table_configs(source), twin._configs, strict=True):
+        has, wants = (
+            (old.data_type.name, source._output_dtype),
+            (new.data_type.name, twin._output_dtype),
+        )
+        if has != wants:
+            raise ValueError(
+                f"table '{TableName(path, old.name)}' is already {has[0]} with {has[1]} output, "
+                f"and cannot become {wants[0]} with {wants[1]}; quantize the float model instead"
+            )
+
+
+def _from_unsharded(tables: Tables, twin: QuantCollection) -> QuantCollection:
+    for config, (tag, weight) in zip(twin._configs, tables, strict=True):
         if not weight.is_meta:
             store = twin._build_store(config, whole_piece(config), weight.device)
-            _fill(store, weight.detach(), None)
+            _fill(store, piece_blocks(tag, weight), twin._output_dtype)
             getattr(twin, twin._HOLDERS)[config.name] = store
     twin._tag_weights()
     return twin
 
 
-def _from_sharded(source: ShardedCollection[Any]) -> ShardedCollection[Any]:
+def _from_sharded(
+    source: ShardedCollection[Any], tables: Tables, twin: QuantCollection
+) -> ShardedCollection[Any]:
     site, peers = source._site, source._site.peers
-    weights = [weight.detach() for weight in site.weights]
-    bounds: dict[int, Tensor] = {}
-    for index, tag in enumerate(site.tags):
-        if tag.placement and tag.placement.splits_columns:
-            rows = torch.arange(len(weights[index]), device=peers.device)
-            own = RowValues(tag.placement, rows, row_bounds(weights[index]))
-            (bounds[index],) = reduce_over_columns([own], torch.maximum, -torch.inf, "quantizing")
+    where = {"path": site.path, "plan": site.plan, "peers": peers, "optimizer": site.optimizer}
+    room = (0,) * peers.world_size
+    quantized = peers.together(
+        lambda: shard_collection(twin, **where, state_room_bytes=room), "quantizing"
+    )
+    failure: Exception | None = None
+    for store, (tag, weight) in zip(quantized._site.stores, tables, strict=True):
+        blocks = piece_blocks(tag, weight, store.config.data_type.packing)
+        try:
+            _fill(store, () if failure else blocks, twin._output_dtype)
+        except Exception as error:
+            # The other ranks are about to exchange for the next table.
+            failure = error
 
-    def build() -> ShardedCollection[Any]:
-        quantized = shard_collection(
-            _meta_twin(source, site.tags),
-            path=site.path,
-            plan=site.plan,
-            peers=peers,
-            optimizer=site.optimizer,
-            state_room_bytes=(0,) * peers.world_size,
-        )
-        for index, store in enumerate(quantized._site.stores):
-            _fill(store, weights[index], bounds.get(index))
+    def finish() -> ShardedCollection[Any]:
+        if failure:
+            raise failure
         return quantized
 
-    return peers.together(build, "quantizing")
+    return peers.together(finish, "quantizing")
 
 
-def _fill(store: MemoryStore, weight: Tensor, bounds: Tensor | None) -> None:
-    """Quantize a float piece into its store. A column shard comes with its whole rows' bounds."""
-    first = store.piece.rows.start
-    for rows in row_blocks(store.config, store.piece.rows):
-        local = slice(rows.start - first, rows.stop - first)
-        given = None if bounds is None else bounds[local]
-        check_bounds(
-            row_bounds(weight[local]) if given is None else given, store.config.name, rows.start
-        )
-        store.rows(rows).copy_(encode(weight[local], given))
+def _fill(store: MemoryStore, blocks: Iterable[Block], output_dtype: torch.dtype) -> None:
+    name, data_type = store.config.name, store.config.data_type
+    for first_row, values, bounds in blocks:
+        check_bounds(bounds, name, first_row, data_type, output_dtype)
+        rows = range(first_row, first_row + len(values))
+        store.rows(rows).copy_(encode(values, data_type, bounds))

@@ -5,24 +5,31 @@ from torch import Tensor
 
 from planner.placement import Piece
 from planner.tables import SCALE_AND_BIAS_BYTES
-from quant.codec import check_bounds, encode, row_bounds
+from quant.codec import check_bounds, encode, row_bounds, stored_dtype
 from sharding.modules.initial import initial_rows
 from sharding.stores.memory import MemoryStore
 
 
 class QuantizedStore(MemoryStore):
-    """Packed rows. A column shard keeps its own codes, and the whole row's scale and bias."""
+    """Packed rows. A column shard keeps the bytes with its codes, and the row's scale and bias.
+
+    So its bytes are always some of the unsharded row's, wherever the columns are cut.
+    """
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.uint8
+        return stored_dtype(self.config.data_type)
 
     def stored_columns(self, piece: Piece) -> list[int]:
-        dim = self.config.embedding_dim
-        return [*piece.columns, *range(dim, dim + SCALE_AND_BIAS_BYTES)]
+        data_type, dim = self.config.data_type, self.config.embedding_dim
+        codes = sorted({column // data_type.packing for column in piece.columns})
+        end = -(-dim // data_type.packing)
+        return [*codes, *range(end, end + SCALE_AND_BIAS_BYTES * data_type.is_quantized)]
 
     def initial_block(self, key: int, rows: range) -> Tensor:
-        columns = torch.arange(self.config.embedding_dim, device=self.weight.device)
-        values = initial_rows(self.config, key, rows, columns)
-        check_bounds(row_bounds(values), self.config.name, rows.start)
-        return encode(values)[:, self.stored_columns(self.piece)]
+        config = self.config
+        columns = torch.arange(config.embedding_dim, device=self.weight.device)
+        values = initial_rows(config, key, rows, columns)
+        bounds = row_bounds(values)
+        check_bounds(bounds, config.name, rows.start, config.data_type)
+        return encode(values, config.data_type, bounds)[:, self.stored_columns(self.piece)]

@@ -17,9 +17,12 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     Every rank gets every table, so the model must fit in one process's memory.
     """
     stores = {id(each.weight): each for each in model.modules() if isinstance(each, MemoryStore)}
-    state: dict[str, Any] = OrderedDict()
+    state: Any = OrderedDict()
+    state._metadata = {}
     for name, value in model.state_dict(keep_vars=True).items():
         tag = tag_of(value)
+        if tag:
+            state._metadata[name.rpartition(".")[0]] = {"data_type": tag.config.data_type.name}
         if tag and tag.placement and not tag.placement.replicated:
             state[name] = _gather_table(stores[id(value)], tag.placement)
         else:

@@ -163,15 +163,26 @@ class DistributedModelParallel(nn.Module):
         """Yield the model's modules under their own names, which also names its parameters."""
         return self.module.named_modules(memo, prefix, remove_duplicate)
 
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Yield the parameters. Any that `fully_shard` has replaced learn their names again."""
+        name_parameters(dict(self.module.named_parameters()))
+        return super().parameters(recurse)
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """Tell torch's `get_state_dict` that the unsharded names begin within `module`."""
+        model = self.module
+        return dict.fromkeys([*model._modules, *model._parameters, *model._buffers], "module")
+
     def get_submodule(self, target: str) -> nn.Module:
         """Return a module by its name in the unwrapped model."""
         return self.module.get_submodule(target)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the state under the unsharded names and shapes, with this rank's values.
+        """Return the state under the unsharded names, with this rank's pieces.
 
         It suits `torch.distributed.checkpoint`. See also `full_state_dict`.
         """
+        name_parameters(dict(self.module.named_parameters()))
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(

@@ -1,7 +1,10 @@
 """Every private PyTorch hook that the library uses. Its test fails when one of them changes."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_map_only
 
 from sharding.state.boxes import Box, Part, box_shape
 
@@ -69,6 +72,11 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return backend.options._timeout
 
 
+def record_check(condition: Tensor, message: str) -> None:
+    """Raise unless a one-element tensor is true, also in a program that is being exported."""
+    torch._assert_async(condition, message)
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """Return the module that `torch.compile` was given, or `module` itself."""
     inner = module._modules.get("_orig_mod")
@@ -78,6 +86,40 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     """Return a nest of lists, tuples and dicts with `function` applied to each tensor."""
     return tree_map_only(Tensor, function, nest)
+
+
+def register_container(
+    kind: type, tensors: Sequence[str], describe: Callable[[Any], dict[str, Any]]
+) -> None:
+    """Let `torch.export` take and return a class, as its tensor attributes that are not `None`.
+
+    Args:
+        describe: Returns the other attributes, as JSON data.
+    """
+
+    def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
+        present = [name for name in tensors if getattr(value, name) is not None]
+        children = [(GetAttrKey(name), getattr(value, name)) for name in present]
+        return children, [present, describe(value)]
+
+    def flatten(value: Any) -> tuple[list[Any], Any]:
+        children, context = flatten_with_keys(value)
+        return [child for _, child in children], context
+
+    def unflatten(children: Iterable[Any], context: Any) -> Any:
+        value: Any = object.__new__(kind)
+        found = dict(zip(context[0], children, strict=True))
+        for name, field in (dict.fromkeys(tensors) | found | context[1]).items():
+            setattr(value, name, field)
+        return value
+
+    register_pytree_node(
+        kind,
+        flatten,
+        unflatten,
+        serialized_type_name=f"sharding.{kind.__name__}",
+        flatten_with_keys_fn=flatten_with_keys,
+    )
 
 
 def dtensor_boxes(tensor: Any) -> list[Box]:
@@ -90,28 +132,30 @@ def dtensor_boxes(tensor: Any) -> list[Box]:
     ]
 
 
+def _serves_dcp(module: str) -> bool:
+    """Whether the function that asks was called by a module of `torch.distributed`.
+
+    That is how one state dict can be what torch's checkpointing needs, and stay local to others.
+    """
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_globals.get("__name__") == f"torch.distributed.{module}"
+
+
+def wants_positions() -> bool:
+    """Whether `get_state_dict` is asking for an optimizer's state, which it names by itself."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    helper = "torch.distributed.checkpoint.state_dict"
+    return any(frame.f_globals.get("__name__") == helper for frame, _ in islice(frames, 8))
+
+
 class BoxedTensor(Tensor):
-    """A tensor without storage, whose `parts` `torch.distributed.checkpoint` saves and loads."""
+    """A tensor whose `parts` `torch.distributed.checkpoint` saves and loads."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def shell(cls, shape: Sequence[int], like: Tensor) -> Any:
-        """Return an instance with a shape, and the type and device of `like`."""
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+    whole_shape: tuple[int, ...]
 
     def parts(self) -> list[Part]:
-        """Return a view of each box that this rank holds."""
+        """Return a view of each box that this process holds."""
         raise NotImplementedError
-
-    @classmethod
-    def run_operator(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Return the result of one of torch's operators on such tensors."""
-        raise NotImplementedError
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls.run_operator(func, args, kwargs or {})
 
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner
@@ -120,7 +164,7 @@ class BoxedTensor(Tensor):
         for part, chunk in zip(self.parts(), self.__create_chunk_list__(), strict=True):
             if part.is_primary:
                 index = metadata.MetadataIndex(fqn, chunk.offsets)
-                data = planner.TensorWriteData(chunk, properties, self.shape)
+                data = planner.TensorWriteData(chunk, properties, torch.Size(self.whole_shape))
                 items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, None, data))
         return items
 
@@ -134,6 +178,66 @@ class BoxedTensor(Tensor):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return next(part.values for part in self.parts() if _corner(part.box) == index.offset)
+
+
+class LocalTensor(BoxedTensor):
+    """Has the shape and the storage of its parts, except where torch's checkpointing looks."""
+
+    def size(self, dim: Any = None) -> Any:
+        if _serves_dcp("checkpoint.default_planner"):
+            return torch.Size(self.whole_shape)
+        return self.shape if dim is None else self.shape[dim]
+
+    def placed_like(self, values: Tensor) -> Tensor:
+        """Return `values` as a tensor whose parts lie where this one's do."""
+        placed = values.as_subclass(type(self))
+        vars(placed).update(vars(self))
+        return placed
+
+    def keeps_places(self, name: str, others: Sequence[Any]) -> bool:
+        """Whether a function of this tensor and others leaves every value where it is."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+            own = next((each for each in args if isinstance(each, cls)), None)
+            if own is None or type(result) is not Tensor:
+                return result
+            # The two ways in which `dcp.async_save` makes its copy.
+            if name == "new_empty" and _serves_dcp("checkpoint._state_dict_stager"):
+                return own.placed_like(result)
+            if name == "copy_" and _serves_dcp("_state_dict_utils"):
+                result.__class__ = cls
+                vars(result).update(vars(own))
+            elif result.shape == own.shape and own.keeps_places(name, args):
+                return own.placed_like(result)
+        return result
+
+
+class StoragelessTensor(BoxedTensor):
+    """Has the whole shape and no storage. `run_operator` does all that is asked of it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def shell(cls, shape: Sequence[int], like: Tensor) -> Any:
+        """Return an instance with a shape, and the type and device of `like`."""
+        tensor: Any = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=like.dtype, device=like.device
+        )
+        tensor.whole_shape = tuple(shape)
+        return tensor
+
+    @classmethod
+    def run_operator(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the result of one of torch's operators on such tensors."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls.run_operator(func, args, kwargs or {})
 
 
 def _corner(box: Box) -> torch.Size:

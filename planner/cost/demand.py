@@ -49,6 +49,7 @@ class Demands:
         group_bags: `[groups, tables]`: one rank's non-empty bags, of `group_lengths` ids each.
         outputs: The vectors that one rank gets back.
         stored: `[2, tables]`: a row's bytes are `stored[0] + stored[1] * width`; likewise `state`.
+            That is exact but for a column cut through a byte of INT4 or INT2 codes.
         unfused: Whether the gradient is stored before it is applied, under any layout.
         needs_norms: Whether the optimizer needs the norm of each whole row.
     """
@@ -70,7 +71,9 @@ class Demands:
             for draws in (self.ids, self.ids * world_size)
         )
         self.outputs = np.where(self.pooled, batch_size * self.features, self.ids)
-        self.stored = _lines([[row_bytes(t.data_type, w) for w in (0, 1)] for t in tables])
+        slopes = np.array([table.data_type.bits / 8 for table in tables])
+        whole = np.array([row_bytes(table.data_type, table.dim) for table in tables])
+        self.stored = np.stack([whole - slopes * self.dim, slopes])
         self.state = _lines([[d.state_row_bytes(w) for w in (0, 1)] for d in demands])
         self.unfused = self.trained & [table.fused_optimizer is None for table in tables]
         self.needs_norms = self.trained & [d.optimizer == "RowWiseAdagrad" for d in demands]

@@ -18,7 +18,7 @@ from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.base import TableOptimizer
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.in_backward import own_optimizer
-from sharding.state.pieces import PieceTensor
+from sharding.state.pieces import is_in_parts
 from sharding.torch_private import uncompiled
 
 Optimizers = Optimizer | Sequence[Optimizer] | Literal[False] | None
@@ -129,7 +129,7 @@ def check_tensor(name: object, tensor: Tensor) -> None:
             f"{str(name)!r} is lazy or on the meta device, and has no memory; wrap the model, call "
             f"to_empty(device=...), or run a lazy module once"
         )
-    is_plain = type(tensor) in (Tensor, nn.Parameter, PieceTensor) or hasattr(tensor, "device_mesh")
+    is_plain = type(tensor) in (Tensor, nn.Parameter) or is_in_parts(tensor)
     if not is_plain or tensor.layout != torch.strided or tensor.dtype not in DTYPE_NAMES:
         raise TypeError(
             f"{str(name)!r} is a {type(tensor).__name__} of {tensor.dtype} and {tensor.layout}, "

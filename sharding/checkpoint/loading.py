@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sharding.checkpoint.contents import Contents, Optimizers, group_of
 from sharding.checkpoint.manifest import Key, Manifest
+from sharding.checkpoint.mapping import map_pieces
 from sharding.checkpoint.matching import Match, Problem, match_contents
 from sharding.checkpoint.reading import Checkpoint
 from sharding.checkpoint.values import decode_value
@@ -52,6 +53,7 @@ def load(
     *,
     strict: bool = True,
     rename: Mapping[str, str] | None = None,
+    mmap: bool = False,
     process_group: dist.ProcessGroup | None = None,
 ) -> LoadResult:
     """Fill a model and its optimizers, in place, under whatever plan and float types they have.
@@ -64,6 +66,8 @@ def load(
             learning rate included, unless it is `False`.
         strict: If false, skip what does not fit, and list it in the result.
         rename: From saved names, or their prefixes, to present ones.
+        mmap: Serve a quantized collection's pieces from the files, where they are whole rows on
+            CPU, and share their memory with other processes. The rest is copied as usual.
         process_group: As in `save`.
     """
     group = group_of(model, process_group)
@@ -85,7 +89,7 @@ def load(
         if problems and strict:
             raise _misfit(checkpoint, problems)
         together(group, lambda: _check_values(checkpoint, match), _WHAT)
-        together(group, lambda: _apply(checkpoint, contents, match), _WHAT)
+        together(group, lambda: _apply(checkpoint, contents, match, mmap=mmap), _WHAT)
 
     manifest = checkpoint.manifest
     distinct = decode_value(list(manifest.extras))
@@ -170,10 +174,14 @@ def _refuse_overflow(key: Key, block: Part, target: Tensor) -> None:
         )
 
 
-def _apply(checkpoint: Checkpoint, contents: Contents, match: Match) -> None:
+def _apply(checkpoint: Checkpoint, contents: Contents, match: Match, *, mmap: bool) -> None:
+    tables = {id(match.state[n]): n for n in contents.tags if mmap and n in match.state}
     try:
         for key, target in match.tensors:
-            checkpoint.fill(key, parts_of(target))
+            if name := tables.get(id(target)):
+                checkpoint.fill(key, map_pieces(checkpoint, key, contents, name, target))
+            else:
+                checkpoint.fill(key, parts_of(target))
         # The tables are in place. The rest may be copies, or have hooks that must see a load.
         state: Any = OrderedDict((n, v) for n, v in match.state.items() if n not in contents.tags)
         state._metadata = getattr(contents.state, "_metadata", None)

@@ -9,6 +9,7 @@ import torch
 
 from planner.documents import encode_document
 from planner.errors import require_count
+from planner.tables import DataType
 from sharding.checkpoint.tensor_files import DTYPE_NAMES, DTYPES, Chunk, FileFacts, digest
 from sharding.checkpoint.values import decode_value
 from sharding.errors import CheckpointError
@@ -87,8 +88,9 @@ class Manifest:
                 raise ValueError(f"it names the file {name!r}, which is not in its own folder")
         for key, stored in self.tensors.items():
             self._check_chunks(key, stored)
-        if strays := [name for name in self.tables if Key(name) not in self.tensors]:
-            raise ValueError(f"it has no tensor for table {strays[0]!r}")
+        for name, facts in self.tables.items():
+            if Key(name) not in self.tensors or facts.data_type not in DataType.__members__:
+                raise ValueError(f"it has no tensor of a known type for table {name!r}")
         if not self.extras_by_rank or set(self.extras_by_rank) - set(range(len(self.extras))):
             raise ValueError("some rank's extras are missing")
 

@@ -20,7 +20,7 @@ from sharding.optim.base import TableOptimizer
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.state_dicts import whole_state
 from sharding.optim.tables import compute_dtype
-from sharding.state.pieces import parts_of
+from sharding.state.pieces import parts_of, whole_shape
 
 
 class Problem(NamedTuple):
@@ -97,7 +97,7 @@ def _layout(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
     boxes = [part.box for part in parts_of(value)]
-    layout = format_layout(value.dtype, value.shape, boxes)
+    layout = format_layout(value.dtype, whole_shape(value), boxes)
     return layout.replace(" (", " (this rank: ", 1)
 
 
@@ -118,12 +118,12 @@ def _mismatch(manifest: Manifest, source: str, contents: Contents, name: str) ->
         if not {facts.data_type, tag.config.data_type.name} <= set(floats):
             return (
                 f"{text}: {facts.data_type} rows do not load into an {tag.config.data_type.name} "
-                f"table. Load them into their own type, and quantize afterwards"
+                f"table. Load them into their own type, or convert them with python -m quant"
             )
     if stored is None:
         # A module's extra state may be anything, and the module decides what it takes.
         return None if name.endswith("_extra_state") or not isinstance(value, Tensor) else text
-    if not isinstance(value, Tensor) or stored.shape != value.shape:
+    if not isinstance(value, Tensor) or stored.shape != whole_shape(value):
         return text
     are_floats = stored.dtype.is_floating_point and value.is_floating_point()
     return None if stored.dtype == value.dtype or are_floats else text

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from planner import PlannerError, ShardingPlan
+from planner import DataType, PlannerError, ShardingPlan
 from planner.plan import check_names
 from sharding.checkpoint.folder import part_name, publish, replacing, sync_folder
 from sharding.checkpoint.manifest import Key, Manifest, Stored
@@ -133,9 +133,9 @@ def _planned_boxes(manifest: Manifest, key: Key, plan: ShardingPlan) -> dict[Box
     table_shape = manifest.tensors[Key(key.name)].shape if facts else ()
     if not facts or not shape or shape not in (table_shape, table_shape[:1]):
         return {whole_box(shape): 0} if all(shape) else {}
-    boxes: dict[Box, int] = {}
+    boxes, packing = dict[Box, int](), DataType[facts.data_type].packing
     for rank, piece in plan[facts.collection][facts.table].pieces().items():
-        for box, is_primary in table_regions(piece, facts.dim, shape):
+        for box, is_primary in table_regions(piece, facts.dim, shape, packing):
             if is_primary:
                 boxes.setdefault(box, rank)
     return boxes

@@ -38,7 +38,7 @@ from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import whole_state
 from sharding.stages.sharing import gather, gather_distinct, together
 from sharding.state.boxes import Box, Part, index_within, tiles, whole_box
-from sharding.state.pieces import parts_of
+from sharding.state.pieces import is_in_parts, parts_of, whole_shape
 
 _WHAT = "saving a checkpoint"
 _MOST_EXTRAS_BYTES = 16 * 2**20
@@ -98,7 +98,7 @@ def save(
             (key, part)
             for key, tensor in tensors.items()
             for part in parts_of(tensor)
-            if key in writers and writers[key].get(part.box) == rank
+            if part.is_primary and key in writers and writers[key].get(part.box) == rank
         ]
         written = together(group, lambda: _write(folder / part_name(token, rank), own), _WHAT)
         everything = gather(group, written, _WHAT)
@@ -123,7 +123,7 @@ def _survey(
                 entries[Key(name, entry)] = whole_state(param, value)
     tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
     outline = _Outline(
-        {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()},
+        {key: (whole_shape(tensor), tensor.dtype) for key, tensor in tensors.items()},
         {},
         {},
         {key: encode_value(v, repr(str(key))) for key, v in entries.items() if key not in tensors},
@@ -140,7 +140,7 @@ def _survey(
         tag = tag_of(variable)
         if not key.state and first_keys.setdefault(id(variable), key) != key:
             outline.aliases[key] = first_keys[id(variable)]
-        elif tensor.dim() and ((tag and tag.placement) or hasattr(tensor, "device_mesh")):
+        elif tensor.dim() and ((tag and tag.placement) or is_in_parts(tensor)):
             held[key] = [part.box for part in parts_of(tensor) if part.is_primary]
         else:
             must_agree = isinstance(variable, nn.Parameter) and not key.state and not tag

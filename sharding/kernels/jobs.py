@@ -24,8 +24,9 @@ Flags: TypeAlias = NDArray[np.bool_]
 Records: TypeAlias = NDArray[np.void]
 
 # How a source row is decoded. BYTES copies `width` bytes as they are.
-FP32, FP16, BF16, INT8, BYTES = range(5)
-ENCODINGS = {DataType.FP32: FP32, DataType.FP16: FP16, DataType.BF16: BF16, DataType.INT8: INT8}
+FP32, FP16, BF16, INT8, INT4, INT2, BYTES = range(7)
+ENCODINGS = dict(zip(DataType, range(BYTES), strict=True))
+BITS = tuple(data_type.bits for data_type in ENCODINGS)
 
 
 def record_type(*names: str) -> np.dtype:

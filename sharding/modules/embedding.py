@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import EmbeddingConfig, Lookup
-from sharding.modules.unsharded import Collection, table_rows
+from sharding.modules.unsharded import Collection, cast_outputs, table_rows
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.stores.memory import MemoryStore
 
@@ -43,6 +43,11 @@ class EmbeddingCollection(Collection):
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """Return each feature's rows, FP32 `[ids, dim]` in the input's order, with its lengths."""
+        batch, rows = self._look_up(features)
+        rows = cast_outputs(rows, self._output_dtype)
+        return label_sequences(rows, batch, self._lookups, with_ids=self._need_indices)
+
+    def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         batch, weights = self._read_input(features, pooled=False, weighted=False), self._weights()
         rows = []
         for index, lookup in enumerate(self._lookups):
@@ -51,7 +56,7 @@ class EmbeddingCollection(Collection):
             rows.append(self._read_rows(config, weights[lookup.table], ids))
         if sum(each.requires_grad for each in rows) > 1:
             rows = _Together.apply(*rows)
-        return label_sequences(rows, batch, self._lookups, with_ids=self._need_indices)
+        return batch, rows
 
     def _build_holder(self, store: MemoryStore) -> nn.Module:
         padding_idx = store.config.padding_idx

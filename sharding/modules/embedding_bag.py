@@ -1,14 +1,16 @@
 """The unsharded pooled collection."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sharding.kernels.routing import Batch
 from sharding.modules.configs import EmbeddingBagConfig, Lookup, TableConfig, is_mean
 from sharding.modules.pooling import pool_rows
-from sharding.modules.unsharded import Collection, table_rows
+from sharding.modules.unsharded import Collection, cast_outputs, table_rows
 from sharding.sparse.jagged import KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
 from sharding.stores.memory import MemoryStore
@@ -50,13 +52,17 @@ class EmbeddingBagCollection(Collection):
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """Return FP32 `[batch size, sum of dims]`, table by table. An empty bag gives zeros."""
+        (pooled,) = cast_outputs(self._look_up(features)[1], self._output_dtype)
+        return label_bags(pooled, self._configs, self._lookups)
+
+    def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         batch = self._read_input(features, pooled=True, weighted=self._is_weighted)
         weights = self._weights()
         pooled = [
             self._pool(self._configs[lookup.table], weights[lookup.table], *batch.part(index))
             for index, lookup in enumerate(self._lookups)
         ]
-        return label_bags(torch.cat(pooled, dim=1), self._configs, self._lookups)
+        return batch, [torch.cat(pooled, dim=1)]
 
     def _pool(
         self,
@@ -67,7 +73,7 @@ class EmbeddingBagCollection(Collection):
         weights: Tensor | None,
     ) -> Tensor:
         ids = table_rows(config, ids)
-        if table.dtype != torch.float32 or not len(ids):
+        if table.dtype != torch.float32 or torch.compiler.is_exporting() or not len(ids):
             return pool_rows(config, self._read_rows(config, table, ids), ids, lengths, weights)
         return F.embedding_bag(
             ids,

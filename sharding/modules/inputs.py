@@ -20,20 +20,8 @@ def read_batch(
     features: Any, lookups: Sequence[Lookup], device: torch.device, *, pooled: bool, weighted: bool
 ) -> Batch:
     """Return the input in the form that kernels take, with everything but its ids checked."""
-    if not hasattr(features, "weights_or_none") or not hasattr(features, "keys"):
-        raise InputError(f"the input must be a KeyedJaggedTensor, got {type(features).__name__}")
+    lookup_keys = np.array(key_positions(features, lookups), dtype=np.int64)
     keys, size = features.keys(), features.stride()
-    positions = {key: position for position, key in enumerate(keys)}
-    if len(positions) < len(keys):
-        raise InputError(f"the input has key {Counter(keys).most_common(1)[0][0]!r} more than once")
-    try:
-        lookup_keys = np.array([positions[lookup.feature] for lookup in lookups], dtype=np.int64)
-    except KeyError as error:
-        raise InputError(
-            f"the input lacks feature {error}; its keys are {keys}. Give the feature empty bags "
-            f"if it has no ids"
-        ) from None
-
     values = _integers("values", features.values(), device)
     lengths = _integers("lengths", features.lengths(), device)
     if len(lengths) != len(keys) * size:
@@ -69,6 +57,23 @@ def read_batch(
             f"use smaller batches"
         )
     return batch
+
+
+def key_positions(features: Any, lookups: Sequence[Lookup]) -> list[int]:
+    """Return where each lookup's feature stands among the input's keys."""
+    if not hasattr(features, "weights_or_none") or not hasattr(features, "keys"):
+        raise InputError(f"the input must be a KeyedJaggedTensor, got {type(features).__name__}")
+    keys = features.keys()
+    positions = {key: position for position, key in enumerate(keys)}
+    if len(positions) < len(keys):
+        raise InputError(f"the input has key {Counter(keys).most_common(1)[0][0]!r} more than once")
+    try:
+        return [positions[lookup.feature] for lookup in lookups]
+    except KeyError as error:
+        raise InputError(
+            f"the input lacks feature {error}; its keys are {keys}. Give the feature empty bags "
+            f"if it has no ids"
+        ) from None
 
 
 def check_ids(batch: Batch, tables: Sequence[TableConfig], lookups: Sequence[Lookup]) -> None:

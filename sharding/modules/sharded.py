@@ -15,7 +15,7 @@ from sharding.modules.embedding import label_sequences
 from sharding.modules.embedding_bag import label_bags
 from sharding.modules.pooling import pool_rows
 from sharding.modules.tags import attach_tag, place_table
-from sharding.modules.unsharded import Collection
+from sharding.modules.unsharded import Collection, cast_outputs
 from sharding.optim.fused import FusedOptimizer
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
@@ -42,7 +42,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
         path: str,
         plan: ModulePlan,
         peers: Peers,
-        optimizer: FusedOptimizer,
+        optimizer: FusedOptimizer | None,
         state_room_bytes: tuple[int, ...],
     ) -> None:
         super().__init__()
@@ -72,6 +72,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
             weighted=getattr(source, "_is_weighted", False),
         )
         self._need_indices: bool = getattr(source, "_need_indices", False)
+        self._output_dtype = source._output_dtype
 
     @property
     def device(self) -> torch.device:
@@ -137,6 +138,7 @@ class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]]):
         return self._need_indices
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, JaggedTensor]:
+        outputs = cast_outputs(outputs, self._output_dtype)
         return label_sequences(outputs, batch, self._site.lookups, with_ids=self._need_indices)
 
 
@@ -153,13 +155,13 @@ class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> KeyedTensor:
         configs, lookups = self._site.configs, self._site.lookups
-        if batch.pooled:
-            return label_bags(outputs[0], configs, lookups)
-        pooled = [
-            pool_rows(configs[each.table], outputs[index], *batch.part(index))
-            for index, each in enumerate(lookups)
-        ]
-        return label_bags(torch.cat(pooled, dim=1), configs, lookups)
+        if not batch.pooled:
+            pooled = [
+                pool_rows(configs[each.table], outputs[index], *batch.part(index))
+                for index, each in enumerate(lookups)
+            ]
+            outputs = [torch.cat(pooled, dim=1)]
+        return label_bags(cast_outputs(outputs, self._output_dtype)[0], configs, lookups)
 
 
 def shard_collection(source: Collection, **where: Any) -> ShardedCollection[Any]:

@@ -49,6 +49,7 @@ class TableTag:
         columns: int64, the table column of each stored column.
         fused: The optimizer that runs in backward: its class and its arguments.
         replaced: Whether wrapping has put a sharded table in this one's place.
+        is_for_serving: Whether the table is one of a quantized collection, in whatever type.
     """
 
     config: TableConfig
@@ -57,6 +58,7 @@ class TableTag:
     placement: Placement | None = None
     fused: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None
     replaced: bool = False
+    is_for_serving: bool = False
 
 
 def tag_of(parameter: Tensor) -> TableTag | None:

@@ -15,6 +15,7 @@ from sharding.modules.configs import FLOAT_DTYPES, TableConfig, checked_copies, 
 from sharding.modules.eager import run_eagerly
 from sharding.modules.inputs import check_ids, read_batch
 from sharding.modules.tags import TableTag, attach_tag, tag_of
+from sharding.modules.traced import trace_batch
 from sharding.optim.in_backward import step_after_gradient
 from sharding.stores.memory import MemoryStore, whole_piece
 
@@ -24,6 +25,9 @@ class Collection(nn.Module):
 
     _CONFIG: ClassVar[type[TableConfig]]
     _HOLDERS: ClassVar[str]
+    _IS_FOR_SERVING: ClassVar[bool] = False
+    # What results are cast to, where they are not left as computed.
+    _output_dtype: torch.dtype | None = None
 
     def __init__(self, tables: Sequence[Any], device: torch.device | str | None) -> None:
         super().__init__()
@@ -38,7 +42,8 @@ class Collection(nn.Module):
             if hasattr(holders, config.name):
                 raise ValueError(f"{config.name!r} is a method of nn.ModuleDict; rename the table")
             columns = torch.arange(config.embedding_dim, device="cpu")
-            self._tags.append(TableTag(config, derive_key(seed, config.name), columns))
+            key = derive_key(seed, config.name)
+            self._tags.append(TableTag(config, key, columns, is_for_serving=self._IS_FOR_SERVING))
             store = self._build_store(config, whole_piece(config), device)
             if device.type != "meta":
                 store.initialise(self._tags[-1].key)
@@ -72,6 +77,10 @@ class Collection(nn.Module):
     def _weights(self) -> list[nn.Parameter]:
         return [holder.weight for holder in getattr(self, self._HOLDERS).values()]
 
+    def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
+        """Return the checked input, and one matrix if pooled, else each lookup's rows."""
+        raise NotImplementedError
+
     def _read_rows(self, config: TableConfig, weight: Tensor, ids: Tensor) -> Tensor:
         """Return each id's row, in FP32 at least."""
         if weight.dtype.itemsize == 2:
@@ -79,6 +88,9 @@ class Collection(nn.Module):
         return F.embedding(ids, weight, config.padding_idx, sparse=True)
 
     def _read_input(self, features: Any, *, pooled: bool, weighted: bool) -> Batch:
+        if torch.compiler.is_exporting():
+            tables = self._configs, self._lookups
+            return trace_batch(features, *tables, pooled=pooled, weighted=weighted)
         return run_eagerly(self._checked_input, features, pooled=pooled, weighted=weighted)
 
     def _checked_input(self, features: Any, *, pooled: bool, weighted: bool) -> Batch:
@@ -110,8 +122,15 @@ class Collection(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._tags = [replace(tag, replaced=False) for tag in self._tags]
+        self._tags = [
+            replace(tag, replaced=False, is_for_serving=self._IS_FOR_SERVING) for tag in self._tags
+        ]
         self._tag_weights()
+
+
+def cast_outputs(outputs: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
+    """Return a collection's results in its output type, if it has one."""
+    return outputs if dtype in (None, torch.float32) else [each.to(dtype) for each in outputs]
 
 
 def table_rows(config: TableConfig, ids: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state by parameter name, in the whole shapes and with every rank's keys.
+        """Return the state by parameter name, with the same keys on every rank.
 
         A parameter that has not been stepped gets its starting state, for `dcp.load` to fill.
         """

@@ -76,6 +76,6 @@ def _fusable_tag(weight: Tensor) -> TableTag:
         raise ValueError(f"{table} is already sharded; apply the optimizer before wrapping")
     if tag.fused:
         raise ValueError(f"{table} already has {tag.fused[0].__name__} in backward; apply only one")
-    if not weight.is_floating_point():
+    if not weight.is_floating_point() or tag.is_for_serving:
         raise ValueError(f"{table} is quantized and cannot be trained")
     return tag

@@ -1,4 +1,4 @@
-"""Our optimizers' state dicts: by name, in whole shapes, and complete before the first step."""
+"""Our optimizers' state dicts: by name, fit for DCP, and complete before the first step."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,15 @@ from sharding.kernels.memory import allocate
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.methods import Method, State
 from sharding.optim.tables import compute_dtype, make_state, state_shape
-from sharding.state.pieces import PieceTensor, as_table_tensor, can_fill, fill_from, format_parts
+from sharding.state.pieces import (
+    PieceTensor,
+    as_table_tensor,
+    can_fill,
+    fill_from,
+    format_parts,
+    whole_shape,
+)
+from sharding.torch_private import wants_positions
 
 if TYPE_CHECKING:
     from sharding.optim.base import TableOptimizer
@@ -29,6 +37,9 @@ class _StateByName(dict[Key, State]):
         if (state := self.get(key)) is None:
             raise KeyError(key)
         return state
+
+    def __contains__(self, key: object) -> bool:
+        return self.get(key) is not None
 
     def get(self, key: Any, default: Any = None) -> Any:
         is_position = isinstance(key, int) and 0 <= key < len(self.order)
@@ -57,7 +68,7 @@ def name_parameters(parameters: Mapping[str, Tensor]) -> None:
 
 
 def whole_state(weight: Tensor, value: Any) -> Any:
-    """Return an entry of a parameter's state, under its whole shape if that is a sharded table."""
+    """Return an entry of a parameter's state, with its place in the table if that is sharded."""
     tag = tag_of(weight)
     if not tag or not tag.placement or not isinstance(value, Tensor) or not value.dim():
         return value
@@ -75,6 +86,8 @@ def whole_state(weight: Tensor, value: Any) -> Any:
 def export_state(optimizer: "TableOptimizer", packed: dict[str, Any]) -> dict[str, Any]:
     """Return the state dict, given torch's own."""
     keys, state = _keys(optimizer), {}
+    if wants_positions():
+        keys = list(range(len(keys)))
     for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         method = optimizer._method(group)
         for param, number in zip(group["params"], numbered["params"], strict=True):
@@ -161,9 +174,8 @@ def _table_state(
     piece = str(tag.placement.piece) if tag.placement else "all of it"
     for name in method.state_names:
         given, subject = saved.get(name), f"the saved state of table {tag.config.name!r}"
-        local: Any = given.to_local() if isinstance(given, PieceTensor) else given
         # After `dcp.load` the values are already in place, and a copy would double the memory.
-        is_in_place = name in present and given is not None and local.is_set_to(present[name])
+        is_in_place = name in present and given is not None and given.is_set_to(present[name])
         values = (
             present[name] if is_in_place else allocate(shape, compute_dtype(weight), weight.device)
         )
@@ -175,12 +187,12 @@ def _table_state(
                 f"{subject} is for {place}, but this rank holds {piece}; load it on the same rank "
                 f"and plan that saved it, or go through sharding.checkpoint"
             )
-        if given is None or given.shape not in (shape, target.shape):
+        if given is None or whole_shape(given) not in (shape, whole_shape(target)):
             raise ValueError(
-                f"{subject} has no {name!r} of shape {list(target.shape)}; load it into the kind "
-                f"of optimizer that saved it"
+                f"{subject} has no {name!r} of shape {list(whole_shape(target))}; load it into "
+                f"the kind of optimizer that saved it"
             )
-        if given.shape == target.shape:
+        if whole_shape(given) == whole_shape(target):
             fill_from(target, given)
         else:
             values.copy_(given)

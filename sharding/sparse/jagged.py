@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from planner.errors import suggest
+from sharding.torch_private import register_container
 
 
 # These are dataclasses because DDP looks inside dataclasses for the tensors of a model's output.
@@ -103,7 +104,9 @@ class JaggedTensor(_Jagged):
         if desired_length is None:
             desired_length = int(lengths.max()) if len(lengths) else 0
         steps = torch.arange(desired_length, device=values.device)
-        positions = (self.offsets()[:-1, None] + steps).where(steps < lengths[:, None], len(values))
+        positions = (self.offsets()[:-1, None] + steps).where(
+            steps < lengths[:, None], values.shape[0]
+        )
         padded = torch.cat([values, values.new_full((1, *values.shape[1:]), padding_value)])
         return padded.index_select(0, positions.flatten()).view(*positions.shape, *values.shape[1:])
 
@@ -118,7 +121,7 @@ class KeyedJaggedTensor(_Jagged):
     """
 
     _keys: list[str]
-    _stride: int
+    _stride: int | None
 
     def __init__(
         self,
@@ -130,11 +133,7 @@ class KeyedJaggedTensor(_Jagged):
         stride: int | None = None,
     ) -> None:
         super().__init__(values, weights, lengths, offsets)
-        self._keys = list(keys)
-        if stride is None:
-            lists = len(self.offsets()) - 1 if lengths is None else len(lengths)
-            stride = lists // len(self._keys) if self._keys else 0
-        self._stride = stride
+        self._keys, self._stride = list(keys), stride
 
     @classmethod
     def from_lengths_sync(
@@ -166,11 +165,15 @@ class KeyedJaggedTensor(_Jagged):
 
     def stride(self) -> int:
         """Return the batch size."""
-        return self._stride
+        return self._lists_a_key() if self._stride is None else self._stride
+
+    def _lists_a_key(self) -> int:
+        lists = self.offsets().shape[0] - 1 if self._lengths is None else self._lengths.shape[0]
+        return lists // len(self._keys) if self._keys else 0
 
     def length_per_key(self) -> list[int]:
         """Return the number of entries of each key."""
-        return self.lengths().reshape(len(self._keys), self._stride).sum(1).tolist()
+        return self.lengths().reshape(len(self._keys), self.stride()).sum(1).tolist()
 
     def offset_per_key(self) -> list[int]:
         """Return where each key's entries begin, and then where the last key's end."""
@@ -189,8 +192,19 @@ class KeyedJaggedTensor(_Jagged):
         return JaggedTensor(
             self._values[entries],
             None if self._weights is None else self._weights[entries],
-            lengths[index * self._stride : (index + 1) * self._stride],
+            lengths[index * self.stride() : (index + 1) * self.stride()],
         )
+
+
+def _describe_keyed(batch: KeyedJaggedTensor) -> dict[str, Any]:
+    # A batch size that the lengths tell is left out, so that an exported program takes any.
+    is_told = batch._stride is None or batch._stride == batch._lists_a_key()
+    return {"_keys": batch._keys, "_stride": None if is_told else batch._stride}
+
+
+_TENSORS = ("_values", "_weights", "_lengths", "_offsets")
+register_container(JaggedTensor, _TENSORS, lambda _: {})
+register_container(KeyedJaggedTensor, _TENSORS, _describe_keyed)
 
 
 def key_position(keys: list[str], key: Any) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sharding.sparse.jagged import key_position
+from sharding.torch_private import register_container
 
 
 @dataclass(init=False, eq=False)
@@ -58,3 +59,10 @@ class KeyedTensor:
     def __getitem__(self, key: str) -> Tensor:
         index, widths = key_position(self._keys, key), self._length_per_key
         return self._values.narrow(self._key_dim, sum(widths[:index]), widths[index])
+
+
+register_container(
+    KeyedTensor,
+    ["_values"],
+    lambda each: {name: getattr(each, name) for name in ("_keys", "_length_per_key", "_key_dim")},
+)

@@ -16,6 +16,10 @@ T = TypeVar("T")
 # With a core a rank, a small Gloo exchange averaged 0.7 ms when slept on, 0.17 ms when polled.
 # Polling for 5 ms made small steps a tenth slower: only an idle core takes over a waiting thread.
 _POLL_S = 0.001
+_STAGE_RULE = (
+    "Every rank must call the same collections in the same order, and all or none must call "
+    "backward; for ranks with different numbers of batches use sharding.pad_batches"
+)
 
 
 class Pending(Generic[T]):
@@ -85,10 +89,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def failure(what: str, error: Exception) -> ExchangeError:
+def failure(what: str, error: Exception, rule: str = _STAGE_RULE) -> ExchangeError:
     """Return the error for a collective that did not complete."""
     return ExchangeError(
-        f"{what} failed: a rank has died, or did not arrive within the timeout. Every rank must "
-        f"call the same collections in the same order, and all or none must call backward; for "
-        f"ranks with different numbers of batches use sharding.pad_batches. The cause: {error}"
+        f"{what} failed: a rank has died, or did not arrive within the timeout. {rule}. "
+        f"The cause: {error}"
     )

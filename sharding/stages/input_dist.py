@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sharding.errors import InputError
-from sharding.kernels.jobs import JOB, Jobs, Records
+from sharding.kernels.jobs import JOB, Flags, Jobs, Records
 from sharding.kernels.routing import Batch, Routed
 from sharding.modules.inputs import check_ids, read_batch
 from sharding.stages import schedule
@@ -121,10 +121,7 @@ def _prepare(site: Site, features: Any, mode: Mode) -> _Prepared:
     if wiring.has_replicas:
         # A replica is sent ids only so that it can apply their gradients.
         wanted = wanted & (~wiring.band_is_replicated | mode.trained[wiring.band_table])
-    routed = site.kernels.route(wiring.bands, routable, wanted & ~pools, buffers)
-    if routed is None:
-        check_ids(batch, site.configs, site.lookups)
-        raise InputError("the input changed while it was being read")
+    routed = route_or_raise(site, routable, wanted & ~pools)
 
     tiles = np.zeros(len(wiring.asked), schedule.TRAFFIC)
     schedule.count_requests(wiring.asked, tiles, routed.summary, pools)
@@ -134,6 +131,15 @@ def _prepare(site: Site, features: Any, mode: Mode) -> _Prepared:
     schedule.request_jobs(jobs, wiring.asked, tiles, routed.summary, outbox.data_ptr())
     site.kernels.read(Jobs(jobs, (routed.words, outbox)))
     return _Prepared(batch, routed, mean_divisors(site, batch), asked, outbox)
+
+
+def route_or_raise(site: Site, batch: Batch, deduplicated: Flags) -> Routed:
+    """Return the batch sorted into cells, or raise for its first id that is out of range."""
+    routed = site.kernels.route(site.wiring.bands, batch, deduplicated, site.peers.buffers)
+    if routed is None:
+        check_ids(batch, site.configs, site.lookups)
+        raise InputError("the input changed while it was being read")
+    return routed
 
 
 def _laid_out(site: Site, tiles: Records, counts: Records, mode: Mode) -> Traffic:

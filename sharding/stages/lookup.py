@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from sharding.kernels.jobs import JOB, Flags, Ints, Jobs
-from sharding.kernels.routing import Routed
+from sharding.kernels.routing import Batch, Routed
 from sharding.stages import schedule
-from sharding.stages.input_dist import Requests
+from sharding.stages.input_dist import Requests, route_or_raise
+from sharding.stages.means import divide_means, mean_divisors
 from sharding.stages.site import Site
 
 # Past this many runs of columns, one call that zeroes everything is quicker.
@@ -45,17 +46,8 @@ def lookup(site: Site, requests: Requests) -> Results:
             f"its tables would not train; run all stages in one mode"
         )
     wiring, buffers, served = site.wiring, site.peers.buffers, requests.served
-    batch, routed, dims = requests.batch, requests.routed, wiring.lookup_dims.tolist()
-    shapes = (
-        [(batch.size, sum(dims))]
-        if batch.pooled
-        else zip(batch.lookup_ids.tolist(), dims, strict=True)
-    )
-    outputs = [buffers.take(shape, torch.float32) for shape in shapes]
-    adds = (
-        _zero_shared_bags(site, outputs[0], routed) if batch.pooled else np.zeros(len(dims), bool)
-    )
-
+    batch, routed = requests.batch, requests.routed
+    outputs, adds = _take_outputs(site, batch, routed)
     tables, matrices = site.addresses(), locate(site, outputs, pooled=batch.pooled)
     outbox = buffers.take((sum(served.result_bytes),), torch.uint8)
     jobs = np.zeros(len(wiring.served) + len(wiring.local), JOB)
@@ -64,6 +56,28 @@ def lookup(site: Site, requests: Requests) -> Results:
     schedule.own_jobs(jobs, wiring.local, routed.summary, matrices, tables, adds)
     site.kernels.read(Jobs(jobs, (*site.weights, requests.inbox, routed.words, outbox, *outputs)))
     return Results(requests, outputs, matrices, adds, outbox)
+
+
+def look_up_alone(site: Site, batch: Batch) -> list[Tensor]:
+    """Return the finished outputs where one rank holds everything, and nothing is exchanged."""
+    wiring = site.wiring
+    routed = route_or_raise(site, batch, wiring.band_is_asked)
+    outputs, adds = _take_outputs(site, batch, routed)
+    jobs, matrices = np.zeros(len(wiring.local), JOB), locate(site, outputs, pooled=batch.pooled)
+    schedule.own_jobs(jobs, wiring.local, routed.summary, matrices, site.addresses(), adds)
+    site.kernels.read(Jobs(jobs, (*site.weights, routed.words, *outputs)))
+    divide_means(site, outputs[0], mean_divisors(site, batch))
+    return outputs
+
+
+def _take_outputs(site: Site, batch: Batch, routed: Routed) -> tuple[list[Tensor], Flags]:
+    """Return the outputs to fill, and whether each lookup's has been zeroed, to be added to."""
+    dims, take = site.wiring.lookup_dims.tolist(), site.peers.buffers.take
+    if batch.pooled:
+        output = take((batch.size, sum(dims)), torch.float32)
+        return [output], _zero_shared_bags(site, output, routed)
+    shapes = zip(batch.lookup_ids.tolist(), dims, strict=True)
+    return [take(shape, torch.float32) for shape in shapes], np.zeros(len(dims), bool)
 
 
 def _zero_shared_bags(site: Site, output: Tensor, routed: Routed) -> Flags:

@@ -20,7 +20,7 @@ def gather(group: dist.ProcessGroup | None, value: T, what: str) -> list[T]:
     try:
         dist.all_gather_object(values, value, group=group)
     except RuntimeError as error:
-        raise failure(what, error) from error
+        raise failure(what, error, "Every rank must make this call, in the same order") from error
     return values
 
 

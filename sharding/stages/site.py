@@ -21,7 +21,6 @@ class Site:
     """A collection's tables, their wiring, and the ranks and kernels that serve them.
 
     Attributes:
-        optimizer: Receives the gradients when a backward pass ends.
         mean_runs: Neighbouring averaged lookups of one dim, as (first lookup, count).
     """
 
@@ -35,12 +34,12 @@ class Site:
         stores: Sequence[MemoryStore],
         tags: Sequence[TableTag],
         peers: Peers,
-        optimizer: FusedOptimizer,
+        optimizer: FusedOptimizer | None,
         pooled: bool,
         weighted: bool,
     ) -> None:
         self.path, self.configs, self.lookups, self.plan = path, configs, lookups, plan
-        self.stores, self.tags, self.peers, self.optimizer = stores, tags, peers, optimizer
+        self.stores, self.tags, self.peers, self._optimizer = stores, tags, peers, optimizer
         self.pooled, self.weighted = pooled, weighted
         self.name = f"collection {path!r}" if path else "the collection"
         self.kernels = select_kernels(peers.device)
@@ -49,8 +48,17 @@ class Site:
         self.mean_runs = _mean_runs(configs, lookups)
         self.number = -1
         self._is_retired = False
-        self._seen: list[int] = []
-        self._addresses = np.zeros(0, dtype=np.int64)
+        self._seen: tuple[list[int], Ints] | None = None
+
+    @property
+    def optimizer(self) -> FusedOptimizer:
+        """What receives the gradients when a backward pass ends."""
+        if self._optimizer is None:
+            raise RuntimeError(
+                f"{self.name} only serves, but one of its tables requires a gradient; train the "
+                f"float model, and quantize it afterwards"
+            )
+        return self._optimizer
 
     def enrol(self) -> None:
         """Take the next collection number. Every rank must enrol the same collections in turn."""
@@ -63,7 +71,7 @@ class Site:
         """Return the enrolled site that takes this one's place, now that the pieces have moved."""
         site = copy.copy(self)
         site.plan, site.wiring = plan, Wiring(self.configs, self.lookups, plan, self.peers.rank)
-        site._seen, self._is_retired = [], True
+        site._seen, self._is_retired = None, True
         site.enrol()
         return site
 
@@ -79,11 +87,12 @@ class Site:
         """Return where each table's piece lies, having checked that it is still a piece."""
         weights = [store._parameters["weight"] for store in self.stores]
         seen = [weight.data_ptr() for weight in self.weights] + list(map(id, weights))
-        if seen != self._seen:
+        # One attribute holds both, so that another thread never finds half of a change.
+        if self._seen is None or seen != self._seen[0]:
             for store, tag in zip(self.stores, self.tags, strict=True):
                 self._check(store, tag)
-            self._seen, self._addresses = seen, np.array(seen[: len(weights)], dtype=np.int64)
-        return self._addresses
+            self._seen = seen, np.array(seen[: len(weights)], dtype=np.int64)
+        return self._seen[1]
 
     def _check(self, store: MemoryStore, tag: TableTag) -> None:
         weight = store.weight

@@ -46,6 +46,7 @@ _MOST_BAND_ROWS = 2**31 - 1
 class _Tile(NamedTuple):
     fields: dict[str, int]
     piece: Piece
+    stored: Piece  # With the other pieces' columns that share its bytes.
     lookups: Sequence[int]
 
 
@@ -81,7 +82,7 @@ class Wiring:
         asked = _facing(peers, [held[peer] for peer in peers])
         served = _facing(peers, [held[rank]] * len(peers))
         originals: dict[int, int] = {}
-        for index, (fields, _, _) in enumerate(asked):
+        for index, (fields, *_) in enumerate(asked):
             is_replica = fields["replicated"]
             fields["original"] = (
                 originals.setdefault(fields["band"], index) if is_replica else index
@@ -97,7 +98,7 @@ class Wiring:
         self.local = _deliveries(list(enumerate(held[rank])))
         self.remote = _deliveries(answering)
         self.returned = _deliveries([*answering, *((n, asked[n]) for n in originals.values())])
-        self.kept = _deliveries([(0, tile._replace(piece=_joined(tile.piece))) for tile in own])
+        self.kept = _deliveries([(0, _joined(tile)) for tile in own])
         self.split_pieces = {t.fields["table"]: t.piece for t in own if len(t.piece.cols) > 1}
         self._order_jobs(rank, np.array(list(originals.values()), dtype=np.int64))
 
@@ -126,13 +127,14 @@ class Wiring:
                 }
                 for holder, piece in pieces.items():
                     if start in piece.rows:
+                        stored = piece.widened(config.data_type.packing, config.embedding_dim)
                         fields = {
                             "number": len(held[holder]),
                             "first_row": start - piece.rows.start,
-                            "width": piece.width,
-                            "row_bytes": row_bytes(config.data_type, piece.width),
+                            "width": stored.width,
+                            "row_bytes": row_bytes(config.data_type, stored.width),
                         }
-                        held[holder].append(_Tile(shared | band | fields, piece, lookups))
+                        held[holder].append(_Tile(shared | band | fields, piece, stored, lookups))
                 first_rows.append(start)
                 cells += len(lookups)
         self.bands = Bands(
@@ -175,15 +177,14 @@ def _facing(peers: Sequence[int], tiles: Sequence[Sequence[_Tile]]) -> list[_Til
 
 def _deliveries(tiles: Sequence[tuple[int, _Tile]]) -> Records:
     rows = []
-    for number, (fields, piece, lookups) in tiles:
-        column = 0
+    for number, (fields, piece, stored, lookups) in tiles:
         for span in piece.cols:
+            column = sum(len(range(own.start, min(own.stop, span.start))) for own in stored.cols)
             place = {"tile": number, "column": column, "out_column": span.start, "width": len(span)}
             for offset, lookup in enumerate(lookups):
                 rows.append(
                     fields | place | {"lookup": lookup, "cell": fields["first_cell"] + offset}
                 )
-            column += len(span)
     return _records(DELIVERY, rows)
 
 
@@ -191,6 +192,7 @@ def _records(kind: np.dtype, rows: Sequence[Mapping[str, int]]) -> Records:
     return np.array([tuple(row.get(name, 0) for name in kind.names or ()) for row in rows], kind)
 
 
-def _joined(piece: Piece) -> Piece:
-    """Return the piece as one column range. Several ranges are copied side by side, from 0."""
-    return piece if len(piece.cols) == 1 else Piece(piece.rows, (range(piece.width),))
+def _joined(tile: _Tile) -> _Tile:
+    """Return the tile as one column range. Several ranges are copied side by side, from 0."""
+    piece = Piece(tile.piece.rows, (range(tile.piece.width),))
+    return tile if len(tile.piece.cols) == 1 else tile._replace(piece=piece, stored=piece)

@@ -16,18 +16,33 @@ class Region(NamedTuple):
     is_primary: bool
 
 
-def table_regions(piece: Piece, dim: int, shape: Sequence[int]) -> tuple[Region, ...]:
+def table_regions(
+    piece: Piece, dim: int, shape: Sequence[int], packing: int = 1
+) -> tuple[Region, ...]:
     """Return a piece's regions of a table of `dim` columns, or of its state, of whole `shape`.
 
     What belongs to a row as a whole is kept by every piece of that row: a row-wise accumulator, or
-    a scale and bias after the columns. The piece with column 0 speaks for it.
+    a scale and bias after the columns. The piece with column 0 speaks for it. Likewise a byte of
+    `packing` codes is kept by every piece that has one of them, and the first speaks for it.
     """
     leads = piece.cols[0].start == 0
     if len(shape) == 1:
         return (Region((piece.rows,), leads),)
-    regions = tuple(Region((piece.rows, span), True) for span in piece.cols)
-    tail = range(dim, shape[1])
-    return (*regions, Region((piece.rows, tail), leads)) if tail else regions
+    spans: list[tuple[range, bool]] = []
+
+    def add(start: int, stop: int, is_primary: bool) -> None:
+        last, was_primary = spans[-1] if spans else (range(0), None)
+        if (start := max(start, last.stop)) < stop:
+            if (last.stop, was_primary) == (start, is_primary):
+                start = spans.pop()[0].start
+            spans.append((range(start, stop), is_primary))
+
+    for span in piece.cols:
+        first = -(-span.start // packing)
+        add(span.start // packing, first, is_primary=False)
+        add(first, -(-span.stop // packing), is_primary=True)
+    add(-(-dim // packing), shape[1], leads)
+    return tuple(Region((piece.rows, span), is_primary) for span, is_primary in spans)
 
 
 def local_shape(regions: Sequence[Region]) -> tuple[int, ...]:

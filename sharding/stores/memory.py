@@ -1,5 +1,6 @@
 """A piece of a table, held in the device's memory."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from sharding.kernels.memory import allocate
 from sharding.modules.configs import FLOAT_DTYPES, TableConfig
 from sharding.modules.initial import initial_rows, row_blocks
 from sharding.state.pieces import PieceTensor, as_table_tensor, can_fill, fill_from, format_parts
+from sharding.torch_private import BoxedTensor
 
 
 class MemoryStore(nn.Module):
@@ -67,9 +69,9 @@ class MemoryStore(nn.Module):
         self.weight.data = values
 
     def whole_weight(self) -> Tensor:
-        """Return `weight` under the table's whole shape, sharing its memory."""
-        dim = self.config.embedding_dim
-        return as_table_tensor(self.weight.detach(), self.piece, dim, self.whole_shape)
+        """Return `weight` as a tensor that knows its place in the table, sharing its memory."""
+        dim, packing = self.config.embedding_dim, self.config.data_type.packing
+        return as_table_tensor(self.weight.detach(), self.piece, dim, self.whole_shape, packing)
 
     def extra_repr(self) -> str:
         return f"{self.config.data_type.name}, {self.piece}"
@@ -78,6 +80,7 @@ class MemoryStore(nn.Module):
         destination[f"{prefix}weight"] = self.weight if keep_vars else self.whole_weight()
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["piece"] = str(self.piece)
+            destination._metadata[prefix[:-1]]["data_type"] = self.config.data_type.name
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
@@ -87,8 +90,12 @@ class MemoryStore(nn.Module):
         given = state_dict.get(key)
         if not isinstance(given, Tensor):
             super()._load_from_state_dict(state_dict, prefix, {}, *rest)
-        elif given.is_floating_point() != self.weight.is_floating_point():
-            errors.append(f"{key} is {given.dtype}, but the table is stored as {self.dtype}")
+        elif problem := type_mismatch(self.config, given, metadata):
+            errors.append(f"{key} {problem}")
+        elif metadata.get("assign_to_params_buffers") and not any(
+            isinstance(each, BoxedTensor) for each in (own, given)
+        ):
+            super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
         elif can_fill(own, given):
             fill_from(own, given)
         elif not isinstance(given, PieceTensor) and metadata.get("piece") == str(self.piece):
@@ -101,6 +108,17 @@ class MemoryStore(nn.Module):
                 f"table, {list(self.whole_shape)}, nor this rank's {self.piece}; load "
                 f"full_state_dict(model), or go through sharding.checkpoint"
             )
+
+
+def type_mismatch(config: TableConfig, given: Tensor, metadata: Mapping[str, Any]) -> str | None:
+    """Return why a state dict's tensor has not this table's kind of rows, if it has not."""
+    own, saved = config.data_type, metadata.get("data_type")
+    if given.is_floating_point() == own.is_quantized:
+        saved = given.dtype
+    # Rows of one or two columns take as many bytes in one quantized type as in another.
+    elif not own.is_quantized or saved in (None, own.name):
+        return None
+    return f"is {saved}, but the table is stored as {own.name}; quantize both the same way"
 
 
 def whole_piece(config: TableConfig) -> Piece:

@@ -10,7 +10,6 @@ from torch import nn
 
 from planner.discovery import find_collections
 from planner.plan import ShardingPlan
-from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import hook_refusal, tag_of
 from sharding.modules.unsharded import Collection
 from sharding.optim.fused import fused_options
@@ -72,7 +71,7 @@ def _refuse_aliases(model: nn.Module, collections: Mapping[str, Collection]) -> 
 def check_collection(path: str, collection: Any) -> None:
     """Raise unless another module can take the place of `collection` with nothing lost."""
     what = f"{type(collection).__name__} at {path!r}"
-    if isinstance(collection, ShardedCollection):
+    if hasattr(collection, "input_dist"):
         raise ValueError(f"{what} is already sharded; wrap a model only once")
     if not isinstance(collection, Collection):
         raise TypeError(f"{what} is not one of shardwise's collections; build it from sharding's")

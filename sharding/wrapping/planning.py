@@ -30,7 +30,7 @@ def settle_plan(
 ) -> ShardingPlan:
     """Return `plan`, checked and with an estimate, or a new plan if there is none. Collective."""
     topology = running_topology(peers.device.type, peers.world_size)
-    facts = peers.gather((_device_memory_bytes(peers.device), topology), "wrapping")
+    facts = peers.gather((device_memory_bytes(peers.device), topology), "wrapping")
     memory_bytes, topology = [size for size, _ in facts], facts[0][1]
     sharers = topology.host_size if peers.device.type == "cpu" else 1
 
@@ -47,7 +47,7 @@ def settle_plan(
         return own.collective_plan(model, pg=peers.ids.group) if peers.others else own.plan(model)
     tables = describe_model(model)
     plan.check_covers(tables, peers.world_size)
-    _refuse_overflow(plan, tables, memory_bytes, sharers)
+    refuse_overflow(plan, tables, memory_bytes, sharers)
     if plan.estimate is None:
         # A host's CPU ranks share its memory, so a hand-written plan may give one of them most.
         return planner(memory_bytes).evaluate(model, plan)
@@ -64,14 +64,15 @@ def state_room_bytes(estimate: Estimate | None) -> tuple[int, ...]:
     return tuple(max(capacity - memory + state, 0) for capacity, memory, state in ranks)
 
 
-def _refuse_overflow(
+def refuse_overflow(
     plan: ShardingPlan, tables: Sequence[Table], memory_bytes: Sequence[int], sharers: int
 ) -> None:
     """Raise if the weights alone outgrow a memory, each of which `sharers` ranks share."""
     held: dict[int, list[tuple[int, int, str]]] = {}
     for table in tables:
         for rank, piece in plan[table.path][table.name].pieces().items():
-            size = len(piece.rows) * row_bytes(table.data_type, piece.width)
+            width = piece.widened(table.data_type.packing, table.dim).width
+            size = len(piece.rows) * row_bytes(table.data_type, width)
             held.setdefault(rank // sharers, []).append((size, rank, table.label))
     for pieces in held.values():
         need, (size, rank, label) = sum(size for size, _, _ in pieces), max(pieces)
@@ -83,7 +84,7 @@ def _refuse_overflow(
             )
 
 
-def _device_memory_bytes(device: torch.device) -> int:
+def device_memory_bytes(device: torch.device) -> int:
     """Return the memory of a GPU, or of this host or container."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory

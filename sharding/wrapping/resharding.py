@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from planner import PlannerError, ShardingPlan
 from planner.discovery import find_collections
 from planner.errors import format_bytes
-from planner.placement import TablePlan
+from planner.placement import Piece, TablePlan
 from planner.plan import ModulePlan
 from sharding.kernels.memory import allocate
 from sharding.modules.sharded import ShardedCollection
@@ -23,7 +23,7 @@ from sharding.optim.state_dicts import whole_state
 from sharding.stages.peers import Peers
 from sharding.state.boxes import volume
 from sharding.state.moving import Holders, Move, plan_move, run_move
-from sharding.state.regions import local_shape, table_regions
+from sharding.state.regions import Region, local_shape, table_regions
 from sharding.stores.memory import MemoryStore
 from sharding.wrapping.checks import describe_plan
 
@@ -43,12 +43,17 @@ class LiveTable:
         local = [self.store.weight.detach(), *(state[name] for state, name in self.state)]
         return [(tensor, self.store.whole_shape[: tensor.dim()]) for tensor in local]
 
+    def regions(self, piece: Piece, shape: tuple[int, ...]) -> tuple[Region, ...]:
+        """Return a piece's regions of one of the tensors."""
+        config = self.store.config
+        return table_regions(piece, config.embedding_dim, shape, config.data_type.packing)
+
     def holders(self, plan: TablePlan, shape: tuple[int, ...]) -> Holders:
         """Return each rank's regions of one of the tensors. Of replicas, rank 0's is primary."""
         return {
             rank: [
                 region._replace(is_primary=region.is_primary and not (plan.is_replicated and rank))
-                for region in table_regions(piece, plan.embedding_dim, shape)
+                for region in self.regions(piece, shape)
             ]
             for rank, piece in plan.pieces().items()
         }
@@ -165,7 +170,7 @@ def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
     def prepare() -> Mapping[Tensor, Move]:
         moves = {}
         for old, shape in table.tensors():
-            own = local_shape(table_regions(piece, plan.embedding_dim, shape))
+            own = local_shape(table.regions(piece, shape))
             new = allocate(own, old.dtype, old.device)
             holders = table.holders(table.plan, shape), table.holders(plan, shape)
             moves[new] = plan_move(old, new, *holders, peers)

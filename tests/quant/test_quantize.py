@@ -76,7 +76,7 @@ def test_a_meta_model_loads_packed_tables_under_another_plan(rank):
     served.load_state_dict(full_state_dict(trained))
     bags = batch(T=[[0, 7]], U=[[3]])
     assert_equal(outputs(served(bags)), outputs(trained(bags)))
-    with pytest.raises(RuntimeError, match="neither the whole table"):
+    with pytest.raises(RuntimeError, match="float32, but the table is stored as INT8"):
         served.load_state_dict(collection(False, T=T, U=U).state_dict())
     with pytest.raises(InputError, match="id 8"):
         served(batch(T=[[8 * rank]], U=[[]]))

@@ -15,6 +15,8 @@ from sharding.kernels.cpu.simd import (
     load_bf16,
     load_fp16,
     load_fp32,
+    load_uint2,
+    load_uint4,
     load_uint8,
     multiply,
     multiply_add,
@@ -23,7 +25,7 @@ from sharding.kernels.cpu.simd import (
     store_fp32,
     zeros,
 )
-from sharding.kernels.jobs import BF16, BYTES, FP16, FP32, INT8, Jobs
+from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, INT4, INT8, Jobs
 
 # How many rows ahead to start loading. Enough to cover a read from memory.
 AHEAD = 12
@@ -72,7 +74,11 @@ def load_row(like: Any, encoding: int, row: int, stride: int, column: int) -> An
     scale = splat(like, first_lane(load_fp16(zeros(1), row + stride - 4)))
     bias = splat(like, first_lane(load_fp16(zeros(1), row + stride - 2)))
     # A code times an FP16 scale is exact in FP32, so fusing the sum changes no bit.
-    return multiply_add(load_uint8(like, row + column), scale, bias)
+    if encoding == INT8:
+        return multiply_add(load_uint8(like, row + column), scale, bias)
+    if encoding == INT4:
+        return multiply_add(load_uint4(like, row, column), scale, bias)
+    return multiply_add(load_uint2(like, row, column), scale, bias)
 
 
 @kernel
@@ -84,6 +90,8 @@ def _read(jobs: Any) -> None:
         run = max(_RUN_IDS * job.bags // max(job.count, 1), 1)
         for first in range(0, job.bags, run):
             bags, done = (first, min(first + run, job.bags)), 0
+            while done < job.width and (job.column + done) * BITS[job.encoding] % 8:
+                done = _pool(zeros(1), job, bags, done)
             while done + 64 <= job.width:
                 done = _pool(zeros(64), job, bags, done)
             while done + 16 <= job.width:
@@ -129,7 +137,7 @@ def _pool(like: Any, job: Any, bags: Any, done: int) -> int:
         job.bags - 1,
         lane_count(like),
     )
-    value_bytes = 4 if encoding == FP32 else 1 if encoding == INT8 else 2
+    first_byte, read_bytes = BITS[encoding] * column // 8, BITS[encoding] * lanes // 8 + 4
     entry = bag_end(offsets, bags[0] - 1)
     for bag in range(bags[0], bags[1]):
         if lanes >= 16:
@@ -144,7 +152,7 @@ def _pool(like: Any, job: Any, bags: Any, done: int) -> int:
                 for line in range(0, 4 * lanes, 64):
                     prefetch(ahead + 4 * column + line)
             else:
-                prefetch_bytes(ahead + value_bytes * column, value_bytes * lanes + 4)
+                prefetch_bytes(ahead + first_byte, read_bytes)
             values = load_row(like, encoding, source + pick(ids, entry) * stride, stride, column)
             if weights:
                 values = multiply(values, splat(like, float32_at(weights)[entry]))

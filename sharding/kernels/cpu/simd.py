@@ -113,6 +113,35 @@ load_bf16 = _loader(ir.IntType(16), _widen_bf16)
 load_uint8 = _loader(_I8, lambda builder, values, like: builder.uitofp(values, like.of(_F32)))
 
 
+def _code_loader(bits: int) -> Any:
+    @intrinsic
+    def load(_: Any, like: Lanes, row: Any, column: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            first_bit = builder.mul(args[2], args[2].type(bits))
+            address = builder.add(args[1], builder.lshr(first_bit, first_bit.type(3)))
+            word = ir.IntType(min(max(bits * like.count, 8), 32))
+            per_word = min(32 // bits, like.count)
+            words = ir.VectorType(word, like.count // per_word)
+            packed = builder.load(builder.inttoptr(address, words.as_pointer()), align=1)
+            lanes, ints = range(like.count), like.of(_I32)
+            codes = builder.shuffle_vector(packed, packed, ints([n // per_word for n in lanes]))
+            codes = builder.zext(codes, ints) if word.width < 32 else codes
+            shifts = ints([bits * (n % per_word) for n in lanes])
+            if like.count == 1:
+                skipped = builder.trunc(builder.and_(first_bit, first_bit.type(7)), _I32)
+                shifts = builder.insert_element(shifts, skipped, _I32(0))
+            codes = builder.and_(builder.lshr(codes, shifts), ints([2**bits - 1] * like.count))
+            return builder.sitofp(codes, like.of(_F32))
+
+        return like(like, types.int64, types.int64), emit
+
+    return load
+
+
+# Each returns a row's codes from a column on. More than one lane must start on a whole byte.
+load_uint4, load_uint2 = _code_loader(4), _code_loader(2)
+
+
 def _storer(element: Any) -> Any:
     @intrinsic
     def store(_: Any, address: Any, vector: Lanes) -> Any:

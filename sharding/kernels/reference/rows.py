@@ -7,19 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.kernels.jobs import BF16, BYTES, FP16, FP32, INT8, Jobs
+from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, Jobs
 from sharding.kernels.memory import Buffers
 
 _DTYPES = {FP32: torch.float32, FP16: torch.float16, BF16: torch.bfloat16}
 
 
 def decode(rows: Tensor, encoding: int) -> Tensor:
-    """Return FP32 values for stored rows, given as `[rows, bytes]` of uint8."""
-    if encoding == INT8:
-        tail = rows[:, -4:].clone(memory_format=torch.contiguous_format)
-        scale, bias = tail.flatten().view(torch.float16).view(-1, 2).float().unbind(1)
-        return rows[:, :-4].float() * scale[:, None] + bias[:, None]
-    return rows.view(_DTYPES[encoding]).float()
+    """Return FP32 values for uint8 `[rows, bytes]`, with any that pad a row's last byte."""
+    if encoding in _DTYPES:
+        return rows.view(_DTYPES[encoding]).float()
+    codes, bits = rows[:, :-4], BITS[encoding]
+    if bits < 8:
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=rows.device)
+        codes = (codes[:, :, None] >> shifts & 2**bits - 1).flatten(1)
+    tail = rows[:, -4:].clone(memory_format=torch.contiguous_format)
+    scale, bias = tail.flatten().view(torch.float16).view(-1, 2).float().unbind(1)
+    return codes.float() * scale[:, None] + bias[:, None]
 
 
 def read(jobs: Jobs) -> None:

@@ -228,6 +228,7 @@ def test_a_fully_sharded_model_over_sharded_tables_resumes(rank, tmp_path):
         return job
 
     job, resumed = start(0).train(0), start(1)
+    assert "head.0.weight" in optim.Adam(job.model.parameters()).state_dict()["state"]
     save(tmp_path, job.model, job.optimizers)
     load(tmp_path, resumed.model, resumed.optimizers)
     pairs = zip(job.train(1).model.parameters(), resumed.train(1).model.parameters(), strict=True)

@@ -7,8 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from sharding.optim import SGD, Adagrad
+from sharding.optim import SGD, Adagrad, Adam
+from sharding.state.pieces import whole_shape
 from tests.support.jobs import Job, Recipe
 from tests.support.models import T, assert_equal, collection, shard, tables
 from tests.support.ranks import on_ranks, run
@@ -37,16 +40,17 @@ def restore(job, state):
         (Recipe(sequence_shape=(1, 1), optimizer="Adagrad"), (4, "row_wise"), (1, None)),
     ],
 )
-@pytest.mark.parametrize("is_async", [False, True])
-def test_plain_dcp_moves_a_job_between_plans(recipe, first, second, is_async, tmp_path):
+@pytest.mark.parametrize("way", ["save", "async_save", "async_save to a writer"])
+def test_plain_dcp_moves_a_job_between_plans(recipe, first, second, way, tmp_path):
     def save():
         job = Job(first[1], recipe).train(0, 1)
         # DCP takes a buffer from any rank, and DDP leaves the last batch's statistics apart.
         for buffer in job.model.buffers():
             dist.broadcast(buffer, 0)
         expected = job.snapshot()
-        if is_async:
-            pending = dcp.async_save(state_of(job), checkpoint_id=tmp_path)
+        if way != "save":
+            writer = None if way == "async_save" else dcp.FileSystemWriter(tmp_path)
+            pending = dcp.async_save(state_of(job), checkpoint_id=tmp_path, storage_writer=writer)
             job.train(2)
             pending.result()
         else:
@@ -65,11 +69,13 @@ def test_plain_dcp_moves_a_job_between_plans(recipe, first, second, is_async, tm
 
 
 @on_ranks(3)
-def test_every_rank_has_the_unsharded_names_and_shapes(rank):
+def test_every_rank_has_the_unsharded_names(rank):
     def shapes(job):
         state = job.train(0).optimizers[0].state_dict()["state"]
         entries = {(name, entry): v for name in state for entry, v in state[name].items()}
-        return {key: value.shape for key, value in (job.model.state_dict() | entries).items()}
+        return {
+            key: whole_shape(value) for key, value in (job.model.state_dict() | entries).items()
+        }
 
     own, everyone = shapes(Job({"T": "table_wise", "U": "column_wise"})), [None] * 3
     dist.all_gather_object(everyone, own)
@@ -117,16 +123,40 @@ def test_elementwise_work_keeps_a_piece_in_its_place(rank):
     assert_equal(tables(model)["T"], 3 * T)
     model.load_state_dict({KEY: ((piece.clone() + kept) / 2).half().cpu()})
     assert_equal(tables(model)["T"], 2 * T)
-    assert_equal(piece.copy_(T).to_local(), T[4 * rank : 4 * rank + 4])
 
 
 @on_ranks(2)
-def test_a_piece_never_passes_for_the_whole_table_in_silence(rank):
-    piece = shard(collection(T=T), "row_wise").state_dict()[KEY]
-    for action in (torch.sum, lambda t: t[0], lambda t: t.numpy(), lambda t: t.norm(dim=1)):
-        with pytest.warns(UserWarning, match=r"sees only this rank's rows \[\d, \d\)"):
-            action(piece)
-    with pytest.raises(RuntimeError, match="cannot stand for one"):
+def test_a_piece_is_an_ordinary_tensor_of_the_local_shape(rank, tmp_path):
+    model, own = shard(collection(T=T), "row_wise"), T[4 * rank : 4 * rank + 4]
+    piece = model.state_dict()[KEY]
+    assert piece.shape == piece.size() == next(model.parameters()).shape
+    assert (piece.flatten().tolist(), piece.numpy().sum()) == (own.flatten().tolist(), own.sum())
+    save_file(model.state_dict(), tmp_path / str(rank))
+    assert_equal(load_file(tmp_path / str(rank))[KEY], own)
+    next(model.parameters()).data = 2 * piece
+    assert_equal(tables(model)["T"], 2 * T)
+    with pytest.raises(RuntimeError, match="size mismatch"):
         collection(T=T).load_state_dict({KEY: piece})
-    with pytest.raises(ValueError, match="cannot stand for one"):
-        piece + shard(collection(T=T), "column_wise").state_dict()[KEY]
+    with pytest.raises(RuntimeError, match="neither the whole table"):
+        shard(collection(T=T), "brick").load_state_dict({KEY: piece})
+
+
+@on_ranks(2)
+def test_torchs_state_dict_helpers_name_the_state_of_several_optimizers(rank, tmp_path):
+    def start(layout, order):
+        job = Job(layout, Recipe(optimizer="Adam"), seed=order + 1)
+        params = list(job.model.parameters())
+        job.optimizers = [Adam(params[2:][::order]), Adam(params[:2][::order])]
+        return job
+
+    job, other = start("row_wise", 1).train(0), start("column_wise", -1)
+    for buffer in job.model.buffers():
+        dist.broadcast(buffer, 0)
+    saved, loaded = (get_state_dict(each.model, each.optimizers) for each in (job, other))
+    assert set(saved[1]["state"]) == set(dict(job.model.named_parameters()))
+    dcp.save(dict(zip("01", saved, strict=True)), checkpoint_id=tmp_path)
+    dcp.load(state := dict(zip("01", loaded, strict=True)), checkpoint_id=tmp_path)
+    set_state_dict(
+        other.model, other.optimizers, model_state_dict=state["0"], optim_state_dict=state["1"]
+    )
+    assert_equal(other.snapshot(), job.snapshot())

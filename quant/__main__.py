@@ -1,0 +1,89 @@
+"""Quantize the tables of a checkpoint, streaming, and print each one's size and error."""
+
+import argparse
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from planner.numerals import parse_bytes
+from planner.tables import DataType
+from quant.budget import WIDTHS, choose_among
+from quant.stored import check_target, stored_tables, write_quantized
+from quant.widths import as_data_type
+from sharding.checkpoint.reading import Checkpoint
+from sharding.checkpoint.terminal import one_line_errors, progress_bar
+
+_NAMES = [each.name.lower() for each in DataType]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command. The exit status is 1 if it fails, and then nothing has been written."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.budget is not None and options.table:
+        parser.error("--budget chooses every table's type; leave out --table")
+    if options.budget is None and options.importance:
+        parser.error("--importance needs --budget")
+    if options.out.suffix == ".safetensors":
+        parser.error("OUT is a folder; `python -m sharding.checkpoint convert` makes it one file")
+    with one_line_errors(), Checkpoint(options.checkpoint) as checkpoint:
+        check_target(checkpoint, options.out)
+        widths: Mapping[str, DataType] = dict(options.table)
+        if options.budget is not None:
+            tables = list(stored_tables(checkpoint).values())
+            with progress_bar("measuring") as progress:
+                advance = progress(sum(4 * table.rows * table.dim for table in tables))
+                widths = choose_among(
+                    tables,
+                    options.budget,
+                    dict(options.importance),
+                    WIDTHS,
+                    None,
+                    lambda values: advance(4 * values),
+                )
+        with progress_bar("quantizing") as progress:
+            report = write_quantized(checkpoint, options.out, options.dtype, widths, progress)
+        print(f"{report}\n\nwrote {options.out}")
+
+
+def _explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read
+
+
+def _pairs(parse: Callable[[str], Any]) -> dict[str, Any]:
+    """Return the options of an argument that is repeated as NAME=VALUE."""
+
+    def read(text: str) -> tuple[str, Any]:
+        name, _, value = text.rpartition("=")
+        if not name:
+            raise ValueError(f"{text!r} needs a table's name and '=' before it")
+        return name, parse(value)
+
+    return {"type": _explained(read), "action": "append", "default": []}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m quant", description=__doc__)
+    add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("checkpoint", type=Path, metavar="CHECKPOINT")
+    add("out", type=Path, metavar="OUT", help="the folder of the quantized checkpoint")
+    either("--dtype", type=str.lower, choices=_NAMES, default="int8", help="default: int8")
+    either(
+        "--budget",
+        type=_explained(parse_bytes),
+        metavar="SIZE",
+        help="choose the types with the least error that fit in this, such as 2GiB",
+    )
+    add("--table", **_pairs(as_data_type), metavar="NAME=TYPE", help="an exception to --dtype")
+    add("--importance", **_pairs(float), metavar="NAME=FACTOR", help="weigh a table's error")
+    return parser
+
+
+if __name__ == "__main__":
+    main()

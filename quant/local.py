@@ -1,0 +1,176 @@
+"""A quantized collection whose shards lie on several devices of one process."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from planner.discovery import table_configs
+from planner.plan import ModulePlan
+from quant.modules import QuantCollection
+from sharding.modules.eager import run_eagerly
+from sharding.modules.initial import row_blocks
+from sharding.modules.sharded import shard_collection
+from sharding.modules.tags import TableTag, attach_tag
+from sharding.sparse.jagged import KeyedJaggedTensor
+from sharding.stages.exchange import Pending
+from sharding.stages.input_dist import Requests, input_dist
+from sharding.stages.lookup import Results, lookup
+from sharding.stages.mailbox import local_peers
+from sharding.stages.output_dist import output_dist
+from sharding.stages.site import Site
+from sharding.state.boxes import Box, Part
+from sharding.state.pieces import parts_of
+from sharding.state.spread import SpreadTensor
+from sharding.stores.memory import MemoryStore, type_mismatch
+
+
+class SpreadTable(nn.Module):
+    """Holds one table's `weight`, which stands for the pieces in `stores`, one a rank."""
+
+    def __init__(self, stores: Sequence[MemoryStore], tag: TableTag) -> None:
+        super().__init__()
+        self.stores = tuple(stores)
+        whole = SpreadTensor(stores[0].whole_shape, stores[0].weight, partial(_parts, self.stores))
+        self.weight = nn.Parameter(whole, requires_grad=False)
+        attach_tag(self.weight, tag)
+
+    def extra_repr(self) -> str:
+        return "; ".join(f"{store.weight.device}: {store.extra_repr()}" for store in self.stores)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["data_type"] = self.stores[0].config.data_type.name
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
+    ) -> None:
+        given = state_dict.get(key := f"{prefix}weight")
+        if isinstance(given, Tensor) and (
+            problem := type_mismatch(self.stores[0].config, given, metadata)
+        ):
+            rest[-1].append(f"{key} {problem}")
+        else:
+            # Without the metadata, `assign=True` copies into the pieces too.
+            super()._load_from_state_dict(state_dict, prefix, {}, *rest)
+
+
+class LocalCollection(nn.Module):
+    """Runs every rank's stages in turn. Rank 0 has the batch, and the others only answer.
+
+    Calls share nothing that they write to, so any number of threads may make them at once.
+    """
+
+    def __init__(
+        self, source: QuantCollection, path: str, plan: ModulePlan, devices: Sequence[torch.device]
+    ) -> None:
+        super().__init__()
+        where = {"path": path, "plan": plan, "optimizer": None, "state_room_bytes": ()}
+        # In a tuple, so that the pieces are not registered beside the whole tables.
+        self._ranks = tuple(
+            shard_collection(source, peers=p, **where) for p in local_peers(devices)
+        )
+        sites, tables = [rank._site for rank in self._ranks], nn.ModuleDict()
+        for index, (old, weight) in enumerate(zip(source._tags, source._weights(), strict=True)):
+            stores = [site.stores[index] for site in sites]
+            for store in stores:
+                _fill(store, weight.detach(), old.key)
+            tables[old.config.name] = SpreadTable(stores, copy.copy(old))
+        for site in sites:
+            site.enrol()
+        self.add_module(source._HOLDERS, tables)
+        self.train(source.training)
+        nothing = torch.zeros(0, dtype=torch.int64, device="cpu")
+        keys = dict.fromkeys(each.feature for each in source._lookups)
+        self._no_samples = KeyedJaggedTensor(list(keys), nothing, lengths=nothing)
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the results."""
+        return self._ranks[0].device
+
+    def input_dist(self, features: KeyedJaggedTensor) -> Pending[list[Requests]]:
+        """Check the ids and send them to their devices. `wait()` raises for bad input."""
+        batches = [features, *[self._no_samples] * (len(self._ranks) - 1)]
+        started = list(map(input_dist, self._sites_for_one_call(), batches))
+        return Pending(lambda: [each.wait() for each in started])
+
+    def lookup(self, requests: Sequence[Requests]) -> list[Results]:
+        """Read each device's pieces."""
+        return [lookup(each.site, each) for each in requests]
+
+    def output_dist(self, results: Sequence[Results]) -> Pending[Any]:
+        """Bring the results to the first device. `wait()` gives the collection's output."""
+        outputs, *_ = [output_dist(each.requests.site, each) for each in results]
+        return Pending(lambda: self._ranks[0]._label(outputs.wait(), results[0].requests.batch))
+
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        """Return what the unsharded collection would."""
+        return run_eagerly(self._forward, features)
+
+    def _forward(self, features: KeyedJaggedTensor) -> Any:
+        return self.output_dist(self.lookup(self.input_dist(features).wait())).wait()
+
+    def _sites_for_one_call(self) -> list[Site]:
+        """Return the ranks' sites, with mailboxes and call numbers of their own."""
+        sites = []
+        for rank, peers in zip(
+            self._ranks, local_peers([r.device for r in self._ranks]), strict=True
+        ):
+            rank._site.addresses()
+            sites.append(site := copy.copy(rank._site))
+            peers.buffers, peers.most_tiles = site.peers.buffers, site.peers.most_tiles
+            site.peers = peers
+        return sites
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._ranks[0]._refuse_conversion(fn)
+        return self
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "a sharded collection cannot be copied or pickled; save its state dict, or copy the "
+            "model before shard_quant_model"
+        )
+
+
+class LocalEmbeddingCollection(LocalCollection):
+    """The form that `shard_quant_model` gives a `QuantEmbeddingCollection`."""
+
+    def embedding_configs(self) -> list[Any]:
+        """Return the tables' configs."""
+        return table_configs(self._ranks[0])
+
+
+class LocalEmbeddingBagCollection(LocalCollection):
+    """The form that `shard_quant_model` gives a `QuantEmbeddingBagCollection`."""
+
+    def embedding_bag_configs(self) -> list[Any]:
+        """Return the tables' configs."""
+        return table_configs(self._ranks[0])
+
+    def is_weighted(self) -> bool:
+        """Whether the input's weights are applied."""
+        return self._ranks[0]._site.weighted
+
+
+def _fill(store: MemoryStore, whole: Tensor, key: int) -> None:
+    if whole.is_meta:
+        store.initialise(key)
+        return
+    for rows in row_blocks(store.config, store.piece.rows):
+        store.write(rows, whole[rows.start : rows.stop])
+
+
+def _parts(stores: Sequence[MemoryStore]) -> list[Part]:
+    """Return every piece's parts. Of replicas, the first speaks for all."""
+    parts, spoken_for = [], set[Box]()
+    for store in stores:
+        for part in parts_of(store.whole_weight()):
+            parts.append(part._replace(is_primary=part.is_primary and part.box not in spoken_for))
+            spoken_for.update([part.box] * part.is_primary)
+    return parts

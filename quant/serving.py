@@ -1,0 +1,121 @@
+"""Sharding a quantized model over the devices of one process."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar, cast
+
+import torch
+from torch import nn
+
+from planner import EmbeddingShardingPlanner, ParameterConstraints, ShardingPlan, Topology
+from planner.constraints import SHARDING_TYPES
+from planner.discovery import describe_model
+from planner.errors import require_count
+from quant.local import LocalEmbeddingBagCollection, LocalEmbeddingCollection
+from quant.modules import QuantCollection
+from sharding.modules.replacing import replace_modules
+from sharding.wrapping.checks import check_model
+from sharding.wrapping.planning import device_memory_bytes, refuse_overflow
+from sharding.wrapping.weights import materialise_dense
+
+Model = TypeVar("Model", bound=nn.Module)
+# Only the first device has a batch, so a copy of a table on any other would never be read.
+_UNCOPIED = tuple(name for name in SHARDING_TYPES if name != "data_parallel")
+
+
+def shard_quant_model(
+    model: Model,
+    world_size: int | None = None,
+    compute_device: str | None = None,
+    *,
+    sharding_plan: ShardingPlan | None = None,
+    constraints: Mapping[str, ParameterConstraints] | None = None,
+    device_memory_size: int | None = None,
+    batch_size: int | None = None,
+) -> tuple[Model, ShardingPlan]:
+    """Shard a quantized model's tables, in place, with no process group. Return it and its plan.
+
+    Rank `r` is `cuda:r`, or a part of this host's memory. Dense modules and results are on rank
+    0's device. Any number of threads may call the collections at once.
+
+    Args:
+        world_size: Defaults to the plan's, or to 1.
+        compute_device: "cpu" or "cuda". Defaults to where the model is.
+        sharding_plan: Defaults to the planner's choice, for which the later arguments are.
+        device_memory_size: Each rank's bytes. Defaults to what its device has.
+    """
+    if not isinstance(sharding_plan, ShardingPlan | None):
+        raise TypeError(f"sharding_plan must be a ShardingPlan, got {type(sharding_plan).__name__}")
+    if sharding_plan is not None and constraints:
+        raise ValueError("constraints are for the planner; give them or sharding_plan, not both")
+    collections = _quantized_collections(model)
+    if world_size is None:
+        world_size = max((each.world_size for each in (sharding_plan or {}).values()), default=1)
+    devices = _find_devices(model, world_size, compute_device)
+    memory, tables = [device_memory_bytes(device) for device in devices], describe_model(model)
+    sharers = world_size if devices[0].type == "cpu" else 1
+    shares = [size // sharers for size in memory] if sharding_plan is None else memory
+    caps = shares if device_memory_size is None else device_memory_size
+    planner = EmbeddingShardingPlanner(
+        Topology(
+            world_size, devices[0].type, hbm_cap=caps, ddr_cap=caps, local_world_size=world_size
+        ),
+        batch_size,
+        constraints=_without_copies([(t.key, t.name) for t in tables], constraints or {}),
+        training=False,
+    )
+    if sharding_plan is None:
+        plan = planner.plan(model)
+    else:
+        sharding_plan.check_covers(tables, world_size)
+        refuse_overflow(sharding_plan, tables, memory, sharers)
+        plan = sharding_plan
+    sharded: dict[nn.Module, nn.Module] = {}
+    for path, source in collections.items():
+        pooled = hasattr(source, "is_weighted")
+        kind = LocalEmbeddingBagCollection if pooled else LocalEmbeddingCollection
+        sharded[source] = kind(source, path, plan[path], devices)
+    materialise_dense(model, devices[0])
+    return cast(Model, replace_modules(model, sharded).to(devices[0])), plan
+
+
+def _quantized_collections(model: nn.Module) -> dict[str, QuantCollection]:
+    found = {}
+    for path, collection in check_model(model).items():
+        if not isinstance(collection, QuantCollection):
+            raise ValueError(
+                f"{type(collection).__name__} at {path!r} is not quantized; call "
+                f"quantize_inference_model first"
+            )
+        found[path] = collection
+    if not found:
+        raise ValueError(f"the {type(model).__name__} has no embedding collection to shard")
+    return found
+
+
+def _find_devices(model: nn.Module, world_size: int, kind: str | None) -> list[torch.device]:
+    require_count("world_size", world_size)
+    if kind is None:
+        kind = next((p.device.type for p in model.parameters() if not p.is_meta), "cpu")
+    if str(kind) == "cpu":
+        return [torch.device("cpu")] * world_size
+    if str(kind) != "cuda":
+        raise ValueError(f"compute_device must be 'cpu' or 'cuda', got {kind!r}")
+    if world_size > torch.cuda.device_count():
+        raise ValueError(
+            f"world_size is {world_size}, but this process sees {torch.cuda.device_count()} GPUs; "
+            f"lower it, or use compute_device='cpu'"
+        )
+    return [torch.device("cuda", index) for index in range(world_size)]
+
+
+def _without_copies(
+    tables: list[tuple[str, str]], given: Mapping[str, ParameterConstraints]
+) -> dict[str, ParameterConstraints]:
+    """Return the constraints, with replication ruled out wherever they name no layouts."""
+    constraints = dict(given)
+    for key, name in tables:
+        own = given.get(key, given.get(name, ParameterConstraints()))
+        if isinstance(own, ParameterConstraints) and own.sharding_types is None:
+            constraints[key] = replace(own, sharding_types=_UNCOPIED)
+    return constraints
