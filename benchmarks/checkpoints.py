@@ -1,6 +1,7 @@
-"""Time and memory of saving, loading and converting, beside `torch.distributed.checkpoint`."""
+"""Time and memory of saving, loading, converting and quantizing checkpoints, beside DCP."""
 
 import argparse
+import importlib
 import os
 import shutil
 import statistics
@@ -14,10 +15,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import planner
-from benchmarks.launch import drop_from_page_cache, launch, peak_growth_mib, print_table
+from benchmarks.launch import drop_from_page_cache, launch, memory_mib, peak_growth_mib, print_table
 from sharding import DistributedModelParallel, EmbeddingBagCollection, EmbeddingBagConfig
 from sharding.checkpoint import load, save
-from sharding.checkpoint.__main__ import main as command_line
 from sharding.optim import RowWiseAdagrad
 
 TABLES, DIM = 4, 128
@@ -77,12 +77,13 @@ def measure(folder: str, gib: float, rounds: int) -> dict[str, list[tuple[float,
     return results
 
 
-def convert(*arguments: str) -> tuple[float, float]:
-    """Return the seconds and extra MiB of one command."""
+def run_command(package: str, *arguments: str) -> tuple[float, float, float]:
+    """Return the seconds of `python -m package`, its extra MiB, and the whole process's peak."""
+    command = importlib.import_module(f"{package}.__main__").main
     with peak_growth_mib() as growth:
         start = time.perf_counter()
-        command_line(arguments)
-    return time.perf_counter() - start, growth[0]
+        command(arguments)
+    return time.perf_counter() - start, growth[0], memory_mib("VmHWM")
 
 
 def main() -> None:
@@ -90,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=4)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", help="on the disk to measure; needs four times --gib")
+    parser.add_argument("--folder", help="on the disk to measure; needs five times --gib")
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         ranks = launch("benchmarks.checkpoints:measure", folder, options.gib, options.rounds)
@@ -102,13 +103,16 @@ def main() -> None:
             rows.append([work, *times, *(f"{peak:,.0f}" for peak in peaks)])
         plan = Path(folder, "plan.json")
         plan.write_text(make_plan(options.gib, "column_wise")[1].to_json())
-        for work, target in (
-            ("convert to column-wise", [f"{folder}/columns", f"--plan={plan}"]),
-            ("convert to one file", [f"{folder}/whole.safetensors"]),
-        ):
-            arguments = ["convert", f"{folder}/shardwise", *target]
-            ((seconds, mib),) = launch("benchmarks.checkpoints:convert", *arguments, ranks=1)
-            rows.append([work, "", f"{seconds:.2f}", "", "", f"{mib:,.0f}"])
+        convert, source = ["sharding.checkpoint", "convert"], f"{folder}/shardwise"
+        for work, command in {
+            "convert to column-wise": [*convert, source, f"{folder}/columns", f"--plan={plan}"],
+            "convert to one file": [*convert, source, f"{folder}/whole.safetensors"],
+            "quantize to INT4": ["quant", source, f"{folder}/int4", "--dtype=int4"],
+        }.items():
+            ((seconds, mib, peak),) = launch(
+                "benchmarks.checkpoints:run_command", *command, ranks=1
+            )
+            rows.append([work, "", f"{seconds:.2f}", "", "", f"{mib:,.0f} ({peak:,.0f} in all)"])
     print_table(["Work", "DCP s", "shardwise s", "Ratio", "DCP MiB", "shardwise MiB"], rows)
 
 

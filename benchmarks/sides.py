@@ -14,7 +14,9 @@ from benchmarks.workloads import Workload
 _OPTIONS = {"lr": 0.01, "eps": 1e-8}
 
 
-class _Model(nn.Module):
+class Model(nn.Module):
+    """A workload's tables, on `meta`, built from the classes of either library."""
+
     def __init__(self, library: Any, workload: Workload) -> None:
         super().__init__()
         config = library.EmbeddingBagConfig if workload.pooled else library.EmbeddingConfig
@@ -86,7 +88,7 @@ def shardwise_model(workload: Workload) -> nn.Module:
     import sharding
     from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 
-    model = _Model(sharding, workload)
+    model = Model(sharding, workload)
     apply_optimizer_in_backward(RowWiseAdagrad, model.parameters(), _OPTIONS)
     return model
 
@@ -107,7 +109,7 @@ def build_torchrec(workload: Workload) -> Side:
     from torchrec.distributed import DistributedModelParallel, planner
     from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-    model = _Model(torchrec, workload)
+    model = Model(torchrec, workload)
     apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, model.parameters(), _OPTIONS)
     chooser = planner.EmbeddingShardingPlanner(**_planning(planner, workload))
     plan = chooser.collective_plan(model, pg=dist.group.WORLD)

@@ -296,6 +296,12 @@ def main() -> None:
     options = parser.parse_args()
     if (options.steps is not None and options.steps < 1) or options.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
+    data = read_data(options)
+    run_in_job(lambda device: run(data, options, device))
+
+
+def read_data(options: argparse.Namespace) -> Histories:
+    """Return the histories, having made sure that the metrics can be written, or end."""
     try:
         data = read_histories(options.data) if options.data else generate_histories(options.seed)
         if options.json:
@@ -304,8 +310,7 @@ def main() -> None:
                 raise IsADirectoryError(f"--json needs a file, but {options.json} is a folder")
     except (DataError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
-
-    run_in_job(lambda device: run(data, options, device))
+    return data
 
 
 def run_in_job(work: Callable[[torch.device], None]) -> None:

@@ -5,9 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import next_item
 import pytest
+import serve_quantized
 
 from sharding import checkpoint
 from sharding.checkpoint.reading import Checkpoint
@@ -56,6 +58,24 @@ def test_generated_histories_are_learned_the_same_by_a_job_that_was_killed(tmp_p
     for part in ("generated histories", "tables.item", "table bytes per rank", "recommendations"):
         assert part in text
     assert weights("stopped") == weights("whole")
+    check_serving_on_one_rank(tmp_path)
+
+
+def check_serving_on_one_rank(tmp_path):
+    def serve(*options):
+        arguments = ["", "--checkpoint", tmp_path / "whole", "--requests", 5, *options]
+        with mock.patch("sys.argv", list(map(str, arguments))):
+            serve_quantized.main()
+
+    serve("--json", tmp_path / "served.json")
+    trained, served = (
+        json.loads((tmp_path / f"{n}.json").read_text()) for n in ("metrics", "served")
+    )
+    assert list(served) == ["fp32", "fp16", "int8", "int4", "int2"]
+    assert served["int8"]["hit@10"] == pytest.approx(trained["int8"]["hit@10"], abs=0.002)
+    assert all(0 < each["p50_ms"] <= each["p99_ms"] for each in served.values())
+    with pytest.raises(SystemExit, match="trained on other histories"):
+        serve("--seed", 1)
 
 
 def test_a_missing_file_is_one_line_and_no_traceback():

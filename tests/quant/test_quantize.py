@@ -2,23 +2,31 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from quant import QuantEmbeddingBagCollection, QuantEmbeddingCollection, quantize_inference_model
-from quant.codec import decode
+from quant import (
+    QuantEmbeddingBagCollection,
+    QuantEmbeddingCollection,
+    quantize_inference_model,
+    shard_quant_model,
+)
+from quant.codec import encode
 from sharding import (
     DataType,
     DistributedModelParallel,
     EmbeddingCollection,
     EmbeddingConfig,
     InputError,
+    checkpoint,
     full_state_dict,
 )
 from sharding.optim import RowWiseAdagrad
-from tests.sharding.test_parity import KINDS, configs_for
+from tests.sharding.test_parity import KINDS
 from tests.support.models import (
     LAYOUTS,
     T,
@@ -26,37 +34,78 @@ from tests.support.models import (
     assert_equal,
     batch,
     collection,
+    every_form,
     kernels,
     outputs,
+    plan_for,
     shard,
     tables,
     total,
     trainer,
 )
-from tests.support.parity import build_collection, random_batch
-from tests.support.plain import PlainTables
+from tests.support.quantized import WIDTHS, Case
 from tests.support.ranks import on_ranks
 
 
 @on_ranks(1, 2, 3, 4)
-@pytest.mark.parametrize(("kind", "route"), KINDS)
-def test_every_layout_serves_the_decoded_rows(rank, kind, route):
-    configs, weighted = configs_for(kind), kind == "weighted"
-    source = build_collection(configs, weighted)
-    unsharded = quantize_inference_model(copy.deepcopy(source))
-    packed = tables(unsharded)
-    plain = PlainTables(configs, {name: decode(rows) for name, rows in packed.items()}, weighted)
-    bags = random_batch(configs, (5, 0, 3, 1)[rank], 4, torch.Generator().manual_seed(rank))
-    compare = assert_equal if kind == "sequence" else torch.testing.assert_close
-    compare(outputs(unsharded(bags)), plain(bags))
+@pytest.mark.parametrize("width", WIDTHS)
+def test_every_layout_serves_the_unsharded_rows_bit_for_bit(rank, width):
+    check_every_layout(Case("sequence", width, rank), "rows")
+
+
+@on_ranks(2, 3, 4)
+@pytest.mark.parametrize(("kind", "route"), KINDS[1:])
+def test_every_layout_pools_tables_of_mixed_widths(rank, kind, route):
+    check_every_layout(Case(kind, None, rank), route)
+
+
+def check_every_layout(case, route):
     for index, layout in enumerate(LAYOUTS):
         with kernels(["auto", "torch"][index % 2]):
-            live = quantize_inference_model(shard(copy.deepcopy(source), layout, route))
+            live = case.quantize(shard(copy.deepcopy(case.source), layout, route))
         with kernels(["torch", "auto"][index % 2]):
-            loaded = shard(copy.deepcopy(unsharded), layout, route)
-        for model in (live, loaded):
-            compare(outputs(model(bags)), plain(bags))
-            assert_equal(tables(model), packed)
+            loaded = shard(copy.deepcopy(case.unsharded), layout, route)
+        case.check(live)
+        case.check(loaded)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("source", [DataType.FP16, DataType.BF16])
+def test_column_shards_of_16_bit_tables_are_quantized_in_several_exchanges(rank, source):
+    model = collection(False, T=torch.randn(50, 7), config={"data_type": source})
+    expected = encode(tables(model)["T"].float(), DataType.INT2)
+    with mock.patch("quant.sources._EXCHANGED_VALUES", 300):
+        model = quantize_inference_model(shard(model, "brick"), quantization_dtype="int2")
+    assert_equal(tables(model)["T"], expected)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_outputs_are_rounded_once_to_their_type(rank, dtype, pooled):
+    features, source = batch(U=[[0, 7], []]), collection(pooled, U=U)
+    exact = outputs(quantize_inference_model(copy.deepcopy(source))(features))["U"]
+    model = quantize_inference_model(source, output_dtype=dtype)
+    assert model.output_dtype() == dtype
+    for form in (*every_form(model), shard_quant_model(model, 2)[0]):
+        assert_equal(outputs(form(features))["U"], exact.to(dtype))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_one_state_dict_loads_under_any_plan_and_moves_between_them(rank, width, tmp_path):
+    case = Case("sequence", width, rank)
+    saved = case.quantize(shard(case.source, "interleaved"))
+    checkpoint.save(tmp_path / "ours", saved)
+    dcp.save(saved.state_dict(), checkpoint_id=tmp_path / "dcp")
+    for layout in ("column_wise", "brick"):
+        first, second, third = (shard(case.blank(), layout) for _ in range(3))
+        first.load_state_dict(case.unsharded.state_dict())
+        checkpoint.load(tmp_path / "ours", second)
+        dcp.load(third.state_dict(), checkpoint_id=tmp_path / "dcp")
+        saved.reshard(plan_for(saved, layout))
+        for model in (first, second, third, saved):
+            case.check(model)
 
 
 @on_ranks(2)
@@ -95,23 +144,54 @@ def test_quantizing_a_trained_model_drops_its_optimizer_state(rank):
 @on_ranks(2)
 @pytest.mark.parametrize("value", [math.nan, math.inf, -1e6])
 @pytest.mark.parametrize("layout", [None, "row_wise", "column_wise"])
-def test_a_row_that_cannot_be_held_is_named_and_nothing_changes(rank, value, layout):
+@pytest.mark.parametrize("width", ["int2", "fp16"])
+def test_a_row_that_cannot_be_held_is_named_and_nothing_changes(rank, value, layout, width):
     bad = U.clone()
     bad[6, 2] = value
-    model = nn.ModuleDict({"good": collection(T=T), "bad": collection(U=bad)})
+    model = nn.ModuleDict({"good": collection(T=T), "bad": collection(U=bad, V=U)})
     model = shard(model, layout) if layout else model
     with pytest.raises(ValueError, match="row 6 of table 'U'"):
-        quantize_inference_model(model)
+        quantize_inference_model(model, quantization_dtype=width)
     assert_equal(tables(model)["T"], T)
 
 
-def test_quantized_outputs_keep_their_widths_and_need_no_process_group():
-    model = quantize_inference_model(collection(T=T, U=U))
+@on_ranks(2)
+def test_ranks_must_ask_for_the_same_widths(rank):
+    model = shard(collection(T=T), "row_wise")
+    with pytest.raises(ValueError, match="table 'T' is INT8 on rank 0 but INT4 on rank 1"):
+        quantize_inference_model(model, quantization_dtype=["int8", "int4"][rank])
+    with pytest.raises(ValueError, match="names 'V', which is no table"):
+        quantize_inference_model(model, per_table_weight_dtype={"TV"[rank]: "int4"})
+
+
+def test_a_width_is_found_by_path_and_name_or_else_by_name():
+    model = nn.ModuleDict({"a": collection(T=T, U=U), "b": collection(False, T=T)})
+    widths = {"T": torch.quint4x2, "b.T": torch.float16}
+    quantize_inference_model(model, per_table_weight_dtype=widths)
+    held = [(p.dtype, p.shape[1], p.requires_grad) for p in model.parameters()]
+    assert held == [(torch.uint8, 5, False), (torch.uint8, 7, False), (torch.float16, 2, False)]
+    assert quantize_inference_model(model, per_table_weight_dtype=widths) is model
+    with pytest.raises(ValueError, match=r"'a\.T' is already INT4 .* cannot become INT8"):
+        quantize_inference_model(model)
+
+
+@pytest.mark.parametrize(("dtype", "steps"), [(torch.qint8, 255), (torch.quint4x2, 15)])
+def test_quantized_outputs_keep_their_widths_and_need_no_process_group(dtype, steps):
+    def quantized(sign):
+        return quantize_inference_model(
+            collection(T=sign * T, U=sign * U), quantization_dtype=dtype
+        )
+
+    model, reloaded, features = quantized(1), quantized(-1), batch(T=[[7]], U=[[7]])
     assert isinstance(model, QuantEmbeddingBagCollection)
-    result = DistributedModelParallel(model)(batch(T=[[7]], U=[[7]]))
+    reloaded.load_state_dict(model.state_dict())
+    result = DistributedModelParallel(model)(features)
     assert result.length_per_key() == [2, 3]
     assert not result.values().requires_grad
-    torch.testing.assert_close(result["U"], U[7:], rtol=0, atol=1600 / 255 / 2 + 1)
+    assert_equal(reloaded(features).values(), result.values())
+    for name, row in (("T", T[7:]), ("U", U[7:])):
+        extent = float(row.max() - row.min())
+        torch.testing.assert_close(result[name], row, rtol=0, atol=extent * (0.5 / steps + 2**-11))
 
 
 def test_requests_that_make_no_sense_are_refused():
@@ -121,3 +201,7 @@ def test_requests_that_make_no_sense_are_refused():
         quantize_inference_model(collection(T=T), quantization_dtype=torch.int32)
     with pytest.raises(ValueError, match="call quantize_inference_model"):
         EmbeddingCollection([EmbeddingConfig(8, 2, "T", DataType.INT8)])
+    with pytest.raises(ValueError, match="output_dtype must be"):
+        quantize_inference_model(collection(T=T), output_dtype=torch.int8)
+    with pytest.raises(ValueError, match=r"row 7 of table 'U'.* returned as torch\.float16"):
+        quantize_inference_model(collection(U=30 * U), output_dtype=torch.float16)

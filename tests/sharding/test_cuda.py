@@ -3,10 +3,20 @@
 import pytest
 import torch
 
-from quant import quantize_inference_model
+from quant import quantize_inference_model, shard_quant_model
 from tests.sharding.test_parity import KINDS, OPTIMIZERS, configs_for
-from tests.support.models import BASIC_LAYOUTS, T, assert_equal, batch, collection, outputs, shard
+from tests.support.models import (
+    BASIC_LAYOUTS,
+    T,
+    assert_equal,
+    batch,
+    collection,
+    outputs,
+    plan_for,
+    shard,
+)
 from tests.support.parity import Scenario, check_parity
+from tests.support.quantized import WIDTHS, Case
 from tests.support.ranks import run
 
 GPUS = min(torch.cuda.device_count(), 4)
@@ -32,3 +42,11 @@ def test_quantized_rows_equal_those_on_cpu(layout):
     expected = quantize_inference_model(collection(False, T=T))(batch(T=[[0, 7], [3]]))
     for rows in run(GPUS, _serve, layout, backend="nccl"):
         assert_equal(rows, expected["T"].values())
+
+
+@pytest.mark.parametrize("layout", BASIC_LAYOUTS)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_one_process_serves_from_every_gpu(layout, width):
+    case = Case("sequence", width)
+    plan = plan_for(case.unsharded, layout, ranks=GPUS)
+    case.check(shard_quant_model(case.unsharded, GPUS, "cuda", sharding_plan=plan)[0])

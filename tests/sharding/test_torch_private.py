@@ -77,6 +77,12 @@ def test_a_pass_tells_which_leaves_it_fills_and_a_leaf_lists_its_hooks():
     assert (hooks.gradient_hooks(named), hooks.gradient_hooks(other)) == ([note], [after])
 
 
+def test_a_recorded_check_raises_its_message():
+    hooks.record_check(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="not fine"):
+        hooks.record_check(torch.tensor(False), "not fine")
+
+
 def test_a_compiled_module_gives_up_its_own_and_a_nest_its_tensors():
     layer = nn.Linear(1, 1)
     assert hooks.uncompiled(torch.compile(layer)) is hooks.uncompiled(layer) is layer

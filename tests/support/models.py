@@ -38,14 +38,15 @@ def world_size():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def host_size():
-    return 2 if world_size() == 4 else world_size()
+def host_size(ranks=None):
+    ranks = ranks or world_size()
+    return 2 if ranks == 4 else ranks
 
 
-def layout_for(name, rows, dim, route="rows"):
-    """Return a named layout for the running world."""
-    ranks = world_size()
-    hosts = ranks // host_size()
+def layout_for(name, rows, dim, route="rows", ranks=None):
+    """Return a named layout for some ranks, by default the running world."""
+    ranks = ranks or world_size()
+    hosts = ranks // host_size(ranks)
     if name == "brick" and ranks >= 3 and rows >= 3 and dim >= 2:
         # The two column ranges break at different rows.
         left, right, third, half = range(dim // 2), range(dim // 2, dim), rows // 3, rows // 2 + 1
@@ -67,7 +68,7 @@ def layout_for(name, rows, dim, route="rows"):
     }[name]
 
 
-def plan_for(model, layouts, route="rows"):
+def plan_for(model, layouts, route="rows", ranks=None):
     """Return a plan from one layout for all tables, or from a dict by table; names or layouts."""
     plans = {}
     for path, collection in find_collections(model).items():
@@ -76,11 +77,11 @@ def plan_for(model, layouts, route="rows"):
             layout = layouts[table.name] if isinstance(layouts, dict) else layouts
             if isinstance(layout, str):
                 layout = layout_for(
-                    layout, table.rows, table.dim, route if table.pooled else "rows"
+                    layout, table.rows, table.dim, route if table.pooled else "rows", ranks
                 )
             chosen[table.name] = layout
         plans[path] = construct_module_sharding_plan(
-            collection, chosen, world_size=world_size(), local_size=host_size()
+            collection, chosen, world_size=ranks or world_size(), local_size=host_size(ranks)
         )
     return ShardingPlan(plans)
 

@@ -24,6 +24,9 @@ from sharding.kernels.routing import (
     Routed,
 )
 
+# On one-hot bags a pass for each band took 0.3 ms, and the two passes for any number 2.2 ms.
+_MOST_SIFTED_BANDS = 8
+
 
 def route(bands: Bands, batch: Batch, deduplicated: Flags, buffers: Buffers) -> Routed | None:
     columns = int(batch.lookup_ids.sum()) + 1
@@ -60,34 +63,12 @@ def _route(
     cell_bags: Any,
     band_distinct: Any,
 ) -> bool:
-    next_id, next_bag = np.empty_like(cell_ids), np.empty_like(cell_ids)
-    last_place = np.empty_like(cell_ids)
+    cursors = (np.empty_like(cell_ids), np.empty_like(cell_ids), np.empty_like(cell_ids))
     for table in tables:
-        starts = first_rows.ctypes.data + 8 * table.first_band
-        first, cells = table.first_cell, table.bands * table.lookups
-        # The first pass only counts. With one band each cell begins where the last one ended.
-        for writes in range(np.int64(table.bands == 1), 2):
-            for cell in range(first, first + cells):
-                next_id[cell], next_bag[cell] = cell_ids[cell], cell_bags[cell]
-                last_place[cell] = -1
-            for lookup in range(table.lookups):
-                key, cell = keys[table.first_lookup + lookup], first + lookup
-                span = (key, key_bounds[key], key_bounds[key + 1])
-                if table.bands == 1:
-                    ends = _copy_ids(table, source, span, words, cell_ids[cell], cell_bags[cell])
-                    cell_ids[cell + 1], cell_bags[cell + 1] = ends
-                    if ends[0] < 0:
-                        return False
-                elif not _deal_ids(
-                    table, starts, source, span, words, cell, next_id, next_bag, last_place, writes
-                ):
-                    return False
-            if not writes:
-                ids_end, bags_end = cell_ids[first], cell_bags[first]
-                for cell in range(first, first + cells):
-                    ids_end += next_id[cell] - (cell_ids[first] if cell == first else 0)
-                    bags_end += next_bag[cell] - (cell_bags[first] if cell == first else 0)
-                    cell_ids[cell + 1], cell_bags[cell + 1] = ids_end, bags_end
+        starts, first = first_rows.ctypes.data + 8 * table.first_band, table.first_cell
+        inputs = (table, starts, source, keys, key_bounds, words, cell_ids, cell_bags)
+        if not (_sift(*inputs) if table.bands <= _MOST_SIFTED_BANDS else _deal(*inputs, cursors)):
+            return False
         for offset in range(table.bands):
             band, cell = table.first_band + offset, first + offset * table.lookups
             found = band_distinct[band]
@@ -106,16 +87,59 @@ def _word_row(words: Any, row: int) -> Any:
 
 
 @routine
-def _copy_ids(table: Any, source: Any, span: Any, words: Any, filled: int, bags: int) -> Any:
-    """Route one lookup of a table with one band. Return where its cell ends, or -1 for a bad id."""
+def _sift(
+    table: Any,
+    starts: int,
+    source: Any,
+    keys: Any,
+    key_bounds: Any,
+    words: Any,
+    cell_ids: Any,
+    cell_bags: Any,
+) -> bool:
+    """Route a table with a pass over its ids for each band, so that the cells fill in order."""
+    cell = table.first_cell
+    for band in range(table.bands):
+        stop = int64_at(starts)[band + 1] if band + 1 < table.bands else table.rows
+        for lookup in range(table.lookups):
+            key, rows = keys[table.first_lookup + lookup], (int64_at(starts)[band], stop)
+            span = (key, key_bounds[key], key_bounds[key + 1])
+            ends = _sift_ids(table, rows, source, span, words, cell_ids[cell], cell_bags[cell])
+            if ends[0] < 0:
+                return False
+            cell += 1
+            cell_ids[cell], cell_bags[cell] = ends
+    return True
+
+
+@routine
+def _sift_ids(
+    table: Any, band: Any, source: Any, span: Any, words: Any, filled: int, bags: int
+) -> Any:
+    """Fill one cell, and return where it ends, or -1 for a bad id.
+
+    Every id is written and only the band's are kept, since no branch could predict which.
+    """
     values, lengths, weights, size, pooled = source
     key, position, end = span
-    rows, hashed, padding = table.rows, table.hashed, table.padding if pooled else -1
+    rows, hashed, padding = np.uint64(table.rows), table.hashed, table.padding if pooled else -1
+    first_row, band_rows = band[0], np.uint64(band[1] - band[0])
     ids, offsets, places = (
         _word_row(words, IDS),
         _word_row(words, OFFSETS),
         _word_row(words, PLACES),
     )
+    if not pooled and not hashed:
+        first = filled
+        for place in range(end - position):
+            row = int64_at(values)[position + place]
+            if np.uint64(row) >= rows:
+                return -1, -1
+            ids[filled], places[bags - first + filled] = row - first_row, place
+            filled += int(np.uint64(row - first_row) < band_rows)
+        for entry in range(first, filled):
+            offsets[bags - first + entry] = entry
+        return filled, bags - first + filled
     for place in range(size if pooled else end - position):
         stop = position + (int64_at(lengths)[key * size + place] if pooled else 1)
         offsets[bags], places[bags] = filled, place
@@ -123,16 +147,46 @@ def _copy_ids(table: Any, source: Any, span: Any, words: Any, filled: int, bags:
         while position < stop:
             row = int64_at(values)[position]
             if hashed:
-                row = hash_row(row, rows)
-            if np.uint64(row) >= np.uint64(rows):
+                row = hash_row(row, table.rows)
+            if np.uint64(row) >= rows:
                 return -1, -1
-            ids[filled] = row
+            ids[filled] = row - first_row
             if weights:
                 _word_row(words, WEIGHTS)[filled] = int32_at(weights)[position]
-            filled += row != padding
+            filled += (row != padding) & (np.uint64(row - first_row) < band_rows)
             position += 1
         bags += filled > opened
     return filled, bags
+
+
+@routine
+def _deal(
+    table: Any,
+    starts: int,
+    source: Any,
+    keys: Any,
+    key_bounds: Any,
+    words: Any,
+    cell_ids: Any,
+    cell_bags: Any,
+    cursors: Any,
+) -> bool:
+    """Route a table of many bands in two passes, of which the first only counts."""
+    next_id, next_bag, last_place = cursors
+    first, cells = table.first_cell, table.bands * table.lookups
+    for writes in range(2):
+        for cell in range(first, first + cells):
+            next_id[cell], next_bag[cell] = (cell_ids[cell], cell_bags[cell]) if writes else (0, 0)
+            last_place[cell] = -1
+        for lookup in range(table.lookups):
+            key = keys[table.first_lookup + lookup]
+            span = (key, key_bounds[key], key_bounds[key + 1])
+            if not _deal_ids(table, starts, source, span, words, first + lookup, cursors, writes):
+                return False
+        for cell in range(first, first + cells * (1 - writes)):
+            cell_ids[cell + 1] = cell_ids[cell] + next_id[cell]
+            cell_bags[cell + 1] = cell_bags[cell] + next_bag[cell]
+    return True
 
 
 @routine
@@ -143,12 +197,11 @@ def _deal_ids(
     span: Any,
     words: Any,
     first_cell: int,
-    next_id: Any,
-    next_bag: Any,
-    last_place: Any,
+    cursors: Any,
     writes: int,
 ) -> bool:
     """Advance the cursors of one lookup's cells, and write through them if asked."""
+    next_id, next_bag, last_place = cursors
     values, lengths, weights, size, pooled = source
     key, position, end = span
     rows, hashed, padding = table.rows, table.hashed, table.padding if pooled else -1

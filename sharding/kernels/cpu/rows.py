@@ -8,6 +8,7 @@ from sharding.kernels.compiler import inline, kernel, routine
 from sharding.kernels.cpu.simd import (
     add,
     copy_bytes,
+    end_streaming,
     first_lane,
     float32_at,
     int32_at,
@@ -23,6 +24,7 @@ from sharding.kernels.cpu.simd import (
     prefetch,
     splat,
     store_fp32,
+    stream_fp32,
     zeros,
 )
 from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, INT4, INT8, Jobs
@@ -31,6 +33,8 @@ from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, INT4, INT8, Job
 AHEAD = 12
 # Bags are taken in runs, so that a row wider than the registers is finished while still in cache.
 _RUN_IDS = 128
+# Results this large would not stay in the cache, and writing past it saves reading each line first.
+_STREAMED_BYTES = 8 * 2**20
 
 
 def read(jobs: Jobs) -> None:
@@ -83,9 +87,15 @@ def load_row(like: Any, encoding: int, row: int, stride: int, column: int) -> An
 
 @kernel
 def _read(jobs: Any) -> None:
+    written = 0
+    for job in jobs:
+        written += 4 * job.bags * job.width * (job.encoding != BYTES)
     for job in jobs:
         if job.encoding == BYTES:
             _copy(job)
+            continue
+        if written >= _STREAMED_BYTES and _can_stream(job):
+            _stream(job)
             continue
         run = max(_RUN_IDS * job.bags // max(job.count, 1), 1)
         for first in range(0, job.bags, run):
@@ -100,6 +110,36 @@ def _read(jobs: Any) -> None:
                 done = _pool(zeros(4), job, bags, done)
             while done < job.width:
                 done = _pool(zeros(1), job, bags, done)
+
+
+@inline
+def _can_stream(job: Any) -> bool:
+    """Whether a job only decodes rows, from whole bytes into whole cache lines."""
+    is_aligned = not (job.target | job.target_stride | 4 * job.width | 16 * job.column) % 64
+    return is_aligned and job.count == job.bags and not job.weights and not job.add
+
+
+@routine
+def _stream(job: Any) -> None:
+    stride, encoding, column, width = job.source_stride, job.encoding, job.column, job.width
+    source, ids, last = job.source + job.first_row * stride, job.ids, job.bags - 1
+    target, target_stride, places = job.target, job.target_stride, job.places
+    first_byte, read_bytes = BITS[encoding] * column // 8, BITS[encoding] * width // 8
+    read_bytes += 4 * (encoding >= INT8)
+    for bag in range(job.bags):
+        prefetch_bytes(source + pick(ids, min(bag + AHEAD, last)) * stride + first_byte, read_bytes)
+        row, out, done = (
+            source + pick(ids, bag) * stride,
+            target + pick(places, bag) * target_stride,
+            0,
+        )
+        while done + 64 <= width:
+            stream_fp32(out + 4 * done, load_row(zeros(64), encoding, row, stride, column + done))
+            done += 64
+        while done < width:
+            stream_fp32(out + 4 * done, load_row(zeros(16), encoding, row, stride, column + done))
+            done += 16
+    end_streaming()
 
 
 @routine

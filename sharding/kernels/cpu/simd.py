@@ -13,7 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-if platform.machine() in ("x86_64", "AMD64") and not binding.get_host_cpu_features()["f16c"]:
+_IS_X86 = platform.machine() in ("x86_64", "AMD64")
+if _IS_X86 and not binding.get_host_cpu_features()["f16c"]:
     raise ImportError("this processor lacks the F16C instructions")
 
 _F32, _I8, _I32 = ir.FloatType(), ir.IntType(8), ir.IntType(32)
@@ -157,6 +158,34 @@ def _storer(element: Any) -> Any:
 
 store_fp32 = _storer(_F32)
 store_fp16 = _storer(ir.HalfType())
+
+
+@intrinsic
+def stream_fp32(_: Any, address: Any, vector: Lanes) -> Any:
+    """Write whole, aligned cache lines past the cache. `end_streaming` must follow."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = builder.inttoptr(args[0], vector.of(_F32).as_pointer())
+        store = builder.store(args[1], pointer, align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(types.int64, vector), emit
+
+
+@intrinsic
+def end_streaming(_: Any) -> Any:
+    """Make what `stream_fp32` wrote visible to other threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if _IS_X86:
+            shape = ir.FunctionType(ir.VoidType(), [])
+            builder.call(
+                cgutils.get_or_insert_function(builder.module, shape, "llvm.x86.sse.sfence"), []
+            )
+        else:
+            builder.fence("seq_cst")
+
+    return types.void(), emit
 
 
 @intrinsic

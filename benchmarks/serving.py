@@ -1,0 +1,120 @@
+"""Quantized lookups beside TorchRec's unsharded quantized collections, a whole copy a process."""
+
+import argparse
+import time
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import planner
+import quant
+import sharding
+from benchmarks.launch import launch, print_table
+from benchmarks.sides import Model, Side
+from benchmarks.workloads import WORKLOADS, Workload, make_batches
+
+DTYPES = {"INT8": torch.qint8, "INT4": torch.quint4x2}
+Batches = Sequence[tuple[Tensor, Tensor]]
+
+
+def _plan(workload: Workload, model: Any) -> planner.ShardingPlan:
+
+    layouts = dict.fromkeys(workload.names, planner.row_wise())
+    tables = planner.construct_module_sharding_plan(model.tables, layouts, world_size=2)
+    return planner.ShardingPlan({"tables": tables})
+
+
+def _sides(workload: Workload, dtype: torch.dtype) -> dict[str, Side]:
+    """Return the same tables in every form. The float one is there for its bytes on the wire."""
+    import torchrec
+    from torchrec.inference.modules import quantize_inference_model
+
+    def filled(library: Any) -> Any:
+        model = Model(library, workload).to_empty(device="cpu")
+        generator = torch.Generator().manual_seed(0)
+        for weight in model.parameters():
+            weight.detach().uniform_(-1, 1, generator=generator)
+        return model
+
+    def ours() -> Any:
+        return quant.quantize_inference_model(filled(sharding), quantization_dtype=dtype)
+
+    theirs = quantize_inference_model(filled(torchrec), quantization_dtype=dtype)
+    plan = _plan(workload, whole := ours())
+    models = {
+        "unsharded": whole,
+        "row-wise, 2 processes": sharding.DistributedModelParallel(ours(), plan=plan),
+        "row-wise, 1 process": quant.shard_quant_model(ours(), sharding_plan=plan)[0],
+        "float": sharding.DistributedModelParallel(Model(sharding, workload), plan=plan),
+    }
+    sides = {name: Side(workload, sharding, model) for name, model in models.items()}
+    return {"TorchRec": Side(workload, torchrec, theirs), **sides}
+
+
+def _wire_bytes(side: Side, batches: Batches) -> float:
+    """Return the bytes of ids and results that this rank's batch makes travel, on average."""
+    total = 0
+    for ids, lengths in batches:
+        features = sharding.KeyedJaggedTensor(side.workload.names, ids, lengths=lengths)
+        asked = side.model.module.tables.input_dist(features).wait().asked
+        total += sum(asked.request_bytes) + sum(asked.result_bytes)
+    return total / len(batches)
+
+
+def _time_block(side: Side, batches: Batches) -> list[float]:
+    dist.barrier()
+    seconds = []
+    for batch in [*batches] * 2:
+        start = time.perf_counter()
+        side.forward(*batch)
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+@torch.inference_mode()
+def _measure(sides: dict[str, Side], batches: Batches, blocks: int) -> dict[str, Any]:
+    wire = [_wire_bytes(sides[name], batches) for name in ("row-wise, 2 processes", "float")]
+    timed = {name: side for name, side in sides.items() if name != "float"}
+    expected = sides["TorchRec"].by_feature(*batches[0])
+    for side in timed.values():
+        # A bag of 100 rows is summed in a different order on each side.
+        torch.testing.assert_close(side.by_feature(*batches[0]), expected, rtol=1e-4, atol=1e-4)
+    rounds = [
+        {name: _time_block(side, batches) for name, side in timed.items()}
+        for _ in range(1 + blocks)
+    ]
+    return {"wire": wire, "seconds": {name: [r[name] for r in rounds[1:]] for name in timed}}
+
+
+def measure(name: str, width: str, blocks: int) -> dict[str, Any]:
+    """Return, by id distribution, the seconds of each form's calls and the bytes on the wire."""
+    workload = WORKLOADS[name]
+    sides = _sides(workload, DTYPES[width])
+    return {
+        ids: _measure(sides, make_batches(workload, ids, rank=dist.get_rank()), blocks)
+        for ids in ("power-law", "uniform")
+    }
+
+
+def main() -> None:
+    """Run each workload and width on 2 ranks, and print one table."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blocks", type=int, default=11, help="timed blocks a form (default 11)")
+    blocks, rows = parser.parse_args().blocks, []
+    for name in ("sequence", "multi-hot"):
+        for width in DTYPES:
+            for ids, found in launch("benchmarks.serving:measure", name, width, blocks)[0].items():
+                forms = found["seconds"]
+                theirs, *ours = (median(s for b in form for s in b) for form in forms.values())
+                times = [f"{1e3 * own:.1f} ({theirs / own:.2f})" for own in ours]
+                wire = " / ".join(f"{size / 2**20:.2f}" for size in found["wire"])
+                rows.append([name, width, ids, f"{1e3 * theirs:.1f}", *times, wire])
+    print_table(["Workload", "Width", "Ids", *forms, "Wire MiB / as float"], rows)
+
+
+if __name__ == "__main__":
+    main()
