@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from planner.errors import format_bytes
 from planner.tables import DataType
 from quant.codec import check_bounds, encode, rows_that_fit
 from quant.knapsack import cheapest_choice
@@ -104,8 +103,8 @@ def choose_among(
 def _refuse_small_budget(least_bytes: int, budget_bytes: float) -> None:
     if least_bytes > budget_bytes:
         raise ValueError(
-            f"the tables take {least_bytes:,} bytes ({format_bytes(least_bytes)}) at their "
-            f"narrowest, but the budget is {int(budget_bytes):,}; raise it, or shrink the tables"
+            f"the tables take {least_bytes:,} bytes at their narrowest, "
+            f"but the budget is {int(budget_bytes):,}; raise it, or shrink the tables"
         )
 
 

@@ -12,6 +12,8 @@ from sharding.kernels import reference
 from sharding.kernels.jobs import ENCODINGS
 from sharding.modules.configs import FLOAT_DTYPES
 
+_TINY = 1e-37
+
 
 def stored_dtype(data_type: DataType) -> torch.dtype:
     """Return the type of a table's `weight`."""
@@ -52,7 +54,11 @@ def row_bounds(rows: Tensor) -> Tensor:
 
     With that sign, the bounds of two column ranges combine by their maximum.
     """
-    return torch.stack([-rows.amin(dim=1), rows.amax(dim=1)], dim=1).float()
+    bounds = torch.stack([-rows.amin(dim=1), rows.amax(dim=1)], dim=1).float()
+    if len(zeros := (bounds[:, 0] == 0).nonzero()[:, 0]):
+        # A maximum may pick either zero, so -0.0 stands as a number that FP16 rounds back to it.
+        bounds[zeros, 0] = torch.where(rows[zeros].signbit().any(dim=1), _TINY, -0.0).float()
+    return bounds
 
 
 def rows_that_fit(bounds: Tensor, data_type: DataType, output_dtype: torch.dtype) -> Tensor:

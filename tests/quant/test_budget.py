@@ -19,7 +19,7 @@ def drawn_tables():
     return {name: scale * torch.randn(rows, dim) for name, (rows, dim, scale) in shapes.items()}
 
 
-@pytest.mark.parametrize("budget", [3221, 4000, 5000, 7000, 9000, 10**9])
+@pytest.mark.parametrize("budget", [3225, 4000, 5000, 7000, 9000, 10**9])
 def test_no_choice_within_the_budget_has_less_error(budget):
     values, importance = drawn_tables(), {"b": 1e4}
     options = {}
@@ -65,9 +65,8 @@ def test_a_sharded_model_and_its_checkpoint_get_the_unsharded_choice(rank, tmp_p
 
 
 def test_a_width_that_would_overflow_is_passed_over():
-    assert choose_widths(collection(U=100 * U.index_fill(1, torch.tensor(0), 0)), 999) == {
-        "U": DataType.INT8
-    }
+    values = 200_000 * torch.rand(50, 9).index_fill(1, torch.tensor(0), 0)
+    assert choose_widths(collection(U=values), 9999) == {"U": DataType.INT8}
 
 
 def test_what_cannot_be_measured_or_met_is_refused():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from planner import DataType
-from quant.codec import decode, encode
+from quant.codec import decode, encode, row_bounds
 from tests.support.models import assert_equal
 
 INTEGERS = (DataType.INT8, DataType.INT4, DataType.INT2)
@@ -42,6 +42,8 @@ def test_the_quantizer_gives_the_bytes_of_fbgemm(width, source, dim):
     scales = 10.0 ** torch.randint(-9, 4, (4000, 1))
     rows = ((torch.randn(4000, dim) + 3 * torch.randn(4000, 1)) * scales).to(source)
     rows[:50] = rows[:50, :1].clone()
+    # Where a row's least value is both 0.0 and -0.0, FBGEMM's choice depends on its SIMD width.
+    rows = rows.where(rows != 0, torch.tensor([0.0, -0.0]).repeat(2000)[:, None].to(source))
     rows[50] = 0
     padded = torch.cat([rows, rows[:, -1:].expand(-1, -dim % 8)], dim=1).float()
     theirs = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(padded, width.bits)
@@ -49,6 +51,12 @@ def test_the_quantizer_gives_the_bytes_of_fbgemm(width, source, dim):
     assert_equal(ours, torch.cat([theirs[:, : -(-dim * width.bits // 8)], theirs[:, -4:]], dim=1))
     values = torch.ops.fbgemm.FusedNBitRowwiseQuantizedSBHalfToFloat(theirs, width.bits)
     assert_equal(decode(ours, width, dim), values[:, :dim])
+
+
+def test_a_row_with_both_zeros_has_one_bias_however_its_columns_are_cut():
+    rows = torch.tensor([[0.0, 1, -0.0], [-0.0, 1, 0.0]])
+    bounds = torch.maximum(row_bounds(rows[:, :2]), row_bounds(rows[:, 2:]))
+    assert encode(rows)[:, -1].tolist() == encode(rows, bounds=bounds)[:, -1].tolist() == [128] * 2
 
 
 @pytest.mark.parametrize("width", INTEGERS)
