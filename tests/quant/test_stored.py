@@ -68,7 +68,7 @@ def test_mistakes_are_one_line_and_spoil_no_checkpoint(tmp_path):
         ([good, good / ".." / "good"], "is the float checkpoint"),
         ([out, bad], "already INT8"),
         ([good, out, "--table=V=int4"], "names 'V', which is no table"),
-        ([good, out, "--budget=39B"], "take 40 bytes .* at their narrowest"),
+        ([good, out, "--budget=39B"], "take 40 bytes at their narrowest"),
         ([tmp_path / "absent", out], "no such folder"),
     ):
         with pytest.raises(SystemExit, match=f"^error: .*{problem}"):
