@@ -44,7 +44,9 @@ def _run(options: argparse.Namespace) -> None:
     if host_size is None and device == "cuda" and ranks % _GPUS_A_HOST == 0:
         host_size = _GPUS_A_HOST
     memory = options.memory[0] if len(options.memory) == 1 else options.memory
-    topology = Topology(ranks, device, memory, memory, local_world_size=host_size)
+    topology = Topology(ranks, device, local_world_size=host_size).with_memory(
+        memory, options.slow_tier
+    )
     planner = EmbeddingShardingPlanner(
         topology,
         options.batch_size,
@@ -89,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--memory", type=sizes, required=True, metavar="SIZE", help="a rank, or a list: 80GiB,40GiB"
     )
+    add("--slow-tier", type=size, metavar="SIZE", help="room a rank for tables behind caches")
     add("--batch-size", type=whole, metavar="N", help="samples a rank (default 512)")
     add("--device", choices=["cuda", "cpu"], help="default: the profile's, or cuda")
     add(

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
 from planner.errors import PlannerError, require_count, suggest
+from planner.placement import check_cache_ratio
 
 SHARDING_TYPES = (
     *("table_wise", "row_wise", "column_wise", "grid_shard"),
@@ -24,6 +25,7 @@ class ParameterConstraints:
         pooling_factors: The mean ids a sample for each of the table's features, or one for all.
             They override measured statistics. Without either, 1 is assumed.
         ranks: The only ranks that may hold any of the table. Defaults to all.
+        cache_ratio: Put the table behind a cache of this share of its rows, even if it would fit.
     """
 
     sharding_types: Sequence[str] | None = None
@@ -31,6 +33,7 @@ class ParameterConstraints:
     min_partition: int | None = None
     pooling_factors: Sequence[float] | None = None
     ranks: Sequence[int] | None = None
+    cache_ratio: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("sharding_types", "pooling_factors", "ranks"):
@@ -43,6 +46,10 @@ class ParameterConstraints:
                 raise PlannerError(
                     f"the planner has no layout {name!r}; {suggest(name, SHARDING_TYPES)}"
                 )
+        if self.cache_ratio is not None:
+            check_cache_ratio(self.cache_ratio)
+            if self.sharding_types == ("data_parallel",):
+                raise PlannerError("a data_parallel table cannot be cached; allow another layout")
         if self.min_partition is not None:
             require_count("min_partition", self.min_partition)
         for factor in self.pooling_factors or ():

@@ -10,16 +10,16 @@ T = TypeVar("T")
 
 
 def decode_document(text: str | bytes, kind: str, version: int, build: Callable[[Any], T]) -> T:
-    """Return `build(document)` for a document of this kind and version, or raise."""
+    """Return `build(document)` for a document of this kind and at most this version, or raise."""
     try:
         document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         if document["format"] != f"shardwise {kind}":
             raise PlannerError(f"the format is {document['format']!r}, not 'shardwise {kind}'")
         require_count(f"the {kind}'s version", document["version"])
-        if document["version"] != version:
+        if document["version"] > version:
             raise PlannerError(
                 f"the {kind} has format version {document['version']!r}, and this release reads "
-                f"version {version}; upgrade shardwise"
+                f"up to version {version}; upgrade shardwise"
             )
         return build(document)
     except PlannerError:

@@ -90,7 +90,7 @@ class Job:
             held = rows * (line[0, pieces["table"]] + line[1, pieces["table"]] * pieces["width"])
             return np.bincount(pieces["rank"], held * ~copied, ranks) + held[copied].sum()
 
-        weights, state = by_rank(demands.stored), by_rank(demands.state)
+        weights, state = by_rank(demands.held_weights), by_rank(demands.held_state)
         buffers = self.room_bytes - loads.free_bytes - weights - state + self.common_buffer_bytes
         seconds = loads.stage_seconds().sum(axis=0).clip(min=0).round(12).tolist()
         return Estimate(
@@ -124,7 +124,8 @@ class Job:
                 Shard(rank, range(start, stop), range(column, column + width))
                 for _, _, start, stop, column, width, rank in records
             ]
-        return TablePlan(table.name, table.rows, table.dim, tuple(shards), w.ROUTES[records[0][1]])
+        route, ratio = w.ROUTES[records[0][1]], self.demands[placed.table].cache_ratio
+        return TablePlan(table.name, table.rows, table.dim, tuple(shards), route, ratio)
 
 
 def _records(table: int, plan: TablePlan) -> list[tuple[int, ...]]:

@@ -1,7 +1,8 @@
 """Layouts: functions that cut a table into rectangles, for hand-written plans.
 
 Every layout but `data_parallel` takes `route`: "rows" sends each distinct row once, and "bags"
-pools at the owner, which pays for long bags. A rank whose share would be empty holds nothing.
+pools at the owner, which pays for long bags. With `cache_ratio`, only that share of each piece's
+rows is on its device. A rank whose share would be empty holds nothing.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ class Layout:
 
     cut: Callable[[Table, Topology], Sequence[Shard]]
     route: Route = "rows"
+    cache_ratio: float | None = None
 
     def place(self, table: Table, topology: Topology) -> TablePlan:
         """Return the checked placement of `table`."""
@@ -30,23 +32,29 @@ class Layout:
             shards = tuple(self.cut(table, topology))
         except PlannerError as error:
             raise PlannerError(f"table {table.label}: {error}") from None
-        return TablePlan(table.name, table.rows, table.dim, shards, self.route)
+        return TablePlan(table.name, table.rows, table.dim, shards, self.route, self.cache_ratio)
 
 
-def table_wise(rank: int, *, route: Route = "rows") -> Layout:
+def table_wise(rank: int, *, route: Route = "rows", cache_ratio: float | None = None) -> Layout:
     """Put the whole table on one rank."""
-    return Layout(lambda table, _: [Shard(rank, range(table.rows), range(table.dim))], route)
+    return Layout(
+        lambda table, _: [Shard(rank, range(table.rows), range(table.dim))], route, cache_ratio
+    )
 
 
 def row_wise(
-    *, ranks: Sequence[int] | None = None, sizes: Sequence[int] | None = None, route: Route = "rows"
+    *,
+    ranks: Sequence[int] | None = None,
+    sizes: Sequence[int] | None = None,
+    route: Route = "rows",
+    cache_ratio: float | None = None,
 ) -> Layout:
     """Give each of `ranks` (default: all) a block of rows: `sizes`, or `ceil(rows / ranks)`."""
 
     def cut(table: Table, topology: Topology) -> list[Shard]:
         return _cut_rows(table, range(table.dim), _holders(ranks, sizes, topology), sizes)
 
-    return Layout(cut, route)
+    return Layout(cut, route, cache_ratio)
 
 
 def column_wise(
@@ -54,6 +62,7 @@ def column_wise(
     size_per_rank: Sequence[int] | None = None,
     *,
     route: Route = "rows",
+    cache_ratio: float | None = None,
 ) -> Layout:
     """Give each of `ranks` (default: all) a block of columns. A rank may be named twice.
 
@@ -61,9 +70,11 @@ def column_wise(
     """
 
     def cut(table: Table, topology: Topology) -> list[Shard]:
-        return _cut_columns(table, _holders(ranks, size_per_rank, topology), size_per_rank)
+        return _cut_columns(
+            table.rows, table.dim, _holders(ranks, size_per_rank, topology), size_per_rank
+        )
 
-    return Layout(cut, route)
+    return Layout(cut, route, cache_ratio)
 
 
 def data_parallel() -> Layout:
@@ -75,32 +86,44 @@ def data_parallel() -> Layout:
     )
 
 
-def table_row_wise(host_index: int, *, route: Route = "rows") -> Layout:
+def table_row_wise(
+    host_index: int, *, route: Route = "rows", cache_ratio: float | None = None
+) -> Layout:
     """Split the rows over the ranks of one host."""
-    return grid_shard([host_index], route=route)
+    return grid_shard([host_index], route=route, cache_ratio=cache_ratio)
 
 
-def table_column_wise(host_index: int, *, route: Route = "rows") -> Layout:
+def table_column_wise(
+    host_index: int, *, route: Route = "rows", cache_ratio: float | None = None
+) -> Layout:
     """Split the columns over the ranks of one host."""
-    return Layout(lambda table, topology: _cut_columns(table, topology.ranks_of(host_index)), route)
+    return Layout(
+        lambda table, topology: _cut_columns(table.rows, table.dim, topology.ranks_of(host_index)),
+        route,
+        cache_ratio,
+    )
 
 
-def grid_shard(host_indexes: Sequence[int], *, route: Route = "rows") -> Layout:
+def grid_shard(
+    host_indexes: Sequence[int], *, route: Route = "rows", cache_ratio: float | None = None
+) -> Layout:
     """Split the columns over hosts, and each host's columns by rows over its ranks."""
 
     def cut(table: Table, topology: Topology) -> list[Shard]:
         return [
             shard
-            for strip in _cut_columns(table, host_indexes)
+            for strip in _cut_columns(table.rows, table.dim, host_indexes)
             for shard in _cut_rows(table, strip.cols, topology.ranks_of(strip.rank))
         ]
 
-    return Layout(cut, route)
+    return Layout(cut, route, cache_ratio)
 
 
-def from_shards(shards: Sequence[Shard], *, route: Route = "rows") -> Layout:
+def from_shards(
+    shards: Sequence[Shard], *, route: Route = "rows", cache_ratio: float | None = None
+) -> Layout:
     """Use hand-written rectangles. They must tile the table, with one row range a rank."""
-    return Layout(lambda table, topology: shards, route)
+    return Layout(lambda table, topology: shards, route, cache_ratio)
 
 
 def construct_module_sharding_plan(
@@ -158,14 +181,19 @@ def _cut_rows(
     return [Shard(rank, rows, cols) for rank, rows in _blocks(ranks, sizes)]
 
 
+def even_columns(rows: int, dim: int, world_size: int) -> tuple[Shard, ...]:
+    """Return the shards that `column_wise()` gives a table of this shape."""
+    return tuple(_cut_columns(rows, dim, range(world_size)))
+
+
 def _cut_columns(
-    table: Table, ranks: Sequence[int], sizes: Sequence[int] | None = None
+    rows: int, dim: int, ranks: Sequence[int], sizes: Sequence[int] | None = None
 ) -> list[Shard]:
     require_count("the number of ranks", len(ranks))
     if sizes is None:
-        width, wider = divmod(table.dim, len(ranks))
+        width, wider = divmod(dim, len(ranks))
         sizes = [width + (i < wider) for i in range(len(ranks))]
-    return [Shard(rank, range(table.rows), cols) for rank, cols in _blocks(ranks, sizes)]
+    return [Shard(rank, range(rows), cols) for rank, cols in _blocks(ranks, sizes)]
 
 
 def _blocks(ranks: Sequence[int], sizes: Sequence[int]) -> list[tuple[int, range]]:

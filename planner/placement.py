@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
+from numbers import Real
 from typing import Literal
 
 from planner.errors import PlannerError, require_count
@@ -65,15 +66,27 @@ class Piece:
 
 @dataclass(frozen=True, slots=True)
 class TablePlan:
-    """Shards that tile a table exactly (or each copy all of it), and how its results travel."""
+    """Shards that tile a table exactly (or each copy all of it), and how its results travel.
+
+    Attributes:
+        cache_ratio: The share of each piece's rows that is on the device, if the table is cached.
+    """
 
     name: str
     num_embeddings: int
     embedding_dim: int
     shards: tuple[Shard, ...]
     route: Route = "rows"
+    cache_ratio: float | None = None
 
     def __post_init__(self) -> None:
+        if self.cache_ratio is not None:
+            check_cache_ratio(self.cache_ratio)
+            object.__setattr__(self, "cache_ratio", float(self.cache_ratio))
+            if self.is_replicated:
+                raise self._error(
+                    "a replicated table cannot be cached; split it, or drop the cache"
+                )
         if self.route not in ("rows", "bags"):
             raise self._error(f"the route must be 'rows' or 'bags', got {self.route!r}")
         held: dict[int, range] = {}
@@ -151,6 +164,17 @@ class TablePlan:
 
     def _error(self, problem: str) -> PlannerError:
         return PlannerError(f"table {self.name!r}: {problem}")
+
+
+def check_cache_ratio(ratio: object) -> None:
+    """Raise unless `ratio` is a share of a table's rows."""
+    if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 < float(ratio) <= 1:
+        raise PlannerError(f"cache_ratio must be above 0 and at most 1, got {ratio!r}")
+
+
+def cache_rows(rows: int, ratio: float | None) -> int:
+    """Return how many of a piece's rows are on its device: all, or the ratio's and at least one."""
+    return rows if ratio is None else min(max(int(round(rows * ratio, 6)), 1), rows)
 
 
 def _joined(spans: Iterable[range]) -> tuple[range, ...]:

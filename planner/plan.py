@@ -14,7 +14,7 @@ from planner.plot import draw_plan
 from planner.report import format_plan
 from planner.tables import Table, optimizer_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,7 +148,9 @@ class ShardingPlan(Mapping[str, ModulePlan]):
                 for path, module in self.items()
             },
         }
-        return encode_document("plan", FORMAT_VERSION, fields)
+        # Version 2 adds `cache_ratio`, and a plan without any stays readable by earlier releases.
+        is_cached = any(table.cache_ratio for module in self.values() for table in module.tables)
+        return encode_document("plan", FORMAT_VERSION if is_cached else 1, fields)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "ShardingPlan":
@@ -187,6 +189,7 @@ def _encode_table(table: TablePlan) -> dict[str, Any]:
     return {
         "shape": [table.num_embeddings, table.embedding_dim],
         "route": table.route,
+        **({"cache_ratio": table.cache_ratio} if table.cache_ratio else {}),
         "shards": [
             {
                 "rank": s.rank,
@@ -207,5 +210,7 @@ def _decode_module(module: dict[str, Any]) -> ModulePlan:
     for name, table in module["tables"].items():
         rows, dim = table["shape"]
         shards = (Shard(s["rank"], _span(*s["rows"]), _span(*s["cols"])) for s in table["shards"])
-        tables.append(TablePlan(name, rows, dim, tuple(shards), table["route"]))
+        tables.append(
+            TablePlan(name, rows, dim, tuple(shards), table["route"], table.get("cache_ratio"))
+        )
     return ModulePlan(tuple(tables), module["world_size"])

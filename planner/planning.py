@@ -6,20 +6,19 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from planner import limits
+from planner.caching import search_both_tiers
 from planner.constraints import ParameterConstraints
 from planner.cost.demand import Demand
 from planner.discovery import dense_bytes, describe_model
 from planner.errors import PlannerError, require_count, suggest
 from planner.estimate import Estimate
-from planner.failures import no_base_error, no_room_error
+from planner.failures import no_base_error
 from planner.ids import IdStatistics
 from planner.job import Job
 from planner.placement import TablePlan
 from planner.plan import ModulePlan, ShardingPlan
 from planner.profiles import Profile, default_profile
 from planner.reasons import explain_plan
-from planner.search.packing import Stuck
-from planner.search.run import search
 from planner.tables import DEFAULT_OPTIMIZER, Table, optimizer_name
 from planner.topology import Topology, running_topology
 
@@ -93,9 +92,7 @@ class EmbeddingShardingPlanner:
             return self._finish(job, [], None)
         if job.room_bytes.min() < 0:
             raise no_base_error(job)
-        found = search(job.model, job.room_bytes, job.bound_s)
-        if isinstance(found, Stuck):
-            raise no_room_error(job, found)
+        job, found = search_both_tiers(job)
         return self._finish(job, job.unpack(found), job.estimate(found, explain_plan(job, found)))
 
     def collective_plan(self, module: Any, *, pg: Any = None) -> ShardingPlan:
@@ -125,6 +122,8 @@ class EmbeddingShardingPlanner:
         job = self._job(module)
         plan.check_covers([demand.table for demand in job.demands], self._topology.world_size)
         plans = [plan[demand.table.path][demand.table.name] for demand in job.demands]
+        pairs = zip(job.demands, plans, strict=True)
+        job = replace(job, demands=[replace(d, cache_ratio=own.cache_ratio) for d, own in pairs])
         return self._finish(job, plans, job.estimate(job.pack(plans), {}) if plans else None)
 
     def _job(self, module: Any) -> Job:
@@ -188,7 +187,7 @@ class EmbeddingShardingPlanner:
         )
         limits.check_table(table)
         optimizer = self._optimizer or table.fused_optimizer or DEFAULT_OPTIMIZER
-        return Demand(table, optimizer, constraints, statistics)
+        return Demand(table, optimizer, constraints, statistics, constraints.cache_ratio)
 
     def _finish(
         self, job: Job, plans: Sequence[TablePlan], estimate: Estimate | None

@@ -42,6 +42,8 @@ def explain_plan(job: Job, packing: Packing) -> dict[str, dict[str, str]]:
             parts = [f"no rank has {format_bytes(held)} left"]
         else:
             parts = [f"evens out the ranks, with {load}"]
+        if demand.cache_ratio and not demand.constraints.cache_ratio:
+            parts.insert(0, "the tables do not all fit uncached")
         if limits := demand.constraints.describe():
             parts = [limits] if demand.constraints.sharding_types else [limits, *parts]
         if table.pooled and model.ranks > 1 and not placed.is_copied:

@@ -69,7 +69,8 @@ def _table_row(name: str, table: TablePlan, reason: str) -> tuple[str, ...]:
     return (
         name,
         f"{table.num_embeddings:,} x {table.embedding_dim}",
-        table.sharding_type,
+        table.sharding_type
+        + (f", {100 * table.cache_ratio:.3g}% cached" if table.cache_ratio else ""),
         "-" if table.is_replicated else table.route,
         ranks if len(ranks) <= _MOST_RANK_CHARACTERS else f"{len(table.pieces())} ranks",
         f"{len(largest.rows):,} x {len(largest.cols)}",

@@ -40,6 +40,8 @@ class PoolingType(Enum):
 
 
 SCALE_AND_BIAS_BYTES = 4
+# What a cache keeps about each of its slots.
+SLOT_BYTES = 56
 DEFAULT_OPTIMIZER = "RowWiseAdagrad"
 
 # FP32 numbers of state for each (weight, row).

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -21,7 +21,9 @@ class Topology:
         compute_device: "cpu" or "cuda".
         hbm_cap: Bytes of device memory a rank, used on "cuda". Defaults to 32 GiB.
             Where the ranks differ, a list with an entry for each.
-        ddr_cap: Likewise, host memory, used on "cpu". Defaults to 128 GiB.
+        ddr_cap: Likewise, host memory, used on "cpu". Defaults to 128 GiB. On "cuda", giving it
+            lets tables that do not fit go behind a cache, over that much host memory.
+        disk_cap: On "cpu", the same: the disk space a rank that cached tables may take.
         local_world_size: The ranks a host. Defaults to all of them.
     """
 
@@ -31,6 +33,7 @@ class Topology:
     ddr_cap: int | Sequence[int] | None = None
     _: KW_ONLY
     local_world_size: int | None = None
+    disk_cap: int | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         require_count("world_size", self.world_size)
@@ -38,8 +41,10 @@ class Topology:
             raise PlannerError(
                 f"compute_device must be 'cpu' or 'cuda', got {self.compute_device!r}"
             )
-        for name, cap in (("hbm_cap", self.hbm_cap), ("ddr_cap", self.ddr_cap)):
-            if cap is not None:
+        if self.compute_device == "cuda" and self.disk_cap is not None:
+            raise PlannerError("on 'cuda' caches lie over host memory; give ddr_cap, not disk_cap")
+        for name in ("hbm_cap", "ddr_cap", "disk_cap"):
+            if (cap := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _checked_cap(name, cap, self.world_size))
         if self.compute_device == "cpu" and self.hbm_cap and self.ddr_cap is None:
             warnings.warn(
@@ -63,6 +68,25 @@ class Topology:
         cap = self.hbm_cap if self.compute_device == "cuda" else self.ddr_cap
         cap = _DEFAULT_MEMORY_BYTES[self.compute_device] if cap is None else cap
         return (cap,) * self.world_size if isinstance(cap, int) else tuple(cap)
+
+    @property
+    def slow_tier_name(self) -> str:
+        """The field that offers room behind caches."""
+        return "ddr_cap" if self.compute_device == "cuda" else "disk_cap"
+
+    @property
+    def slow_tier_bytes(self) -> tuple[int, ...] | None:
+        """Each rank's room behind its caches, if any is offered."""
+        cap = getattr(self, self.slow_tier_name)
+        return (cap,) * self.world_size if isinstance(cap, int) else cap
+
+    def with_memory(
+        self, memory: int | Sequence[int], slow_tier: int | Sequence[int] | None = None
+    ) -> "Topology":
+        """Return the same ranks with this much memory on their devices, and behind them."""
+        if self.compute_device == "cuda":
+            return replace(self, hbm_cap=memory, ddr_cap=slow_tier)
+        return replace(self, hbm_cap=None, ddr_cap=memory, disk_cap=slow_tier)
 
     def ranks_of(self, host: int) -> range:
         """Return the ranks of one host."""

@@ -71,8 +71,12 @@ def choose_among(
             raise ValueError(f"budget_bytes must be a number of bytes, got {budget_bytes!r}")
         given = by_table("importance", importance, [table.name for table in tables])
         factors = [1.0 if factor is None else float(factor) for factor in given]
-        if not widths or not all(0 <= factor < math.inf for factor in factors):
-            raise ValueError("give at least one width, and an importance of 0 or more for a table")
+        if (
+            not isinstance(widths, list | tuple)
+            or not widths
+            or not all(0 <= factor < math.inf for factor in factors)
+        ):
+            raise ValueError("give a list of widths, and an importance of 0 or more for a table")
         return list(dict.fromkeys(map(as_data_type, widths))), factors
 
     types, factors = together(group, check, _WHAT)

@@ -86,7 +86,9 @@ def check_bounds(
         form += f", returned as {output_dtype}," * (output_dtype != torch.float32)
         raise ValueError(
             f"row {first_row + row} of table {table!r} runs from {least} to {greatest}, which "
-            f"{form} cannot hold; mend or clamp the row, or keep the table in FP32"
+            f"{form} cannot hold; mend or clamp the row"
+            + ", or keep the table in FP32"
+            * bool(bounds[row].isfinite().all())
         )
 
 

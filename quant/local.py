@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -34,9 +33,17 @@ class SpreadTable(nn.Module):
     def __init__(self, stores: Sequence[MemoryStore], tag: TableTag) -> None:
         super().__init__()
         self.stores = tuple(stores)
-        whole = SpreadTensor(stores[0].whole_shape, stores[0].weight, partial(_parts, self.stores))
+        whole = SpreadTensor(stores[0].whole_shape, stores[0].weight, lambda: _parts(stores))
         self.weight = nn.Parameter(whole, requires_grad=False)
         attach_tag(self.weight, tag)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and "weight" in self._parameters:
+            raise ValueError(
+                f"the weight of sharded table {self.stores[0].config.name!r} cannot be replaced; "
+                f"change it in place, or with load_state_dict"
+            )
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return "; ".join(f"{store.weight.device}: {store.extra_repr()}" for store in self.stores)
@@ -93,6 +100,10 @@ class LocalCollection(nn.Module):
         """The device of the results."""
         return self._ranks[0].device
 
+    def output_dtype(self) -> torch.dtype:
+        """Return the type of the results."""
+        return self._ranks[0].output_dtype()
+
     def input_dist(self, features: KeyedJaggedTensor) -> Pending[list[Requests]]:
         """Check the ids and send them to their devices. `wait()` raises for bad input."""
         batches = [features, *[self._no_samples] * (len(self._ranks) - 1)]
@@ -144,6 +155,10 @@ class LocalEmbeddingCollection(LocalCollection):
     def embedding_configs(self) -> list[Any]:
         """Return the tables' configs."""
         return table_configs(self._ranks[0])
+
+    def need_indices(self) -> bool:
+        """Whether results carry their ids."""
+        return self._ranks[0]._need_indices
 
 
 class LocalEmbeddingBagCollection(LocalCollection):

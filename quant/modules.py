@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from planner.placement import Piece, Shard, TablePlan
-from planner.plan import ModulePlan
+from planner.placement import Piece
 from quant.codec import decode
 from quant.store import QuantizedStore
 from sharding.kernels import reference, select_kernels
@@ -20,7 +19,7 @@ from sharding.modules.inputs import read_batch
 from sharding.modules.unsharded import Collection
 from sharding.stages.lookup import look_up_alone
 from sharding.stages.peers import Peers
-from sharding.stages.site import Site
+from sharding.stages.site import Site, whole_tables
 from sharding.stores.memory import MemoryStore
 
 
@@ -75,13 +74,11 @@ class QuantCollection(Collection):
 
     def _build_site(self) -> Site:
         self._tag_weights()
-        shapes = ((c.name, c.num_embeddings, c.embedding_dim) for c in self._configs)
-        plans = (TablePlan(n, r, d, (Shard(0, range(r), range(d)),)) for n, r, d in shapes)
         return Site(
             path="",
             configs=self._configs,
             lookups=self._lookups,
-            plan=ModulePlan(tuple(plans), 1),
+            plan=whole_tables(self._configs),
             stores=list(getattr(self, self._HOLDERS).values()),
             tags=self._tags,
             peers=Peers(None, self.device, None),

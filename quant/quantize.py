@@ -137,7 +137,8 @@ def _from_sharded(
     where = {"path": site.path, "plan": site.plan, "peers": peers, "optimizer": site.optimizer}
     room = (0,) * peers.world_size
     quantized = peers.together(
-        lambda: shard_collection(twin, **where, state_room_bytes=room), "quantizing"
+        lambda: shard_collection(twin, **where, state_room_bytes=room, cache_dir=source._cache_dir),
+        "quantizing",
     )
     failure: Exception | None = None
     for store, (tag, weight) in zip(quantized._site.stores, tables, strict=True):

@@ -46,20 +46,21 @@ def shard_quant_model(
     """
     if not isinstance(sharding_plan, ShardingPlan | None):
         raise TypeError(f"sharding_plan must be a ShardingPlan, got {type(sharding_plan).__name__}")
-    if sharding_plan is not None and constraints:
-        raise ValueError("constraints are for the planner; give them or sharding_plan, not both")
+    if sharding_plan is not None and (constraints or device_memory_size or batch_size):
+        raise ValueError(
+            "constraints, device_memory_size and batch_size are for the planner; give them or "
+            "sharding_plan, not both"
+        )
     collections = _quantized_collections(model)
     if world_size is None:
         world_size = max((each.world_size for each in (sharding_plan or {}).values()), default=1)
     devices = _find_devices(model, world_size, compute_device)
     memory, tables = [device_memory_bytes(device) for device in devices], describe_model(model)
     sharers = world_size if devices[0].type == "cpu" else 1
-    shares = [size // sharers for size in memory] if sharding_plan is None else memory
+    shares = [size // sharers for size in memory]
     caps = shares if device_memory_size is None else device_memory_size
     planner = EmbeddingShardingPlanner(
-        Topology(
-            world_size, devices[0].type, hbm_cap=caps, ddr_cap=caps, local_world_size=world_size
-        ),
+        Topology(world_size, devices[0].type).with_memory(caps),
         batch_size,
         constraints=_without_copies([(t.key, t.name) for t in tables], constraints or {}),
         training=False,
@@ -70,6 +71,11 @@ def shard_quant_model(
         sharding_plan.check_covers(tables, world_size)
         refuse_overflow(sharding_plan, tables, memory, sharers)
         plan = sharding_plan
+    if cached := [t.label for t in tables if plan[t.path][t.name].cache_ratio]:
+        raise ValueError(
+            f"table {cached[0]} is cached, and threads cannot share a cache; use "
+            f"DistributedModelParallel, or load the tables with mmap=True"
+        )
     sharded: dict[nn.Module, nn.Module] = {}
     for path, source in collections.items():
         pooled = hasattr(source, "is_weighted")

@@ -15,6 +15,7 @@ from sharding.checkpoint.reading import Checkpoint
 from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import Placement, TableTag
 from sharding.stages.columns import RowValues, reduce_over_columns
+from sharding.state.virtual import plain
 from sharding.wrapping.checks import check_collection
 
 # Encoding is quickest while a block's temporaries stay in the cache.
@@ -49,6 +50,10 @@ def tagged_weights(path: str, collection: Any) -> list[tuple[TableTag, Tensor]]:
     """Return a collection's tables, or raise if nothing could take the collection's place."""
     if isinstance(collection, ShardedCollection):
         return list(zip(collection._site.tags, collection._site.weights, strict=True))
+    if hasattr(collection, "input_dist"):
+        raise ValueError(
+            f"collection {path!r} is already sharded and quantized; give the float model"
+        )
     check_collection(path, collection)
     return list(zip(collection._tags, collection._weights(), strict=True))
 
@@ -57,7 +62,11 @@ def model_collections(model: Any) -> dict[str, Any]:
     """Return a model's collections by path, or raise if it has none."""
     if not (collections := find_collections(model)):
         raise ValueError(f"the {type(model).__name__} has no embedding collection to quantize")
-    return collections
+    # `torch.compile` adds a name that checkpoints, and users, leave out.
+    return {
+        ".".join(part for part in path.split(".") if part != "_orig_mod"): collection
+        for path, collection in collections.items()
+    }
 
 
 def piece_blocks(tag: TableTag, weight: Tensor, packing: int = 1) -> Iterator[Block]:
@@ -76,7 +85,7 @@ def piece_blocks(tag: TableTag, weight: Tensor, packing: int = 1) -> Iterator[Bl
 
     def blocks() -> Iterator[Block]:
         for rows in _runs(range(len(weight)), _BLOCK_VALUES // len(wanted)):
-            values = weight[rows].float()
+            values = plain(weight[rows]).float()
             if borrowed:
                 values = torch.cat([values, extra[rows]], dim=1)[:, order]
             yield Block(placement.piece.rows.start + rows.start, values, bounds[rows])
@@ -98,7 +107,7 @@ def _runs(rows: range, size: int) -> Iterator[slice]:
 
 def _cut(weight: Tensor, first_row: int) -> Iterator[Block]:
     for rows in _runs(range(len(weight)), _BLOCK_VALUES // weight.shape[1]):
-        values = weight[rows].float()
+        values = plain(weight[rows]).float()
         yield Block(first_row + rows.start, values, row_bounds(values))
 
 
@@ -121,8 +130,10 @@ def _from_other_pieces(
         )
         # A column's one holder wins the maximum, like the greatest bound.
         values = found.new_full((stop - start, 2 + len(shared)), -torch.inf)
-        values[:, :2] = row_bounds(weight[start:stop])
-        values[:, list(given)] = weight[start:stop, list(given.values())].float()
+        for rows in _runs(range(stop - start), _READ_VALUES // dim):
+            block = plain(weight[start:stop][rows])
+            values[rows, :2] = row_bounds(block)
+            values[rows, list(given)] = block[:, list(given.values())].float()
         offer = RowValues(placement, torch.arange(start, stop, device=weight.device), values)
         (total,) = reduce_over_columns([offer], torch.maximum, -torch.inf, "quantizing")
         found[start:stop] = total[:, kept]

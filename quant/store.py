@@ -26,10 +26,10 @@ class QuantizedStore(MemoryStore):
         end = -(-dim // data_type.packing)
         return [*codes, *range(end, end + SCALE_AND_BIAS_BYTES * data_type.is_quantized)]
 
-    def initial_block(self, key: int, rows: range) -> Tensor:
+    def initial_block(self, key: int, rows: range | Tensor, device: torch.device) -> Tensor:
         config = self.config
-        columns = torch.arange(config.embedding_dim, device=self.weight.device)
+        columns = torch.arange(config.embedding_dim, device=device)
         values = initial_rows(config, key, rows, columns)
         bounds = row_bounds(values)
-        check_bounds(bounds, config.name, rows.start, config.data_type)
+        check_bounds(bounds, config.name, int(rows[0]), config.data_type)
         return encode(values, config.data_type, bounds)[:, self.stored_columns(self.piece)]

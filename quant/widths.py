@@ -63,7 +63,7 @@ def resolve_widths(
     tables: Sequence[TableName], default: Width, per_table: Mapping[str, Width] | None
 ) -> dict[TableName, DataType]:
     """Return the type that each table is to have."""
-    fallback, own = as_data_type(default), by_table("per_table_weight_dtype", per_table, tables)
+    fallback, own = as_data_type(default), by_table("the choice of widths", per_table, tables)
     return {
         table: fallback if width is None else as_data_type(width)
         for table, width in zip(tables, own, strict=True)

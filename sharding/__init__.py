@@ -2,16 +2,20 @@
 
 from planner import DataType, PoolingType
 from sharding.batches import pad_batches
-from sharding.errors import CheckpointError, ExchangeError, InputError
+from sharding.caches import find_caches
+from sharding.errors import CacheError, CheckpointError, ExchangeError, InputError
 from sharding.gathering import full_state_dict
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
+from sharding.modules.freq_aware import FreqAwareEmbeddingBag
+from sharding.modules.parallel_freq_aware import ParallelFreqAwareEmbeddingBag
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
 
 __all__ = [
+    "CacheError",
     "CheckpointError",
     "DataType",
     "DistributedModelParallel",
@@ -20,11 +24,14 @@ __all__ = [
     "EmbeddingCollection",
     "EmbeddingConfig",
     "ExchangeError",
+    "FreqAwareEmbeddingBag",
     "InputError",
     "JaggedTensor",
     "KeyedJaggedTensor",
     "KeyedTensor",
+    "ParallelFreqAwareEmbeddingBag",
     "PoolingType",
+    "find_caches",
     "full_state_dict",
     "pad_batches",
 ]

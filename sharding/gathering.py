@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sharding.modules.initial import row_blocks
 from sharding.modules.tags import Placement, tag_of
+from sharding.state.virtual import plain
 from sharding.stores.memory import MemoryStore
 
 
@@ -39,7 +40,11 @@ def _gather_table(store: MemoryStore, placement: Placement) -> Tensor:
         columns = store.stored_columns(piece)
         for rows in row_blocks(store.config, piece.rows):
             is_ours = holder == peers.rank
-            block = store.rows(rows) if is_ours else store.weight.new_empty(len(rows), len(columns))
+            block = (
+                plain(store.rows(rows))
+                if is_ours
+                else store.weight.new_empty(len(rows), len(columns))
+            )
             peers.broadcast(block, holder, f"gathering table {store.config.name!r}")
             if len(columns) == whole.shape[1]:
                 whole[rows.start : rows.stop] = block

@@ -1,5 +1,6 @@
 """The wrapper that shards a model's tables and replicates the rest."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from planner import ShardingPlan
 from planner.tables import optimizer_name
 from sharding.modules.eager import run_eagerly
+from sharding.modules.freq_aware import lone_bags
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
 from sharding.modules.tags import tag_of
@@ -46,6 +48,8 @@ class DistributedModelParallel(nn.Module):
         find_unused_parameters: As in DDP. Unused tables and outputs never need it.
         timeout: How long a rank waits for the others, as a `timedelta` or in seconds. Defaults to
             the process group's.
+        cache_dir: Where cached tables keep their scratch files, on CPU. Giving it also lets the
+            default plan cache the tables that do not fit.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class DistributedModelParallel(nn.Module):
         init_data_parallel: bool = True,
         find_unused_parameters: bool = False,
         timeout: timedelta | float | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         peers = self._peers = join_job(module, process_group, device, timeout)
@@ -68,21 +73,29 @@ class DistributedModelParallel(nn.Module):
             if not isinstance(plan, ShardingPlan | None):
                 raise TypeError(f"plan must be a ShardingPlan, got {type(plan).__name__}")
             collections.update(check_model(module))
+            if peers.others and (lone := lone_bags(module)):
+                raise ValueError(
+                    f"each rank would train its own copy of the FreqAwareEmbeddingBag at "
+                    f"{lone[0]!r}; use ParallelFreqAwareEmbeddingBag, or a collection with a cache"
+                )
             return describe_job(
                 module,
                 collections,
                 plan,
                 optimizer=optimizer and optimizer_name(optimizer),
                 batch_size=batch_size,
+                cache_dir=cache_dir and "given",
                 init_data_parallel=init_data_parallel,
                 find_unused_parameters=find_unused_parameters,
             )
 
         collections: dict[str, Any] = {}
         refuse_differences(peers.gather(peers.together(inspect, "wrapping"), "wrapping"))
-        self.plan = settle_plan(module, plan, peers, optimizer=optimizer, batch_size=batch_size)
+        self.plan = settle_plan(
+            module, plan, peers, optimizer=optimizer, batch_size=batch_size, cache_dir=cache_dir
+        )
         self.fused_optimizer = FusedOptimizer()
-        sharded = peers.together(lambda: self._build(module, collections), "wrapping")
+        sharded = peers.together(lambda: self._build(module, collections, cache_dir), "wrapping")
         fill_tables(list(sharded.items()), peers)
         for source, replacement in sharded.items():
             replacement._site.enrol()
@@ -148,6 +161,7 @@ class DistributedModelParallel(nn.Module):
         }
         plan = settle_plan(self.module, plan, peers, **assumed)
         room = state_room_bytes(plan.estimate)
+        resharding.refuse_cache_changes(tables, plan)
         resharding.refuse_oversized_state(tables, plan, room)
         try:
             resharding.move_tables(tables, plan, room, peers)
@@ -205,12 +219,16 @@ class DistributedModelParallel(nn.Module):
                 module._refuse_conversion(fn)
         return super()._apply(fn, recurse)
 
-    def _build(self, model: nn.Module, collections: Mapping[str, Any]) -> dict[Any, Any]:
+    def _build(
+        self, model: nn.Module, collections: Mapping[str, Any], cache_dir: Any
+    ) -> dict[Any, Any]:
         """Allocate all that this rank will hold, and return each collection's sharded form."""
         room = state_room_bytes(self.plan.estimate)
         shared = {"peers": self._peers, "optimizer": self.fused_optimizer, "state_room_bytes": room}
         sharded = {
-            source: shard_collection(source, path=path, plan=self.plan[path], **shared)
+            source: shard_collection(
+                source, path=path, plan=self.plan[path], cache_dir=cache_dir, **shared
+            )
             for path, source in collections.items()
         }
         sites = [collection._site for collection in sharded.values()]

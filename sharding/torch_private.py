@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
 from datetime import timedelta
 from itertools import islice
 from typing import Any
@@ -88,19 +89,34 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     return tree_map_only(Tensor, function, nest)
 
 
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the tensors that one of torch's operators changes."""
+    written: list[Any] = []
+    for place, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[place] if place < len(args) else kwargs.get(argument.name)
+            written += value if isinstance(value, list | tuple) else [value]
+    return written
+
+
 def register_container(
     kind: type, tensors: Sequence[str], describe: Callable[[Any], dict[str, Any]]
 ) -> None:
-    """Let `torch.export` take and return a class, as its tensor attributes that are not `None`.
+    """Let `torch.export` take and return a dataclass, as its tensor attributes that are not `None`.
 
     Args:
         describe: Returns the other attributes, as JSON data.
     """
+    kind_fields = {field.name for field in fields(kind)}
 
     def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
         present = [name for name in tensors if getattr(value, name) is not None]
+        # Attributes that a user has added come along.
+        added = {name: field for name, field in vars(value).items() if name not in kind_fields}
+        present += [name for name, field in added.items() if isinstance(field, Tensor)]
+        others = {name: field for name, field in added.items() if name not in present}
         children = [(GetAttrKey(name), getattr(value, name)) for name in present]
-        return children, [present, describe(value)]
+        return children, [present, others | describe(value)]
 
     def flatten(value: Any) -> tuple[list[Any], Any]:
         children, context = flatten_with_keys(value)
@@ -141,11 +157,28 @@ def _serves_dcp(module: str) -> bool:
     return caller is not None and caller.f_globals.get("__name__") == f"torch.distributed.{module}"
 
 
+def _is_called_within(module: str) -> bool:
+    frames = islice(traceback.walk_stack(sys._getframe(1)), 8)
+    return any(frame.f_globals.get("__name__") == module for frame, _ in frames)
+
+
 def wants_positions() -> bool:
     """Whether `get_state_dict` is asking for an optimizer's state, which it names by itself."""
+    return _is_called_within("torch.distributed.checkpoint.state_dict")
+
+
+def is_saving() -> bool:
+    """Whether `torch.save` is pickling, for a file that may be read without this library."""
+    return _is_called_within("torch.serialization")
+
+
+def is_being_wrapped_by_ddp() -> bool:
+    """Whether DDP is looking over a model, other than at `DistributedModelParallel`'s request."""
     frames = traceback.walk_stack(sys._getframe(1))
-    helper = "torch.distributed.checkpoint.state_dict"
-    return any(frame.f_globals.get("__name__") == helper for frame, _ in islice(frames, 8))
+    for frame, _ in frames:
+        if frame.f_code is DistributedDataParallel.__init__.__code__:
+            return next(frames)[0].f_globals.get("__name__") != "sharding.model_parallel"
+    return False
 
 
 class BoxedTensor(Tensor):
@@ -157,11 +190,20 @@ class BoxedTensor(Tensor):
         """Return a view of each box that this process holds."""
         raise NotImplementedError
 
+    def dcp_parts(self) -> list[Part]:
+        """Return the parts as DCP is to move them."""
+        return self.parts()
+
+    def size(self, dim: Any = None) -> Any:
+        if _serves_dcp("checkpoint.default_planner"):
+            return torch.Size(self.whole_shape)
+        return self.shape if dim is None else self.shape[dim]
+
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner
 
         properties, items = metadata.TensorProperties(dtype=self.dtype), []
-        for part, chunk in zip(self.parts(), self.__create_chunk_list__(), strict=True):
+        for part, chunk in zip(self.dcp_parts(), self.__create_chunk_list__(), strict=True):
             if part.is_primary:
                 index = metadata.MetadataIndex(fqn, chunk.offsets)
                 data = planner.TensorWriteData(chunk, properties, torch.Size(self.whole_shape))
@@ -173,20 +215,15 @@ class BoxedTensor(Tensor):
 
         return [
             ChunkStorageMetadata(_corner(part.box), torch.Size(box_shape(part.box)))
-            for part in self.parts()
+            for part in self.dcp_parts()
         ]
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return next(part.values for part in self.parts() if _corner(part.box) == index.offset)
+        return next(part.values for part in self.dcp_parts() if _corner(part.box) == index.offset)
 
 
 class LocalTensor(BoxedTensor):
     """Has the shape and the storage of its parts, except where torch's checkpointing looks."""
-
-    def size(self, dim: Any = None) -> Any:
-        if _serves_dcp("checkpoint.default_planner"):
-            return torch.Size(self.whole_shape)
-        return self.shape if dim is None else self.shape[dim]
 
     def placed_like(self, values: Tensor) -> Tensor:
         """Return `values` as a tensor whose parts lie where this one's do."""
@@ -217,18 +254,23 @@ class LocalTensor(BoxedTensor):
 
 
 class StoragelessTensor(BoxedTensor):
-    """Has the whole shape and no storage. `run_operator` does all that is asked of it."""
+    """Has a shape and no storage. `run_operator` does all that is asked of it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def shell(cls, shape: Sequence[int], like: Tensor) -> Any:
-        """Return an instance with a shape, and the type and device of `like`."""
-        tensor: Any = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=like.dtype, device=like.device
-        )
+    def shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+        """Return an instance that has yet to be told where its values are."""
+        with torch.inference_mode(False):
+            tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         tensor.whole_shape = tuple(shape)
         return tensor
+
+    def new_empty(self, *args: Any, **kwargs: Any) -> Tensor:
+        # `dcp.async_save` begins its copy so, and for a tensor without storage that is all it does.
+        if _serves_dcp("checkpoint._state_dict_stager"):
+            return self.to("cpu", copy=True)
+        return super().new_empty(*args, **kwargs)
 
     @classmethod
     def run_operator(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

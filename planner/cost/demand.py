@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from planner.constraints import ParameterConstraints
 from planner.ids import IdStatistics, expected_distinct
-from planner.tables import Table, row_bytes, state_row_bytes
+from planner.tables import SLOT_BYTES, Table, row_bytes, state_row_bytes
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
@@ -28,6 +28,7 @@ class Demand:
     optimizer: str
     constraints: ParameterConstraints
     statistics: IdStatistics | None
+    cache_ratio: float | None = None
 
     def distinct_among(self, draws: float) -> float:
         """Return the expected distinct ids among `draws`."""
@@ -50,6 +51,8 @@ class Demands:
         outputs: The vectors that one rank gets back.
         stored: `[2, tables]`: a row's bytes are `stored[0] + stored[1] * width`; likewise `state`.
             That is exact but for a column cut through a byte of INT4 or INT2 codes.
+        held: Likewise, the device memory of a row: `held_weights` and `held_state`, which for a
+            cached table are only a share of the above.
         unfused: Whether the gradient is stored before it is applied, under any layout.
         needs_norms: Whether the optimizer needs the norm of each whole row.
     """
@@ -75,6 +78,12 @@ class Demands:
         whole = np.array([row_bytes(table.data_type, table.dim) for table in tables])
         self.stored = np.stack([whole - slopes * self.dim, slopes])
         self.state = _lines([[d.state_row_bytes(w) for w in (0, 1)] for d in demands])
+        ratios = np.array([demand.cache_ratio or np.nan for demand in demands])
+        # A step's rows that find no slot take as much room in the overflow buffer.
+        shares = np.nan_to_num(np.maximum(ratios, self.touched / self.rows), nan=1)
+        self.held_weights = shares * (self.stored + np.outer([SLOT_BYTES, 0], ratios > 0))
+        self.held_state = shares * self.state
+        self.held = self.held_weights + self.held_state
         self.unfused = self.trained & [table.fused_optimizer is None for table in tables]
         self.needs_norms = self.trained & [d.optimizer == "RowWiseAdagrad" for d in demands]
         self.is_skewed = np.array([demand.statistics is not None for demand in demands])
@@ -83,9 +92,9 @@ class Demands:
     def __len__(self) -> int:
         return len(self.each)
 
-    def held_row_bytes(self, table: Ints | int, width: Ints | int) -> Floats:
-        """Return the weights and optimizer state of one row of `width` columns."""
-        fixed, per_column = self.stored[:, table] + self.state[:, table]
+    def held_row_bytes(self, table: Ints | int, width: Floats | Ints | int) -> Floats:
+        """Return the device memory of weights and optimizer state for a row of `width` columns."""
+        fixed, per_column = self.held[:, table]
         return fixed + per_column * width
 
     def shares(self, table: Ints, start: Ints, stop: Ints) -> Floats:

@@ -127,7 +127,7 @@ def piece_work(demands: Demands, shapes: Shapes, profile: Profile, world_size: i
         gradient_bytes,
         shares_norms * 4 * touched * (1 / columns - 1),
         shares_norms,
-        rows * held,
+        rows * demands.held_row_bytes(table, width),
         peers * wire_bytes + np.ceil(keeps_gradient * touched * vector),
         wire_bytes,
     )

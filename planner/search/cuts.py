@@ -109,8 +109,9 @@ def _allowed(demand: Demand, model: CostModel, most_pieces: int) -> Ints:
     strips = table.dim // (limits.min_partition or _LEAST_WIDTH)
     if limits.sharding_types and not limits.min_partition:
         strips = max(strips, min(table.dim, 2))
+    may_copy = ranks == model.ranks and demand.cache_ratio is None
     forms = _forms(
-        tuple(name for name in types if name != "data_parallel" or ranks == model.ranks),
+        tuple(name for name in types if name != "data_parallel" or may_copy),
         bands=min(ranks, table.rows),
         strips=max(min(ranks, strips), 1),
         pieces=min(ranks, max(most_pieces, 4)),

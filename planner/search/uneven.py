@@ -32,7 +32,7 @@ def fit_columns(loads: Loads, table: int) -> list[Placed]:
     demands, allowed, found = loads.model.demands, _ranks_for(loads, table, "column_wise"), []
     rows, dim = demands.rows[table], demands.dim[table]
     least = demands.each[table].constraints.min_partition or 1
-    fixed, per_column = rows * (demands.stored[:, table] + demands.state[:, table])
+    fixed, per_column = rows * demands.held[:, table]
     for whole in _wholes(loads.model, table) if allowed.any() else ():
         buffers = whole.base[-1] + max(whole.extra[0, -1] - fixed - per_column * dim, 0)
         room = ((loads.free_bytes - fixed - buffers) // per_column).clip(0, dim - least) * allowed

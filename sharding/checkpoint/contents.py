@@ -13,6 +13,7 @@ from planner.discovery import find_collections
 from sharding.checkpoint.manifest import TableFacts
 from sharding.checkpoint.tensor_files import DTYPE_NAMES
 from sharding.model_parallel import DistributedModelParallel
+from sharding.modules.parallel_freq_aware import ParallelFreqAwareEmbeddingBag
 from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.base import TableOptimizer
@@ -73,17 +74,16 @@ class Contents:
         self.groups = [] if optimizer is False else list(self._groups(optimizer))
 
     def table_facts(self) -> dict[str, TableFacts]:
-        """Return the facts of each table, by its name in the state dict."""
+        """Return the facts of each collection's tables, by its name in the state dict."""
         paths = {
             id(tag_of(weight)): path
             for path, collection in find_collections(self.model).items()
             for weight in collection.parameters()
         }
         return {
-            name: TableFacts(
-                paths.get(id(tag), ""), c.name, c.data_type.name, c.embedding_dim, tag.key
-            )
+            name: TableFacts(paths[id(tag)], c.name, c.data_type.name, c.embedding_dim, tag.key)
             for name, tag in self.tags.items()
+            if id(tag) in paths
             for c in [tag.config]
         }
 
@@ -152,7 +152,7 @@ def group_of(model: Any, given: dist.ProcessGroup | None) -> dist.ProcessGroup |
 
 
 def _groups_within(module: nn.Module) -> Iterator[Any]:
-    if isinstance(module, DistributedModelParallel):
+    if isinstance(module, DistributedModelParallel | ParallelFreqAwareEmbeddingBag):
         yield module._peers.ids.group
     elif isinstance(module, ShardedCollection):
         yield module._site.peers.ids.group

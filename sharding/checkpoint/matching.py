@@ -19,7 +19,7 @@ from sharding.modules.tags import tag_of
 from sharding.optim.base import TableOptimizer
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.state_dicts import whole_state
-from sharding.optim.tables import compute_dtype
+from sharding.optim.tables import allocate_state, compute_dtype
 from sharding.state.pieces import parts_of, whole_shape
 
 
@@ -206,7 +206,10 @@ def _like(
         is_ours = tag and isinstance(named.optimizer, TableOptimizer)
         dtype = compute_dtype(param) if is_ours else param.dtype
     if tag and stored.shape in (whole, whole[:1]):
-        return allocate(tuple(param.shape[: len(stored.shape)]), dtype, param.device)
+        shape = param.shape[: len(stored.shape)]
+        if isinstance(named.optimizer, TableOptimizer):
+            return allocate_state(param, shape)
+        return allocate(shape, dtype, param.device)
     if stored.shape == whole:
         return torch.empty_like(param, dtype=dtype, requires_grad=False)
     return torch.empty(stored.shape, dtype=dtype, device=param.device)

@@ -19,6 +19,7 @@ from planner.errors import format_bytes
 from sharding.errors import CheckpointError
 from sharding.stages.exchange import as_bytes
 from sharding.state.boxes import Box, box_shape, volume
+from sharding.state.virtual import plain
 
 DTYPES = {
     "F64": torch.float64,
@@ -85,7 +86,7 @@ def digest(raw: Any) -> str:
 
 def raw_bytes(tensor: Tensor) -> Any:
     """Return a tensor's bytes in row-major order, without copying a contiguous CPU tensor."""
-    return as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()).numpy()
+    return as_bytes(plain(tensor).detach().resolve_conj().resolve_neg().contiguous().cpu()).numpy()
 
 
 def cut_rows(box: Box, rows: int) -> list[Box]:

@@ -51,12 +51,12 @@ class Kernels(Protocol):
         self,
         out: Tensor,
         key: int,
-        first_row: int,
+        rows: Tensor,
         columns: Tensor,
         dim: int,
         span: tuple[float, float],
     ) -> None:
-        """Fill contiguous FP32 rows of a table with hashed values in the range `span`."""
+        """Fill contiguous FP32 `out` with the hashed values of these int64 rows, within `span`."""
 
 
 def select_kernels(device: torch.device) -> Kernels:

@@ -28,6 +28,7 @@ class Update(NamedTuple):
         padding_row: The row of `weight` that never moves, or a number outside it.
         noise_key: Keys the rounding, with `first_row`, `columns` (int64, the table column of
             each stored one) and `dim`, so that it does not depend on how the table is cut.
+        slot_rows: int64, if `weight` is a cache's slots: the piece's row in each that changes.
     """
 
     rule: Rule
@@ -38,3 +39,4 @@ class Update(NamedTuple):
     first_row: int
     columns: Tensor
     dim: int
+    slot_rows: Tensor | None = None

@@ -10,6 +10,10 @@ T = TypeVar("T")
 
 def run_eagerly(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Return the function's result. A compiled model breaks its graph here."""
+    if torch.compiler.is_exporting():
+        raise RuntimeError(
+            "sharded and cached tables cannot be exported; export the unsharded model"
+        )
     # Wrapping the function once and for all would make every program import the compiler.
     if torch.compiler.is_compiling():
         function = torch.compiler.disable(function)

@@ -15,33 +15,39 @@ _BLOCK_VALUES = 2**20
 
 def row_blocks(config: TableConfig, rows: range) -> Iterator[range]:
     """Cut `rows` at the table's fixed block boundaries, which bound temporary memory."""
-    size = _block_rows(config)
+    size = block_rows(config)
     for start in range(rows.start - rows.start % size, rows.stop, size):
         if block := range(max(start, rows.start), min(start + size, rows.stop)):
             yield block
 
 
-def initial_rows(config: TableConfig, key: int, rows: range, columns: Tensor) -> Tensor:
-    """Return FP32 values for one of `row_blocks`, on the device of the int64 `columns`."""
+def initial_rows(config: TableConfig, key: int, rows: range | Tensor, columns: Tensor) -> Tensor:
+    """Return FP32 values on the device of the int64 `columns`.
+
+    Args:
+        rows: One of `row_blocks`, or if the table has no `init_fn`, any int64 rows.
+    """
+    device = columns.device
+    ids = torch.arange(rows.start, rows.stop, device=device) if isinstance(rows, range) else rows
     if config.init_fn is None:
-        values = torch.empty(len(rows), len(columns), dtype=torch.float32, device=columns.device)
-        fill = select_kernels(columns.device).fill_uniform
-        fill(values, key, rows.start, columns, config.embedding_dim, init_range(config))
+        values = torch.empty(len(ids), len(columns), dtype=torch.float32, device=device)
+        fill = select_kernels(device).fill_uniform
+        fill(values, key, ids, columns, config.embedding_dim, init_range(config))
     else:
-        index, start = divmod(rows.start, _block_rows(config))
-        block = _custom_block(config, key, index)
-        values = block[start : start + len(rows)].to(columns.device)[:, columns]
-    if config.padding_idx is not None and config.padding_idx in rows:
-        values[config.padding_idx - rows.start] = 0
+        index, start = divmod(int(rows[0]), block_rows(config))
+        values = _custom_block(config, key, index)[start : start + len(ids)].to(device)[:, columns]
+    if config.padding_idx is not None:
+        values[ids == config.padding_idx] = 0
     return values
 
 
-def _block_rows(config: TableConfig) -> int:
+def block_rows(config: TableConfig) -> int:
+    """Return the rows in each of a table's fixed blocks."""
     return max(_BLOCK_VALUES // config.embedding_dim, 1)
 
 
 def _custom_block(config: TableConfig, key: int, index: int) -> Tensor:
-    size = _block_rows(config)
+    size = block_rows(config)
     shape = (min(size, config.num_embeddings - index * size), config.embedding_dim)
     block = torch.full(shape, torch.nan, dtype=torch.float32, device="cpu")
     with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):

@@ -1,5 +1,6 @@
 """The sharded collections: the three stages, as modules."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NoReturn, Self, TypeVar
@@ -14,17 +15,19 @@ from sharding.modules.eager import run_eagerly
 from sharding.modules.embedding import label_sequences
 from sharding.modules.embedding_bag import label_bags
 from sharding.modules.pooling import pool_rows
-from sharding.modules.tags import attach_tag, place_table
+from sharding.modules.tags import TableTag, attach_tag, direct_use_refusal, place_table
 from sharding.modules.unsharded import Collection, cast_outputs
 from sharding.optim.fused import FusedOptimizer
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
 from sharding.stages.exchange import Pending
 from sharding.stages.input_dist import Requests, input_dist
-from sharding.stages.lookup import Results, lookup
+from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.output_dist import output_dist
 from sharding.stages.peers import Peers
 from sharding.stages.site import Site
+from sharding.stores.cached import CachedStore
+from sharding.stores.memory import MemoryStore
 
 Output = TypeVar("Output")
 
@@ -44,6 +47,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
         peers: Peers,
         optimizer: FusedOptimizer | None,
         state_room_bytes: tuple[int, ...],
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         stores, tags = {}, []
@@ -52,11 +56,15 @@ class ShardedCollection(nn.Module, Generic[Output]):
             config, piece = old.config, placement.piece
             columns = torch.tensor(piece.columns, device=peers.device)
             tags.append(replace(old, columns=columns, placement=placement, replaced=False))
-            store = stores[config.name] = source._build_store(config, piece, peers.device)
-            attach_tag(store.weight, tags[-1])
-            if store.weight.is_floating_point():
-                store.weight.requires_grad_().register_hook(_refusal_of_direct_use(config.name))
-                store.weight.requires_grad_(weight.requires_grad)
+            if placement.cache_ratio is None:
+                store = source._build_store(config, piece, peers.device)
+            else:
+                form = source._build_store(config, piece, torch.device("meta"))
+                name = f"table {config.name!r}" + f" of collection {path!r}" * bool(path)
+                store = CachedStore(form, name, peers.device, placement.cache_ratio, cache_dir)
+            adopt_table(store, tags[-1], trains=weight.requires_grad)
+            stores[config.name] = store
+        self._cache_dir = cache_dir
         self.add_module(source._HOLDERS, nn.ModuleDict(stores))
         self.train(source.training)
         self._site = Site(
@@ -79,9 +87,23 @@ class ShardedCollection(nn.Module, Generic[Output]):
         """The device of this rank's pieces."""
         return self._site.peers.device
 
+    def output_dtype(self) -> torch.dtype:
+        """Return the type of the results."""
+        return self._output_dtype or torch.float32
+
     def input_dist(self, features: KeyedJaggedTensor) -> Pending[Requests]:
         """Check the ids and start sending them. `wait()` raises any rank's error. Collective."""
         return input_dist(self._site, features)
+
+    def prefetch(self, batch: KeyedJaggedTensor | Requests) -> None:
+        """Start bringing a coming batch's rows into the caches. It never changes a result.
+
+        Given features it is collective. Given what `input_dist` returned for them, it is not.
+        """
+        if not isinstance(batch, Requests):
+            with torch.no_grad():
+                batch = self.input_dist(batch).wait()
+        prefetch(self._site, batch)
 
     def lookup(self, requests: Requests) -> Results:
         """Read this rank's pieces for every rank's ids."""
@@ -154,14 +176,19 @@ class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
         return self._site.weighted
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> KeyedTensor:
-        configs, lookups = self._site.configs, self._site.lookups
-        if not batch.pooled:
-            pooled = [
-                pool_rows(configs[each.table], outputs[index], *batch.part(index))
-                for index, each in enumerate(lookups)
-            ]
-            outputs = [torch.cat(pooled, dim=1)]
-        return label_bags(cast_outputs(outputs, self._output_dtype)[0], configs, lookups)
+        (pooled,) = cast_outputs([pool_outputs(self._site, outputs, batch)], self._output_dtype)
+        return label_bags(pooled, self._site.configs, self._site.lookups)
+
+
+def pool_outputs(site: Site, outputs: Sequence[Tensor], batch: Batch) -> Tensor:
+    """Return a call's pooled matrix. Where its weights need gradients, it has only rows so far."""
+    if batch.pooled:
+        return outputs[0]
+    pooled = [
+        pool_rows(site.configs[each.table], outputs[index], *batch.part(index))
+        for index, each in enumerate(site.lookups)
+    ]
+    return torch.cat(pooled, dim=1)
 
 
 def shard_collection(source: Collection, **where: Any) -> ShardedCollection[Any]:
@@ -171,14 +198,10 @@ def shard_collection(source: Collection, **where: Any) -> ShardedCollection[Any]
     return ShardedEmbeddingCollection(source, **where)
 
 
-def _refusal_of_direct_use(name: str) -> Callable[[Tensor | None], None]:
-    def refuse(gradient: Tensor | None) -> None:
-        if gradient is None:
-            return
-        raise RuntimeError(
-            f"the loss depends directly on the weight of sharded table {name!r}, which is only "
-            f"this rank's piece; look the rows up through the collection, and use the optimizer's "
-            f"weight_decay in place of a penalty"
-        )
-
-    return refuse
+def adopt_table(store: MemoryStore, tag: TableTag, *, trains: bool) -> None:
+    """Make a store's weight a table, whose gradients come only through the stages."""
+    attach_tag(store.weight, tag)
+    if store.weight.is_floating_point():
+        refusal = direct_use_refusal(f"sharded table {tag.config.name!r}")
+        store.weight.requires_grad_().register_hook(refusal)
+        store.weight.requires_grad_(trains)

@@ -1,6 +1,6 @@
 """What a table's parameter knows about itself, so that optimizers can be given bare parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,7 @@ class Placement:
     replicated: bool
     splits_columns: bool
     state_room_bytes: tuple[int, ...]
+    cache_ratio: float | None
 
 
 def place_table(plan: TablePlan, peers: "Peers", state_room_bytes: tuple[int, ...]) -> Placement:
@@ -37,7 +38,9 @@ def place_table(plan: TablePlan, peers: "Peers", state_room_bytes: tuple[int, ..
     pieces, dim = plan.pieces(), plan.embedding_dim
     piece = pieces.get(peers.rank, Piece(range(0), (range(dim),)))
     splits_columns = any(each.width < dim for each in pieces.values())
-    return Placement(peers, pieces, piece, plan.is_replicated, splits_columns, state_room_bytes)
+    return Placement(
+        peers, pieces, piece, plan.is_replicated, splits_columns, state_room_bytes, plan.cache_ratio
+    )
 
 
 @dataclass(eq=False, slots=True)
@@ -72,6 +75,21 @@ def hook_refusal(tag: TableTag) -> str:
         f"table {tag.config.name!r} has a gradient hook, which a sharded table never calls; hook "
         f"the collection's output, or change the table's .grad after backward"
     )
+
+
+def direct_use_refusal(table: str) -> Callable[[Tensor | None], None]:
+    """Return the gradient hook that refuses a loss on a table's own weight."""
+
+    def refuse(gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        raise RuntimeError(
+            f"the loss depends directly on the weight of {table}, which is only a handle or this "
+            f"rank's piece; look the rows up through the module, and use the optimizer's "
+            f"weight_decay in place of a penalty"
+        )
+
+    return refuse
 
 
 def attach_tag(parameter: Any, tag: TableTag) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from planner.errors import format_bytes
+from planner.placement import cache_rows
 from planner.tables import state_row_bytes
 from sharding.modules.configs import TableConfig
 from sharding.modules.tags import TableTag, tag_of
@@ -117,9 +118,9 @@ class TableOptimizer(torch.optim.Optimizer):
             for param, tag in self._tables(group):
                 if tag.replaced and param.grad is None:
                     raise RuntimeError(
-                        f"this optimizer holds table {tag.config.name!r} as it was before "
-                        f"DistributedModelParallel sharded it, so the model's table would never "
-                        f"train; build the optimizer from the wrapped model's parameters()"
+                        f"this optimizer holds table {tag.config.name!r} as it was before it was "
+                        f"sharded or moved, so the model's table would never train; build the "
+                        f"optimizer from the wrapped model's parameters()"
                     )
 
     def _refuse_oversized_state(self) -> None:
@@ -132,7 +133,8 @@ class TableOptimizer(torch.optim.Optimizer):
                     continue
                 room = tag.placement.state_room_bytes
                 for rank, piece in tag.placement.pieces.items():
-                    need = len(piece.rows) * state_row_bytes(name, piece.width)
+                    rows = cache_rows(len(piece.rows), tag.placement.cache_ratio)
+                    need = rows * state_row_bytes(name, piece.width)
                     need = needs[id(room), rank] = needs.get((id(room), rank), 0) + need
                     if need > room[rank]:
                         raise ValueError(

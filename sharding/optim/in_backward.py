@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sharding.modules.tags import TableTag, attach_tag, tag_of
 from sharding.optim.fused import FusedOptimizer, fused_options
+from sharding.stores.handles import cache_of
 from sharding.torch_private import gradient_hooks
 
 
@@ -72,6 +73,8 @@ def _fusable_tag(weight: Tensor) -> TableTag:
             f"dense gradients only when backward ends, so give it to an ordinary optimizer"
         )
     table = f"table {tag.config.name!r}"
+    if cache_of(weight) and not (tag.placement and tag.placement.cache_ratio):
+        raise ValueError("a cached bag cannot be updated in backward; give it to an optimizer")
     if tag.placement or tag.replaced:
         raise ValueError(f"{table} is already sharded; apply the optimizer before wrapping")
     if tag.fused:

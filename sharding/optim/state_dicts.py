@@ -1,24 +1,26 @@
 """Our optimizers' state dicts: by name, fit for DCP, and complete before the first step."""
 
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from sharding.kernels.memory import allocate
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.methods import Method, State
-from sharding.optim.tables import compute_dtype, make_state, state_shape
+from sharding.optim.tables import allocate_state, make_state, state_shape
 from sharding.state.pieces import (
     PieceTensor,
     as_table_tensor,
     can_fill,
     fill_from,
     format_parts,
+    revived,
     whole_shape,
 )
-from sharding.torch_private import wants_positions
+from sharding.stores.handles import CachedTensor
+from sharding.torch_private import is_saving, wants_positions
 
 if TYPE_CHECKING:
     from sharding.optim.base import TableOptimizer
@@ -46,19 +48,18 @@ class _StateByName(dict[Key, State]):
         return super().get(self.order[key] if is_position else key, default)
 
     def __reduce__(self) -> Any:
-        return restore_state_v1, (dict(self), list(self.order))
+        if is_saving():
+            return OrderedDict, (), None, None, iter(self.items())
+        return _by_name, (dict(self), list(self.order))
 
 
-def restore_state_v1(state: dict[Key, State], order: Sequence[Key]) -> dict[Key, State]:
-    """Return `state`, answering to positions too. Files that `torch.save` wrote name this."""
+def _by_name(state: dict[Key, State], order: Sequence[Key]) -> dict[Key, State]:
+    """Return `state`, answering to positions too."""
     if list(order) == list(range(len(order))):
         return state
     named = _StateByName(state)
     named.order = order
     return named
-
-
-torch.serialization.add_safe_globals([restore_state_v1])
 
 
 def name_parameters(parameters: Mapping[str, Tensor]) -> None:
@@ -106,7 +107,7 @@ def export_state(optimizer: "TableOptimizer", packed: dict[str, Any]) -> dict[st
         if all(isinstance(key, str) for key in keys):
             # `dcp.load` needs the same keys whether or not the optimizer was given the names.
             numbered.setdefault("param_names", list(numbered["params"]))
-    return packed | {"state": restore_state_v1(state, keys)}
+    return packed | {"state": _by_name(state, keys)}
 
 
 def import_state(
@@ -166,6 +167,12 @@ def _in_own_order(groups: Sequence[dict[str, Any]], own: list[Key]) -> list[dict
     return ordered
 
 
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    if isinstance(first, CachedTensor) or isinstance(second, CachedTensor):
+        return getattr(first, "plane", None) is getattr(second, "plane", None)
+    return first.is_set_to(second)
+
+
 def _table_state(
     weight: Tensor, tag: TableTag, method: Method, saved: State, place: str | None, present: State
 ) -> State:
@@ -173,12 +180,10 @@ def _table_state(
     shape = state_shape(weight, method)
     piece = str(tag.placement.piece) if tag.placement else "all of it"
     for name in method.state_names:
-        given, subject = saved.get(name), f"the saved state of table {tag.config.name!r}"
+        given, subject = revived(saved.get(name)), f"the saved state of table {tag.config.name!r}"
         # After `dcp.load` the values are already in place, and a copy would double the memory.
-        is_in_place = name in present and given is not None and given.is_set_to(present[name])
-        values = (
-            present[name] if is_in_place else allocate(shape, compute_dtype(weight), weight.device)
-        )
+        is_in_place = name in present and given is not None and _is_same(given, present[name])
+        values = present[name] if is_in_place else allocate_state(weight, shape)
         target = whole_state(weight, values)
         if isinstance(given, PieceTensor) and not can_fill(target, given):
             place = format_parts(given)

@@ -8,6 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharding.modules.tags import tag_of
 from sharding.optim.sightings import note_optimizer
+from sharding.stores.handles import cache_of
 
 
 @cache
@@ -24,7 +25,7 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for group in optimizer.param_groups:
         for param in group["params"]:
             tag = tag_of(param)
-            if not tag or not tag.placement or param.grad is None:
+            if not tag or not (tag.placement or cache_of(param)) or param.grad is None:
                 continue
             if param.itemsize == 2:
                 problem = "it would keep its state in 16 bits, and round small steps away"

@@ -1,8 +1,9 @@
 """One optimizer step on tables: their state, and the update of their touched rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from sharding.kernels.updates import ROW_WISE_ADAGRAD, Rule, Update
 from sharding.modules.tags import TableTag
 from sharding.optim.methods import Group, Method, State
 from sharding.stages.columns import RowValues, reduce_over_columns
+from sharding.stores.cache import RowCache
+from sharding.stores.handles import CachedTensor, cache_of
 
 
 class TableStep(NamedTuple):
@@ -45,11 +48,24 @@ def refuse_dense_options(method: Method, group: Group, tag: TableTag) -> None:
 def make_state(weight: Tensor, method: Method, group: Group) -> State:
     """Return a table's state before its first step."""
     start = group["initial_accumulator_value"] if "sum" in method.state_names else 0
-    shape, dtype = state_shape(weight, method), compute_dtype(weight)
-    tensors = {
-        name: allocate(shape, dtype, weight.device).fill_(start) for name in method.state_names
+    shape = state_shape(weight, method)
+    return {
+        "step": 0,
+        **{name: allocate_state(weight, shape, start) for name in method.state_names},
     }
-    return {"step": 0, **tensors}
+
+
+def allocate_state(weight: Tensor, shape: Sequence[int], start: float | None = None) -> Tensor:
+    """Return a tensor of a table's state, filled with any `start`. A cached table's is cached."""
+    dtype, row_shape = compute_dtype(weight), tuple(shape[1:])
+    if (cache := cache_of(weight)) is None:
+        values = allocate(tuple(shape), dtype, weight.device)
+        return values if start is None else values.fill_(start)
+
+    def initial(rows: Tensor) -> Tensor:
+        return torch.full((len(rows), *row_shape), start or 0, dtype=dtype, device="cpu")
+
+    return CachedTensor(cache.add_plane(row_shape, dtype, initial))
 
 
 def count_step(weight: Tensor, method: Method, group: Group, state: State) -> int:
@@ -68,12 +84,14 @@ def prepare_update(
     expected = (state_shape(weight, method), compute_dtype(weight), weight.device, True)
     for tensor in tensors:
         # The kernels trust these addresses.
-        if (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) != expected:
+        if (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) != expected or (
+            cache_of(tensor) is not cache_of(weight)
+        ):
             raise ValueError(
                 f"the {method.name} state of table {tag.config.name!r} is {tensor.dtype} "
                 f"{list(tensor.shape)} on {tensor.device}, but must be contiguous {expected[1]} "
-                f"{list(expected[0])} on {weight.device}; build the optimizer after wrapping or "
-                f"moving the model"
+                f"{list(expected[0])} on {weight.device}, and in the table's cache if it has one; "
+                f"build the optimizer after wrapping or moving the model"
             )
     config = tag.config
     first_row = tag.placement.piece.rows.start if tag.placement else 0
@@ -93,8 +111,14 @@ def apply_gradients(steps: Sequence[TableStep]) -> None:
     """Apply each table's `.grad`. Collective if row-wise Adagrad meets column shards."""
     gradients = [touched_rows(step.update.weight) for step in steps]
     mean_squares: list[Tensor | None] = [None] * len(steps)
+    caches = [cache_of(step.update.weight) for step in steps]
+    weights = [step.update.weight for step in steps]
+    located = [
+        _on_slots(cache, step.update, rows) if cache else (step.update, rows)
+        for cache, step, (rows, _) in zip(caches, steps, gradients, strict=True)
+    ]
     shares = {
-        index: RowValues(tag.placement, rows, _square_share(update, rows, values))
+        index: RowValues(tag.placement, rows, _square_share(*located[index], values))
         for index, ((update, tag), (rows, values)) in enumerate(zip(steps, gradients, strict=True))
         if tag.placement and tag.placement.splits_columns and update.rule.kind == ROW_WISE_ADAGRAD
     }
@@ -106,12 +130,27 @@ def apply_gradients(steps: Sequence[TableStep]) -> None:
         for index, total in zip(own, sums, strict=True):
             mean_squares[index] = total[:, 0] / steps[index].update.dim
 
-    for (update, _), (rows, values), squares in zip(steps, gradients, mean_squares, strict=True):
+    for (update, rows), (_, values), squares in zip(located, gradients, mean_squares, strict=True):
         weight = update.weight
         is_tuned = weight.is_contiguous() and values.dtype == torch.float32
         kernels = select_kernels(weight.device) if is_tuned else reference
         kernels.update(update, rows, values, squares)
-        torch.autograd.graph.increment_version(weight)
+    torch.autograd.graph.increment_version(weights)
+    for cache in filter(None, caches):
+        cache.end_update()
+
+
+def _on_slots(cache: RowCache, update: Update, rows: Tensor) -> tuple[Update, Tensor]:
+    """Return a cached table's update, and its rows, in terms of their slots."""
+    slots, padding, slot_rows = cache.begin_update(rows), -1, None
+    tensors: list[Any] = [update.weight, *update.state]
+    weight, *state = (each.plane.slots for each in tensors)
+    if update.padding_row >= 0:
+        (padding,) = cache.directory.find(np.array([update.padding_row])).tolist()
+    if weight.itemsize == 2:
+        slot_rows = slots.new_empty(len(weight)).index_copy_(0, slots, rows)
+    changes = {"weight": weight, "state": tuple(state), "padding_row": padding}
+    return update._replace(**changes, slot_rows=slot_rows), slots
 
 
 def touched_rows(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -56,7 +56,13 @@ def _deliver_to(site: "Site", gradient: Contribution, defers: bool) -> None:
     for table in np.flatnonzero(gradient.trained).tolist():
         weight, tag = site.weights[table], site.tags[table]
         start, stop = edges[table], edges[table + 1]
-        if not defers and site.optimizer.can_update_at_once(weight, tag):
+        if table in site.cached:
+            site.cached[table]._cache.awaits_update = True
+        if (
+            not defers
+            and table not in site.cached
+            and site.optimizer.can_update_at_once(weight, tag)
+        ):
             at_once.append(table)
         elif start < stop:
             own = Jobs(jobs.records[start:stop], jobs.buffers)

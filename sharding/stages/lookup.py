@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sharding.kernels.jobs import JOB, Flags, Ints, Jobs
+from sharding.kernels.jobs import JOB, Flags, Ints, Jobs, Records
 from sharding.kernels.routing import Batch, Routed
 from sharding.stages import schedule
+from sharding.stages.caching import cached_rows, point_at_slots
 from sharding.stages.input_dist import Requests, route_or_raise
 from sharding.stages.means import divide_means, mean_divisors
 from sharding.stages.site import Site
@@ -36,26 +37,50 @@ class Results(NamedTuple):
 
 def lookup(site: Site, requests: Requests) -> Results:
     """Answer every request. What this rank asked of itself goes straight to its output."""
-    if isinstance(requests, Requests):
-        requests.site.refuse_if_retired()
-    if not isinstance(requests, Requests) or requests.site is not site:
-        raise TypeError(f"lookup of {site.name} takes the result of its own input_dist(...).wait()")
+    _check_origin(site, requests)
     if torch.is_grad_enabled() and not requests.mode.with_gradients:
         raise RuntimeError(
             f"input_dist of {site.name} ran with gradients off but lookup with gradients on, so "
             f"its tables would not train; run all stages in one mode"
         )
-    wiring, buffers, served = site.wiring, site.peers.buffers, requests.served
     batch, routed = requests.batch, requests.routed
     outputs, adds = _take_outputs(site, batch, routed)
-    tables, matrices = site.addresses(), locate(site, outputs, pooled=batch.pooled)
-    outbox = buffers.take((sum(served.result_bytes),), torch.uint8)
-    jobs = np.zeros(len(wiring.served) + len(wiring.local), JOB)
-    boxes = requests.inbox.data_ptr(), outbox.data_ptr()
-    schedule.answer_jobs(jobs, wiring.served, served.tiles, tables, site.weighted, *boxes)
-    schedule.own_jobs(jobs, wiring.local, routed.summary, matrices, tables, adds)
-    site.kernels.read(Jobs(jobs, (*site.weights, requests.inbox, routed.words, outbox, *outputs)))
+    matrices = locate(site, outputs, pooled=batch.pooled)
+    outbox = site.peers.buffers.take((sum(requests.served.result_bytes),), torch.uint8)
+    jobs = _list_jobs(requests, matrices, adds, outbox.data_ptr())
+    tables: Sequence[Tensor] = site.weights
+    if site.cached:
+        whole = (weight for n, weight in enumerate(tables) if n not in site.cached)
+        tables = [*whole, *point_at_slots(requests, jobs)]
+    site.kernels.read(Jobs(jobs, (*tables, requests.inbox, routed.words, outbox, *outputs)))
+    for store in site.cached.values():
+        store._cache.end_lookup()
     return Results(requests, outputs, matrices, adds, outbox)
+
+
+def prefetch(site: Site, requests: Requests) -> None:
+    """Start bringing into the caches the rows that `lookup` will read for these requests."""
+    _check_origin(site, requests)
+    nowhere = np.zeros((2, len(site.lookups)), dtype=np.int64)
+    jobs = _list_jobs(requests, nowhere, np.zeros(len(site.lookups), bool), 0)
+    for _, store, _, rows in cached_rows(requests, jobs):
+        store._prefetch(rows)
+
+
+def _check_origin(site: Site, requests: Requests) -> None:
+    if isinstance(requests, Requests):
+        requests.site.refuse_if_retired()
+    if not isinstance(requests, Requests) or requests.site is not site:
+        raise TypeError(f"lookup of {site.name} takes the result of its own input_dist(...).wait()")
+
+
+def _list_jobs(requests: Requests, matrices: Ints, adds: Flags, outbox: int) -> Records:
+    site, boxes = requests.site, (requests.inbox.data_ptr(), outbox)
+    wiring, tables = site.wiring, site.addresses()
+    jobs = np.zeros(len(wiring.served) + len(wiring.local), JOB)
+    schedule.answer_jobs(jobs, wiring.served, requests.served.tiles, tables, site.weighted, *boxes)
+    schedule.own_jobs(jobs, wiring.local, requests.routed.summary, matrices, tables, adds)
+    return jobs
 
 
 def look_up_alone(site: Site, batch: Batch) -> list[Tensor]:

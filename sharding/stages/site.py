@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import nn
 
+from planner.placement import Shard, TablePlan
 from planner.plan import ModulePlan
 from sharding.kernels import select_kernels
 from sharding.kernels.jobs import Ints
@@ -14,6 +15,7 @@ from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.fused import FusedOptimizer
 from sharding.stages.peers import Peers
 from sharding.stages.wiring import Wiring
+from sharding.stores.cached import CachedStore
 from sharding.stores.memory import MemoryStore
 
 
@@ -45,6 +47,7 @@ class Site:
         self.kernels = select_kernels(peers.device)
         self.wiring = Wiring(configs, lookups, plan, peers.rank)
         self.weights: list[nn.Parameter] = [store.weight for store in stores]
+        self.cached = {n: each for n, each in enumerate(stores) if isinstance(each, CachedStore)}
         self.mean_runs = _mean_runs(configs, lookups)
         self.number = -1
         self._is_retired = False
@@ -108,6 +111,15 @@ class Site:
                 f"{self.peers.device} that wrapping made; change it in place, or with "
                 f"load_state_dict"
             )
+
+
+def whole_tables(configs: Sequence[TableConfig]) -> ModulePlan:
+    """Return the plan of a world of one."""
+    shapes = ((config.name, config.num_embeddings, config.embedding_dim) for config in configs)
+    plans = (
+        TablePlan(n, rows, dim, (Shard(0, range(rows), range(dim)),)) for n, rows, dim in shapes
+    )
+    return ModulePlan(tuple(plans), 1)
 
 
 def _mean_runs(configs: Sequence[TableConfig], lookups: Sequence[Lookup]) -> list[tuple[int, int]]:

@@ -63,7 +63,7 @@ class Wiring:
         kept: Deliveries whose gradients stay here: for each lookup, the whole width of each of
             this rank's unreplicated tiles.
         split_pieces: This rank's pieces that have several column ranges, by table.
-        update_tables: The table of each job of the update.
+        update_tables: The table of each job of the update; `lookup_job_tables`, of the lookup.
     """
 
     def __init__(
@@ -161,7 +161,8 @@ class Wiring:
             order = np.lexsort((askers, tables))
             return tables[order], np.split(order.argsort(), np.cumsum([len(p) for p in parts[:-1]]))
 
-        _, (self.served["lookup_slot"], self.local["slot"]) = slots(self.local["table"])
+        self.lookup_job_tables, parts = slots(self.local["table"])
+        self.served["lookup_slot"], self.local["slot"] = parts
         self.update_tables, parts = slots(self.kept["table"], self.asked["table"][originals])
         self.served["update_slot"], self.kept["slot"], self.asked["update_slot"][originals] = parts
 

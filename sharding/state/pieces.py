@@ -2,15 +2,15 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from planner.placement import Piece
 from sharding.state.boxes import Part, copy_overlaps, format_box, intersect, volume, whole_box
 from sharding.state.regions import Region, split_parts, table_regions
-from sharding.torch_private import BoxedTensor, LocalTensor, dtensor_boxes
+from sharding.torch_private import BoxedTensor, LocalTensor, dtensor_boxes, is_saving
 
 _KEEP_PLACES = {
     *("clone", "detach", "contiguous", "pin_memory", "get", "to", "cpu", "cuda", "type", "type_as"),
@@ -52,16 +52,21 @@ class PieceTensor(LocalTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         regions = [([(s.start, s.stop) for s in box], leads) for box, leads in self._regions]
-        return restore_piece_v1, (self.as_subclass(Tensor), self.whole_shape, regions)
+        local: Any = self.as_subclass(Tensor)
+        if not is_saving():
+            return _restore_piece, (local, self.whole_shape, regions)
+        local._piece_v1 = self.whole_shape, regions
+        return local.__reduce_ex__(protocol)
 
 
-def restore_piece_v1(local: Tensor, shape: Sequence[int], regions: Any) -> PieceTensor:
-    """Rebuild a pickled `PieceTensor`. Files that `torch.save` wrote name this function."""
+def _restore_piece(local: Tensor, shape: Sequence[int], regions: Any) -> PieceTensor:
     boxes = [Region(tuple(range(*span) for span in box), leads) for box, leads in regions]
     return PieceTensor(local, shape, boxes)
 
 
-torch.serialization.add_safe_globals([restore_piece_v1])
+def revived(value: Any) -> Any:
+    """Return as a `PieceTensor` one that `torch.save` wrote as a plain tensor with its place."""
+    return _restore_piece(value, *value._piece_v1) if hasattr(value, "_piece_v1") else value
 
 
 def as_table_tensor(
@@ -70,7 +75,8 @@ def as_table_tensor(
     """Return a piece's values, placed in the whole `shape`. All of a table stays a plain tensor."""
     if len(piece.rows) == shape[0] and piece.width == dim:
         return local
-    return PieceTensor(local, shape, table_regions(piece, dim, shape, packing))
+    placed = getattr(local, "placed", partial(PieceTensor, local))
+    return placed(shape, table_regions(piece, dim, shape, packing))
 
 
 def parts_of(tensor: Tensor) -> list[Part]:

@@ -1,6 +1,7 @@
 """Which boxes of a table's tensors a piece stands for."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -52,6 +53,7 @@ def local_shape(regions: Sequence[Region]) -> tuple[int, ...]:
 
 def split_parts(local: Tensor, regions: Sequence[Region]) -> list[Part]:
     """Return views of `local` for those of its regions that are not empty."""
-    views = local.detach().split([len(region.box[-1]) for region in regions], dim=-1)
+    edges = pairwise(accumulate((len(region.box[-1]) for region in regions), initial=0))
+    views = [local.detach()[..., start:stop] for start, stop in edges]
     pairs = zip(regions, views, strict=True)
     return [Part(box, view, is_primary) for (box, is_primary), view in pairs if all(box)]

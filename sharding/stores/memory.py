@@ -10,7 +10,15 @@ from planner.placement import Piece
 from sharding.kernels.memory import allocate
 from sharding.modules.configs import FLOAT_DTYPES, TableConfig
 from sharding.modules.initial import initial_rows, row_blocks
-from sharding.state.pieces import PieceTensor, as_table_tensor, can_fill, fill_from, format_parts
+from sharding.modules.tags import tag_of
+from sharding.state.pieces import (
+    PieceTensor,
+    as_table_tensor,
+    can_fill,
+    fill_from,
+    format_parts,
+    revived,
+)
 from sharding.torch_private import BoxedTensor
 
 
@@ -40,15 +48,15 @@ class MemoryStore(nn.Module):
         """Return the columns of the unsharded `weight` that a piece keeps."""
         return piece.columns
 
-    def initial_block(self, key: int, rows: range) -> Tensor:
+    def initial_block(self, key: int, rows: range | Tensor, device: torch.device) -> Tensor:
         """Return the first values of some of this piece's rows."""
-        columns = torch.tensor(self.piece.columns, device=self.weight.device)
+        columns = torch.tensor(self.piece.columns, device=device)
         return initial_rows(self.config, key, rows, columns)
 
     def initialise(self, key: int) -> None:
         """Give the piece its first values, building no more of the table than it holds."""
         for rows in row_blocks(self.config, self.piece.rows):
-            self.rows(rows).copy_(self.initial_block(key, rows))
+            self.rows(rows).copy_(self.initial_block(key, rows, self.weight.device))
 
     def rows(self, rows: range) -> Tensor:
         """Return a view of whichever of the table's `rows` this piece holds."""
@@ -87,13 +95,16 @@ class MemoryStore(nn.Module):
     ) -> None:
         """Load the whole table, or a piece that is known to have this one's values."""
         key, errors, own = f"{prefix}weight", rest[-1], self.whole_weight()
-        given = state_dict.get(key)
+        given, tag = revived(state_dict.get(key)), tag_of(self.weight)
         if not isinstance(given, Tensor):
             super()._load_from_state_dict(state_dict, prefix, {}, *rest)
         elif problem := type_mismatch(self.config, given, metadata):
             errors.append(f"{key} {problem}")
-        elif metadata.get("assign_to_params_buffers") and not any(
-            isinstance(each, BoxedTensor) for each in (own, given)
+        elif (
+            metadata.get("assign_to_params_buffers")
+            and given.dtype == self.dtype
+            and not (tag and tag.placement)
+            and not any(isinstance(each, BoxedTensor) for each in (own, given))
         ):
             super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
         elif can_fill(own, given):

@@ -14,6 +14,8 @@ from sharding.modules.tags import hook_refusal, tag_of
 from sharding.modules.unsharded import Collection
 from sharding.optim.fused import fused_options
 from sharding.optim.in_backward import step_after_gradient
+from sharding.stores.cached import CachedStore
+from sharding.stores.handles import cache_of
 from sharding.stores.memory import whole_piece
 from sharding.torch_private import gradient_hooks
 
@@ -31,6 +33,7 @@ def check_model(model: nn.Module) -> dict[str, Collection]:
             )
     owners: dict[int, str] = {}
     holders = {id(holder) for each in collections.values() for holder in each.modules()}
+    holders.update(id(each) for each in model.modules() if isinstance(each, CachedStore))
     for path, module in model.named_modules():
         for name, param in module.named_parameters(prefix=path, recurse=False):
             if (tag := tag_of(param)) and (id(param) in owners or id(module) not in holders):
@@ -132,7 +135,8 @@ def describe_job(
             )
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         trains = ", trained" * tensor.requires_grad
-        facts[f"tensor {name!r}"] = f"{tensor.dtype} {list(tensor.shape)}{trains}"
+        shape = "cached" if cache_of(tensor) else list(tensor.shape)
+        facts[f"tensor {name!r}"] = f"{tensor.dtype} {shape}{trains}"
     facts["the order of the parameters"] = repr([name for name, _ in model.named_parameters()])
     return facts | describe_plan(plan)
 
@@ -141,6 +145,7 @@ def describe_plan(plan: ShardingPlan | None) -> dict[str, str]:
     """Return, by subject, what must be the same in every rank's plan."""
     facts = {
         f"the plan of table {table.name!r} of {path!r}": f"{table.route}, {table.pieces()}"
+        + f", cache_ratio={table.cache_ratio}" * bool(table.cache_ratio)
         for path, module in (plan or {}).items()
         for table in module.tables
     }

@@ -1,8 +1,8 @@
 """The plan of a running job."""
 
 import os
+import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from planner import EmbeddingShardingPlanner, ShardingPlan
 from planner.discovery import describe_model
 from planner.errors import PlannerError, format_bytes
 from planner.estimate import Estimate
+from planner.placement import cache_rows
 from planner.tables import Table, row_bytes
 from planner.topology import running_topology
 from sharding.stages.peers import Peers
@@ -27,16 +28,21 @@ def settle_plan(
     *,
     optimizer: type | str | None,
     batch_size: int | None,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> ShardingPlan:
     """Return `plan`, checked and with an estimate, or a new plan if there is none. Collective."""
     topology = running_topology(peers.device.type, peers.world_size)
     facts = peers.gather((device_memory_bytes(peers.device), topology), "wrapping")
     memory_bytes, topology = [size for size, _ in facts], facts[0][1]
     sharers = topology.host_size if peers.device.type == "cpu" else 1
+    disk_bytes = None
+    if plan is None and cache_dir is not None and peers.device.type == "cpu":
+        free = peers.together(lambda: _free_disk_bytes(cache_dir), "wrapping")
+        disk_bytes = [size // sharers for size in peers.gather(free, "wrapping")]
 
     def planner(capacity_bytes: Sequence[int], **options: Any) -> EmbeddingShardingPlanner:
         return EmbeddingShardingPlanner(
-            replace(topology, hbm_cap=capacity_bytes, ddr_cap=capacity_bytes),
+            topology.with_memory(capacity_bytes, disk_bytes),
             batch_size if batch_size is not None or plan is None else plan.batch_size,
             optimizer=optimizer or (plan.optimizer if plan else None),
             **options,
@@ -70,9 +76,10 @@ def refuse_overflow(
     """Raise if the weights alone outgrow a memory, each of which `sharers` ranks share."""
     held: dict[int, list[tuple[int, int, str]]] = {}
     for table in tables:
+        ratio = plan[table.path][table.name].cache_ratio
         for rank, piece in plan[table.path][table.name].pieces().items():
             width = piece.widened(table.data_type.packing, table.dim).width
-            size = len(piece.rows) * row_bytes(table.data_type, width)
+            size = cache_rows(len(piece.rows), ratio) * row_bytes(table.data_type, width)
             held.setdefault(rank // sharers, []).append((size, rank, table.label))
     for pieces in held.values():
         need, (size, rank, label) = sum(size for size, _, _ in pieces), max(pieces)
@@ -80,8 +87,13 @@ def refuse_overflow(
             raise PlannerError(
                 f"the plan puts {format_bytes(need)} of tables in the memory of rank {rank}, which "
                 f"has {format_bytes(memory_bytes[rank])}; the largest piece is "
-                f"{format_bytes(size)} of table {label}. Split it further, or add memory"
+                f"{format_bytes(size)} of table {label}. Split it further, cache it, or add memory"
             )
+
+
+def _free_disk_bytes(folder: str | os.PathLike[str]) -> int:
+    os.makedirs(folder, exist_ok=True)
+    return shutil.disk_usage(folder).free
 
 
 def device_memory_bytes(device: torch.device) -> int:

@@ -64,7 +64,7 @@ class LiveTable:
         for tensor, shape in self.tensors()[first:]:
             for rank, regions in self.holders(plan, shape).items():
                 held[rank] += sum(volume(region.box) for region in regions) * tensor.itemsize
-        return held
+        return (held * (plan.cache_ratio or 1)).astype(np.int64)
 
 
 def find_tables(model: nn.Module, given: Any) -> list[LiveTable]:
@@ -105,6 +105,19 @@ def describe_move(tables: Sequence[LiveTable], plan: ShardingPlan) -> dict[str, 
         )
         for table in tables
     }
+
+
+def refuse_cache_changes(tables: Sequence[LiveTable], plan: ShardingPlan) -> None:
+    """Raise if a table would move while behind a cache, or gain or lose one."""
+    for table in tables:
+        old, new = (
+            (p.cache_ratio, p.pieces()) for p in (table.plan, plan[table.path][table.plan.name])
+        )
+        if (old[0] or new[0]) and old != new:
+            raise PlannerError(
+                f"table {table.plan.name!r} is cached before or after, so it cannot move without "
+                f"a disk; leave it as it is, or save a checkpoint and load that under the new plan"
+            )
 
 
 def refuse_oversized_state(

@@ -12,6 +12,7 @@ from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import tag_of
 from sharding.modules.unsharded import Collection
 from sharding.stages.peers import Peers
+from sharding.stores.memory import MemoryStore
 from sharding.torch_private import version_of
 
 
@@ -36,19 +37,26 @@ def fill_tables(pairs: Sequence[tuple[Collection, ShardedCollection[Any]]], peer
                     stacklevel=3,
                 )
             continue
-        for rows in row_blocks(store.config, range(store.config.num_embeddings)):
-            if peers.rank == 0:
-                block = weight.detach()[rows.start : rows.stop].to(peers.device).contiguous()
-            else:
-                block = store.weight.new_empty(len(rows), weight.shape[1])
-            peers.broadcast(block, 0, "wrapping")
-            store.write(rows, block)
+        send_table(weight, store, peers)
 
     def initialise() -> None:
         for store, key in unset:
             store.initialise(key)
 
     peers.together(initialise, "initialising tables")
+
+
+def send_table(whole: Tensor | None, store: MemoryStore, peers: Peers) -> None:
+    """Fill every rank's piece from rank 0's whole table, a block at a time. Collective."""
+    for rows in row_blocks(store.config, range(store.config.num_embeddings)):
+        if peers.rank == 0 and whole is not None:
+            block = (
+                whole.detach()[rows.start : rows.stop].to(peers.device, store.dtype).contiguous()
+            )
+        else:
+            block = store.weight.new_empty(len(rows), store.whole_shape[1])
+        peers.broadcast(block, 0, "wrapping")
+        store.write(rows, block)
 
 
 def materialise_dense(model: nn.Module, device: torch.device) -> None:

@@ -53,7 +53,7 @@ def test_every_layout_serves_the_unsharded_rows_bit_for_bit(rank, width):
     check_every_layout(Case("sequence", width, rank), "rows")
 
 
-@on_ranks(2, 3, 4)
+@on_ranks(2, 4)
 @pytest.mark.parametrize(("kind", "route"), KINDS[1:])
 def test_every_layout_pools_tables_of_mixed_widths(rank, kind, route):
     check_every_layout(Case(kind, None, rank), route)

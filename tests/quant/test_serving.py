@@ -105,7 +105,14 @@ def test_writing_to_a_weight_reaches_the_pieces():
     weight = model.embedding_bags["T"].weight
     weight.mul_(2)
     weight[0] = 0
-    assert_equal(model(batch(T=[[0], [1]]))["T"], [[0, 0], [4, 40]])
+    weight.data[2].zero_()
+    weight.T[1, 3:].fill_(7)
+    torch.add(weight, 1, out=weight)
+    assert_equal(model(batch(T=[[0], [1], [2], [3]]))["T"], [[1, 1], [5, 41], [1, 1], [9, 8]])
+    weight.data = T.half()
+    assert_equal(model(batch(T=[[7]]))["T"], T[7:])
+    with pytest.raises(ValueError, match="cannot be replaced"):
+        model.embedding_bags["T"].weight = nn.Parameter(T)
 
 
 def test_what_cannot_be_served_this_way_is_refused():
@@ -120,5 +127,7 @@ def test_what_cannot_be_served_this_way_is_refused():
     for again in (shard_quant_model, DistributedModelParallel, quantize_inference_model):
         with pytest.raises(ValueError, match="already sharded"):
             again(sharded)
+    with pytest.raises(RuntimeError, match="export the unsharded model"):
+        torch.export.export(sharded, (batch(T=[[0]]),))
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(sharded)

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
+from sharding import JaggedTensor
 from sharding import torch_private as hooks
 from tests.support.ranks import on_ranks
 
@@ -75,6 +76,13 @@ def test_a_pass_tells_which_leaves_it_fills_and_a_leaf_lists_its_hooks():
     (named * other).backward(inputs=[named])
     assert seen == [[True, True], [True, False]]
     assert (hooks.gradient_hooks(named), hooks.gradient_hooks(other)) == ([note], [after])
+
+
+def test_a_container_is_rebuilt_with_all_its_attributes():
+    jagged = JaggedTensor(torch.ones(2), lengths=torch.tensor([2]))
+    jagged.note, jagged.extra = "kept", torch.ones(1)
+    doubled = hooks.map_tensors(lambda each: 2 * each, jagged)
+    assert (doubled.values().tolist(), doubled.note, doubled.extra) == ([2, 2], "kept", 2)
 
 
 def test_a_recorded_check_raises_its_message():

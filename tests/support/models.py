@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -75,6 +76,8 @@ def plan_for(model, layouts, route="rows", ranks=None):
         chosen = {}
         for table in describe_tables(collection):
             layout = layouts[table.name] if isinstance(layouts, dict) else layouts
+            if callable(layout):
+                layout = layout(table)
             if isinstance(layout, str):
                 layout = layout_for(
                     layout, table.rows, table.dim, route if table.pooled else "rows", ranks
@@ -88,6 +91,14 @@ def plan_for(model, layouts, route="rows", ranks=None):
 
 def shard(model, layouts, route="rows", **options):
     return DistributedModelParallel(model, plan=plan_for(model, layouts, route), **options)
+
+
+def cached(layout, ratio, route="rows"):
+    """Return what makes a named layout, behind a cache, for `plan_for`."""
+    return lambda table: replace(
+        layout_for(layout, table.rows, table.dim, route if table.pooled else "rows"),
+        cache_ratio=ratio,
+    )
 
 
 def every_plan():

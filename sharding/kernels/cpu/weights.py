@@ -40,7 +40,7 @@ from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, Rule, Upda
 _ENCODINGS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 _PIECE_FIELDS = (
     *("weight", "encoding", "width", "state", "second_state"),
-    *("padding_row", "noise_key", "first_row", "columns", "dim"),
+    *("padding_row", "noise_key", "first_row", "columns", "dim", "slot_rows"),
 )
 _UPDATE = np.dtype(
     [(name, np.int64 if name == "kind" else np.float64) for name in Rule._fields]
@@ -49,9 +49,9 @@ _UPDATE = np.dtype(
 
 
 def fill_uniform(
-    out: Tensor, key: int, first_row: int, columns: Tensor, dim: int, span: tuple[float, float]
+    out: Tensor, key: int, rows: Tensor, columns: Tensor, dim: int, span: tuple[float, float]
 ) -> None:
-    _fill_uniform(out.numpy(), key, first_row, columns.numpy(), dim, span[0], span[1] - span[0])
+    _fill_uniform(out.numpy(), key, rows.numpy(), columns.numpy(), dim, span[0], span[1] - span[0])
 
 
 def update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor | None) -> None:
@@ -91,6 +91,7 @@ def _records(updates: Sequence[Update]) -> NDArray[np.void]:
                 each.first_row,
                 each.columns.data_ptr(),
                 each.dim,
+                0 if each.slot_rows is None else each.slot_rows.data_ptr(),
             )
             for each in updates
         ],
@@ -100,11 +101,11 @@ def _records(updates: Sequence[Update]) -> NDArray[np.void]:
 
 @kernel
 def _fill_uniform(
-    out: Any, key: int, first_row: int, columns: Any, dim: int, low: float, extent: float
+    out: Any, key: int, rows: Any, columns: Any, dim: int, low: float, extent: float
 ) -> None:
     for row in range(out.shape[0]):
         for column in range(out.shape[1]):
-            draw = uniform(key, (first_row + row) * dim + columns[column])
+            draw = uniform(key, rows[row] * dim + columns[column])
             out[row, column] = draw * np.float32(extent) + np.float32(low)
 
 
@@ -206,7 +207,8 @@ def _round(rule: Any, row: int, work: Any) -> None:
     """Store `work[1]` in a 16-bit row: each value goes up or down, the nearer the likelier."""
     is_fp16, out = rule.encoding == FP16, rule.weight + 2 * rule.width * row
     smallest, eps = np.float32(2.0**-14 if is_fp16 else 2.0**-126), 2.0**-10 if is_fp16 else 2.0**-7
-    counter = (rule.first_row + row) * rule.dim
+    held = int64_at(rule.slot_rows)[row] if rule.slot_rows else row
+    counter = (rule.first_row + held) * rule.dim
     for column in range(rule.width):
         value = work[1, column]
         power = np.int32(np.float32(value).view(np.int32) & 0x7F800000).view(np.float32)

@@ -13,9 +13,8 @@ from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, Update
 
 
 def fill_uniform(
-    out: Tensor, key: int, first_row: int, columns: Tensor, dim: int, span: tuple[float, float]
+    out: Tensor, key: int, rows: Tensor, columns: Tensor, dim: int, span: tuple[float, float]
 ) -> None:
-    rows = torch.arange(first_row, first_row + len(out), device=out.device)
     out.copy_(uniform(key, rows[:, None] * dim + columns)).mul_(span[1] - span[0]).add_(span[0])
 
 
@@ -41,7 +40,8 @@ def update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor
         change = state[0][rows] / (state[1][rows].sqrt() + rule.eps)
     values -= rule.step_size * change
     if update.weight.dtype != values.dtype:
-        counters = (rows[:, None] + update.first_row) * update.dim + update.columns
+        held = rows if update.slot_rows is None else update.slot_rows[rows]
+        counters = (held[:, None] + update.first_row) * update.dim + update.columns
         values = _round(values, update.weight.dtype, uniform(update.noise_key, counters))
     update.weight[rows] = values
 

@@ -59,7 +59,7 @@ def _lose_a_rank(stage):
 
 @pytest.mark.parametrize("stage", ["input_dist", "output_dist", "the gradient exchange"])
 def test_a_killed_rank_ends_the_others_with_an_error(stage):
-    group = Group(3)
+    group = Group(3, start="forkserver")
     try:
         # Far below the process group's timeout, so it is the death that the others notice.
         outcomes = group.outcomes(_lose_a_rank, stage, grace_s=20)

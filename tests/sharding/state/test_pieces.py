@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from sharding.optim import SGD, Adagrad, Adam
 from sharding.state.pieces import whole_shape
 from tests.support.jobs import Job, Recipe
-from tests.support.models import T, assert_equal, collection, shard, tables
+from tests.support.models import T, assert_equal, batch, collection, shard, tables
 from tests.support.ranks import on_ranks, run
 
 KEY = "embedding_bags.T.weight"
@@ -94,11 +94,21 @@ def test_an_unsharded_jobs_state_dicts_load_into_a_sharded_one(rank):
 def test_each_rank_can_torch_save_its_own(rank):
     job, file = Job("row_wise", Recipe(optimizer="Adam", fused=True)).train(0), io.BytesIO()
     torch.save(state_of(job), file)
+    assert b"sharding" not in file.getvalue()
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     resumed = restore(Job("row_wise", job.recipe, seed=1), state)
     assert_equal(resumed.train(1).snapshot(), job.train(1).snapshot())
     with pytest.raises(RuntimeError, match="neither the whole table"):
         restore(Job("column_wise", job.recipe), state)
+    with pytest.raises(ValueError, match=r"is for rows .* but this rank holds"):
+        Job("brick", job.recipe).optimizers[1].load_state_dict(state["optimizer1"])
+
+
+@on_ranks(1, 2)
+def test_assigning_to_a_sharded_collection_copies(rank):
+    model = shard(collection(T=-T), "table_wise")
+    model.module.load_state_dict({KEY: T}, assign=True)
+    assert_equal(model(batch(T=[[7]]))["T"], T[7:])
 
 
 def test_a_state_dict_taken_before_the_first_step_changes_no_step():

@@ -1,0 +1,251 @@
+"""A cached table with the interface of `nn.EmbeddingBag`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from planner.placement import check_cache_ratio
+from planner.tables import PoolingType
+from sharding.errors import InputError
+from sharding.kernels.hashing import derive_key
+from sharding.modules.configs import FLOAT_DTYPES, EmbeddingBagConfig, list_lookups
+from sharding.modules.eager import run_eagerly
+from sharding.modules.sharded import adopt_table, pool_outputs
+from sharding.modules.tags import Placement, TableTag
+from sharding.optim.fused import FusedOptimizer
+from sharding.optim.stock import watch_stock_optimizers
+from sharding.sparse.jagged import KeyedJaggedTensor
+from sharding.stages.input_dist import Requests, input_dist
+from sharding.stages.lookup import lookup, prefetch
+from sharding.stages.output_dist import output_dist
+from sharding.stages.peers import Peers
+from sharding.stages.site import Site, whole_tables
+from sharding.stores.cached import CachedStore
+from sharding.stores.memory import MemoryStore, whole_piece
+from sharding.torch_private import is_being_wrapped_by_ddp
+
+_FEATURE = "input"
+_DATA_TYPES = {dtype: data_type for data_type, dtype in FLOAT_DTYPES.items()}
+
+
+class FreqAwareEmbeddingBag(CachedStore):
+    """An `nn.EmbeddingBag` that keeps only a share of its rows on the device.
+
+    Gradients are always sparse. `weight` is a handle that reads and writes both tiers by id.
+
+    Args:
+        cache_ratio: The share of the rows that have a slot; at least one does.
+        ids_freq_mapping: With `warmup_ratio` and `evict_strategy`, as in `warm_up`.
+        cache_dir: The folder of the scratch files, on CPU.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = True,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        cache_ratio: float = 0.01,
+        ids_freq_mapping: Any = None,
+        warmup_ratio: float = 0.7,
+        evict_strategy: str = "lfu",
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if max_norm is not None or scale_grad_by_freq or mode not in ("sum", "mean"):
+            raise ValueError(
+                f"a cached bag takes mode='sum' or 'mean', and no max_norm or scale_grad_by_freq; "
+                f"got mode={mode!r}, max_norm={max_norm}, scale_grad_by_freq={scale_grad_by_freq}"
+            )
+        check_cache_ratio(cache_ratio)
+        if _weight is not None and _weight.shape != (num_embeddings, embedding_dim):
+            raise ValueError(
+                f"the weight is {list(_weight.shape)}, not [{num_embeddings}, {embedding_dim}]"
+            )
+        config = EmbeddingBagConfig(
+            num_embeddings,
+            embedding_dim,
+            "weight",
+            _data_type(dtype or (torch.float32 if _weight is None else _weight.dtype)),
+            [_FEATURE],
+            padding_idx=padding_idx,
+            pooling=PoolingType[mode.upper()],
+        )
+        self._warming = (ids_freq_mapping, warmup_ratio, evict_strategy)
+        self.cache_ratio, self.cache_dir = cache_ratio, cache_dir
+        self.mode, self.include_last_offset = mode, include_last_offset
+        self.num_embeddings, self.embedding_dim = config.num_embeddings, config.embedding_dim
+        self.padding_idx = config.padding_idx
+        key = derive_key(int(torch.randint(2**62, (), device="cpu")), config.name)
+        default = torch.get_default_device() if _weight is None else _weight.device
+        self._open(config, _real_device(device or default), key, _weight, trains=True)
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
+        """Return a bag that has a copy of these rows. `options` are the constructor's."""
+        if embeddings.dim() != 2:
+            raise ValueError(f"embeddings must be 2-D, got {list(embeddings.shape)}")
+        bag = cls(len(embeddings), embeddings.shape[1], _weight=embeddings, **options)
+        return bag.requires_grad_(not freeze)
+
+    def forward(
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        shape_hook: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Return `[bags, dim]` in the weight's type, passed through any `shape_hook`."""
+        pooled = run_eagerly(self._pool, input, offsets, per_sample_weights)
+        return pooled if shape_hook is None else shape_hook(pooled)
+
+    def prefetch(self, input: Tensor) -> None:
+        """Start bringing in the rows of a coming batch's ids, of any shape."""
+        if self._sites:
+            with torch.no_grad():
+                prefetch(self._sites[0], self._requests(input.reshape(1, -1), None, None))
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        if is_being_wrapped_by_ddp():
+            raise TypeError(
+                f"DistributedDataParallel cannot keep copies of a {type(self).__name__} in step; "
+                f"use ParallelFreqAwareEmbeddingBag, and wrap the model in DistributedModelParallel"
+            )
+        return super().named_modules(*args, **kwargs)
+
+    def _place(
+        self, config: EmbeddingBagConfig, device: torch.device, key: int
+    ) -> tuple[Placement | None, int]:
+        """Return where the table lies among the ranks, and the key that they share."""
+        return None, key
+
+    def _fill(self, source: Tensor | None, key: int) -> None:
+        self.initialise(key)
+        if source is not None:
+            self.weight.detach().copy_(source.detach())
+
+    def _open(
+        self,
+        config: EmbeddingBagConfig,
+        device: torch.device,
+        key: int,
+        source: Tensor | None,
+        *,
+        trains: bool,
+    ) -> None:
+        placement, key = self._place(config, device, key)
+        piece = placement.piece if placement else whole_piece(config)
+        form = MemoryStore(config, piece, torch.device("meta"))
+        name = f"{type(self).__name__}({config.num_embeddings}, {config.embedding_dim})"
+        CachedStore.__init__(self, form, name, device, self.cache_ratio, self.cache_dir)
+        self._tag = TableTag(config, key, torch.tensor(piece.columns, device=device), placement)
+        adopt_table(self, self._tag, trains=trains)
+        watch_stock_optimizers()
+        self._fill(source, key)
+        self.warm_up(*self._warming)
+        # The stages see a world of one, whose one table is this rank's columns.
+        configs = [replace(config, embedding_dim=piece.width)]
+        shared: dict[str, Any] = {"peers": Peers(None, device, None), "optimizer": FusedOptimizer()}
+        shared |= {
+            "configs": configs,
+            "lookups": list_lookups(configs),
+            "plan": whole_tables(configs),
+        }
+        self._sites = [
+            Site(path=name, stores=[self], tags=[self._tag], pooled=True, weighted=each, **shared)
+            for each in ((False, True) if piece.rows else ())
+        ]
+        for site in self._sites:
+            site.enrol()
+
+    def _pool(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        requests = self._requests(input, offsets, weights)
+        outputs = output_dist(requests.site, lookup(requests.site, requests)).wait()
+        return pool_outputs(requests.site, outputs, requests.batch).to(self.dtype)
+
+    def _requests(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Requests:
+        features = self._as_features(input, offsets, weights)
+        return input_dist(self._sites[weights is not None], features).wait()
+
+    def _as_features(
+        self, input: Tensor, offsets: Tensor | None, weights: Tensor | None
+    ) -> KeyedJaggedTensor:
+        if weights is not None and (self.mode != "sum" or weights.shape != input.shape):
+            raise InputError(
+                f"per_sample_weights need mode='sum' and the input's shape {list(input.shape)}; "
+                f"got mode={self.mode!r} and {list(weights.shape)}"
+            )
+        if input.dim() == 2 and offsets is None:
+            offsets = torch.arange(len(input) + 1, device=input.device) * input.shape[1]
+        elif input.dim() != 1 or offsets is None or offsets.dim() != 1:
+            raise InputError(
+                f"the input must be 2-D with no offsets, or 1-D with 1-D offsets; got "
+                f"{list(input.shape)} and {None if offsets is None else list(offsets.shape)}"
+            )
+        elif not self.include_last_offset:
+            offsets = torch.cat([offsets, offsets.new_tensor([len(input)])])
+        weights = None if weights is None else weights.flatten()
+        return KeyedJaggedTensor([_FEATURE], input.flatten(), weights, offsets=offsets)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Move or cast the table block by block, into a new cache and a new `weight`."""
+        result, old = fn(self.weight.new_empty(0)), self.weight
+        if (result.dtype, result.device) != (old.dtype, old.device):
+            config: Any = replace(self.config, data_type=_data_type(result.dtype))
+            device, was_training = _real_device(result.device), self.training
+            self._open(config, device, self._tag.key, self.whole_weight(), trains=old.requires_grad)
+            self.train(was_training)
+            # Optimizers that hold the old weight then raise, rather than train nothing.
+            old._table_tag.replaced = True  # type: ignore[attr-defined]
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        config: Any = self.config
+        weight, trains = self.whole_weight(), self.weight.requires_grad
+        twin._open(config, weight.device, self._tag.key, weight, trains=trains)
+        return twin.train(self.training)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "a cached table cannot be pickled; use sharding.checkpoint, or its state dict"
+        )
+
+
+def _data_type(dtype: torch.dtype) -> Any:
+    if dtype not in _DATA_TYPES:
+        raise ValueError(f"a cached table must be one of {list(_DATA_TYPES)}, got {dtype}")
+    return _DATA_TYPES[dtype]
+
+
+def _real_device(given: torch.device | str) -> torch.device:
+    device = torch.empty(0, device=given).device
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"a cached table opens at once, so build it on a real device, not {device}"
+        )
+    return device
+
+
+def lone_bags(model: nn.Module) -> list[str]:
+    """Return the names of the trainable cached bags that know nothing of other ranks."""
+    return [
+        name
+        for name, each in model.named_modules()
+        if isinstance(each, FreqAwareEmbeddingBag)
+        and each.weight.requires_grad
+        and each._tag.placement is None
+    ]

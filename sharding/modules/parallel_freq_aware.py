@@ -1,0 +1,167 @@
+"""The cached bag, split by columns over the ranks."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+
+from planner.layouts import even_columns
+from planner.placement import TablePlan
+from sharding.errors import InputError
+from sharding.modules.configs import EmbeddingBagConfig
+from sharding.modules.eager import run_eagerly
+from sharding.modules.freq_aware import FreqAwareEmbeddingBag
+from sharding.modules.tags import Placement, place_table
+from sharding.stages.peers import Peers
+from sharding.state.pieces import fill_from
+from sharding.stores.handles import CachedTensor
+from sharding.wrapping.checks import refuse_differences
+from sharding.wrapping.joining import join_job
+from sharding.wrapping.weights import send_table
+
+_WHAT = "ParallelFreqAwareEmbeddingBag"
+
+
+class ParallelFreqAwareEmbeddingBag(FreqAwareEmbeddingBag):
+    """Each rank caches its own columns of every row. Building and calling it are collective.
+
+    Rank 0's weight and seed win. The other arguments are `FreqAwareEmbeddingBag`'s.
+    """
+
+    def __init__(
+        self, *args: Any, process_group: dist.ProcessGroup | None = None, **options: Any
+    ) -> None:
+        self._group = process_group
+        super().__init__(*args, **options)
+
+    def forward(
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        shape_hook: Callable[[Tensor], Tensor] | None = None,
+        scatter_dim: int = 0,
+        gather_dim: int = -1,
+    ) -> Tensor:
+        """Return this rank's share of the global batch, which every rank must be given.
+
+        `shape_hook` gets `[bags, this rank's columns]`. Its result is cut along `scatter_dim`, the
+        early ranks getting any extra, and the ranks' cuts are joined along `gather_dim`. Gradients
+        are those of the mean of the ranks' losses, and every rank's loss must use the result.
+        """
+        inputs = (input, offsets, per_sample_weights)
+        return run_eagerly(self._forward, inputs, shape_hook, scatter_dim, gather_dim)
+
+    def _forward(self, inputs: Any, hook: Any, scatter_dim: int, gather_dim: int) -> Tensor:
+        peers = self._peers
+
+        def pool() -> tuple[Tensor, tuple[Any, ...]]:
+            ids, offsets, weights = inputs
+            if weights is not None and weights.requires_grad:
+                weights = _SummedGradient.apply(weights, peers)
+            pooled = self._pool(ids, offsets, weights)
+            pooled = pooled if hook is None else hook(pooled)
+            dims = [range(pooled.dim())[dim] for dim in (scatter_dim, gather_dim)]
+            if dims[0] == dims[1]:
+                raise InputError(f"scatter_dim and gather_dim are both dimension {dims[0]}")
+            whole = [size for dim, size in enumerate(pooled.shape) if dim != dims[1]]
+            digests = [
+                each is not None and xxhash.xxh3_64_intdigest(each.long().cpu().numpy().tobytes())
+                for each in inputs[:2]
+            ]
+            return pooled, (digests, dims, whole, pooled.requires_grad)
+
+        pooled, call = peers.together(pool, _WHAT)
+        calls = peers.gather((call, pooled.shape[gather_dim]), _WHAT)
+        if strays := [rank for rank, (own, _) in enumerate(calls) if own != calls[0][0]]:
+            raise InputError(
+                f"ranks 0 and {strays[0]} called {_WHAT} with different ids, offsets, shapes or "
+                f"gradient modes; give every rank the whole global batch"
+            )
+        return _AllToAll.apply(pooled, peers, *call[1], [width for _, width in calls])
+
+    def _pool(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        if self._sites:
+            return super()._pool(input, offsets, weights)
+        bags = self._as_features(input, offsets, weights).stride()
+        return _NoColumns.apply(self.weight, weights, bags)
+
+    def _place(
+        self, config: EmbeddingBagConfig, device: torch.device, key: int
+    ) -> tuple[Placement, int]:
+        peers = self._peers = join_job(torch.nn.Module(), self._group, device, None)
+        jobs = peers.gather(({"the table": repr(config)}, key), _WHAT)
+        refuse_differences([facts for facts, _ in jobs], "building")
+        shape = config.num_embeddings, config.embedding_dim
+        plan = TablePlan(config.name, *shape, even_columns(*shape, peers.world_size))
+        return place_table(plan, peers, (sys.maxsize,) * peers.world_size), jobs[0][1]
+
+    def _fill(self, source: Tensor | None, key: int) -> None:
+        self.initialise(key)
+        if isinstance(source, CachedTensor):
+            fill_from(self.whole_weight(), source)
+        elif self._peers.gather(source is not None, _WHAT)[0]:
+            send_table(source, self, self._peers)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, peers: Peers, scatter: int, gather: int, widths: list[int]
+    ) -> Tensor:
+        cuts = values.tensor_split(peers.world_size, scatter)
+        ctx.back = peers, gather, scatter, widths, [cut.shape[scatter] for cut in cuts]
+        return _exchange(cuts, peers, gather, widths)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        peers, gather, scatter, widths, lengths = ctx.back
+        joined = _exchange(gradient.split(widths, gather), peers, scatter, lengths)
+        return joined / peers.world_size, None, None, None, None
+
+
+class _SummedGradient(torch.autograd.Function):
+    """Per-id weights meet every rank's columns, so their gradient is the sum of all ranks'."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, peers: Peers) -> Tensor:
+        ctx.peers = peers
+        return weights.view_as(weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        ranks = ctx.peers.world_size
+        return _exchange([gradient[None]] * ranks, ctx.peers, 0, [1] * ranks).sum(dim=0), None
+
+
+class _NoColumns(torch.autograd.Function):
+    """The result of a rank that holds nothing. Its empty gradient keeps optimizers in step."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, weights: Tensor | None, bags: int) -> Tensor:
+        ctx.table, ctx.zeros = table, None if weights is None else torch.zeros_like(weights)
+        return table.new_empty(bags, 0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
+        if ctx.table.requires_grad:
+            empty = torch.empty(ctx.table.shape, dtype=torch.float32, device=gradient.device)
+            ctx.table.grad = empty.to_sparse(1)
+        return None, ctx.zeros, None
+
+
+def _exchange(cuts: Sequence[Tensor], peers: Peers, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Send each rank its cut, and join along `dim` those that come, of these sizes there."""
+    own = cuts[peers.rank]
+    if peers.world_size == 1:
+        return own.clone()
+    shapes = [torch.Size([*own.shape[:dim], size, *own.shape[dim + 1 :]]) for size in sizes]
+    outbox, counts = torch.cat([cut.flatten() for cut in cuts]), [each.numel() for each in shapes]
+    inbox, in_bytes = own.new_empty(sum(counts)), [count * own.itemsize for count in counts]
+    peers.results.start(outbox, [cut.nbytes for cut in cuts], inbox, in_bytes, _WHAT)()
+    parts = zip(inbox.split(counts), shapes, strict=True)
+    return torch.cat([part.view(shape) for part, shape in parts], dim)

@@ -1,0 +1,263 @@
+"""A cache of one piece's rows. Every plane of a row, weight and optimizer state, moves together."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sharding.errors import CacheError
+from sharding.kernels.jobs import Ints
+from sharding.stores.backing import Backing, HostMemory, open_scratch_file
+from sharding.stores.directory import Admission, Directory
+from sharding.stores.planes import Plane
+
+_MOVED_BYTES = 32 * 2**20
+# An overflow buffer is given back after this many steps in which half of it went unused.
+_IDLE_STEPS = 100
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheStatistics:
+    """One rank's cache of one table. The counts run from its making.
+
+    Attributes:
+        capacity: The slots; `resident` rows are in them, and `pinned` ones await their update.
+        hits: The distinct rows of each lookup that were there; `misses`, the others.
+        evictions: The rows that lost their slot to another.
+        overflows: The rows that found no slot, and spent their step in the overflow buffer.
+        bytes_read: From the slow tier, optimizer state included; `bytes_written` likewise.
+    """
+
+    capacity: int
+    resident: int
+    pinned: int
+    hits: int = 0
+    misses: int = 0
+    evictions: int = 0
+    overflows: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of hits, or 0 before the first lookup."""
+        return self.hits / max(self.hits + self.misses, 1)
+
+
+class RowCache:
+    """Slots on the device, over a scratch file in `folder`, or over host memory if that is `None`.
+
+    Attributes:
+        room: The slots that every plane has, the overflow buffer's included.
+        awaits_update: Whether the table holds a gradient that has not been applied.
+    """
+
+    def __init__(
+        self, name: str, rows: int, capacity: int, device: torch.device, folder: str | None
+    ) -> None:
+        self.name, self.rows, self.device, self.folder = name, rows, device, folder
+        self.directory, self.room = Directory(capacity), capacity
+        self.awaits_update = False
+        self._planes: weakref.WeakSet[Plane] = weakref.WeakSet()
+        self._dirty = np.zeros(capacity, dtype=bool)
+        self._holders: list[weakref.ref[Any]] = []
+        self._pinned_end, self._idle_steps = capacity, 0
+        self._counts: Counter[str] = Counter()
+        self._prefetching: Future[None] | None = None
+        self._failure: str | None = None
+
+    def add_plane(
+        self, row_shape: tuple[int, ...], dtype: torch.dtype, initial: Callable[[Any], Tensor]
+    ) -> Plane:
+        """Return one more tensor that travels with the rows, for as long as it lives."""
+        with self.working("opening"):
+            plane = Plane(self, row_shape, dtype, initial)
+            self._load([plane], self._used_slots())
+            self._planes.add(plane)
+            return plane
+
+    def open_backing(self, row_bytes: int) -> Backing:
+        """Return the slow tier of a new plane."""
+        if self.folder is None:
+            return HostMemory(self.rows, row_bytes)
+        return open_scratch_file(self.rows, row_bytes, self.folder)
+
+    @contextmanager
+    def working(self, stage: str) -> Iterator[None]:
+        """Have the cache to oneself. A failure half way leaves it unusable, and never wrong."""
+        prefetching, self._prefetching = self._prefetching, None
+        if prefetching is not None:
+            prefetching.result()
+        with self._guarded(stage):
+            yield
+
+    def look_up(self, rows: Ints, holder: object | None) -> Any:
+        """Return int32 slots, valid until `end_lookup`, and pinned while a `holder` awaits them."""
+        with self.working("lookup"):
+            self._unpin_if_abandoned()
+            found, hits, places, _ = self._admit(rows, counts=True, pins=holder is not None)
+            self._counts.update(hits=hits, misses=len(places))
+            if holder is not None:
+                self._holders.append(weakref.ref(holder))
+                self._pinned_end = self.directory.end
+            return found
+
+    def end_lookup(self) -> None:
+        """Empty the overflow buffer of the rows that no update will want."""
+        if self.directory.end > self._pinned_end:
+            with self.working("lookup"):
+                self._shorten(self._pinned_end)
+
+    def begin_update(self, rows: Tensor) -> Tensor:
+        """Return the slots of distinct rows that are about to change, valid until `end_update`."""
+        with self.working("the update"):
+            found = self._admit(rows.cpu().numpy(), counts=False, pins=False).found
+            self._dirty[found] = True
+            return torch.from_numpy(found).to(self.device, torch.int64)
+
+    def end_update(self) -> None:
+        """Unpin every row, and empty the overflow buffer."""
+        with self.working("the update"):
+            self._unpin()
+
+    def prefetch(self, rows: Ints, *, in_background: bool) -> None:
+        """Bring in as many of these rows as find a slot."""
+
+        def fetch() -> None:
+            with self._guarded("prefetching"):
+                end = self.directory.end
+                _, _, places, victims = self.directory.admit(
+                    rows, counts=False, pins=False, ahead=True
+                )
+                self.directory.shorten(end)
+                fits = places < self.directory.capacity
+                self._exchange(places[fits], victims[fits])
+
+        with self.working("prefetching"):
+            self._unpin_if_abandoned()
+        if in_background:
+            self._prefetching = _prefetcher().submit(fetch)
+        else:
+            fetch()
+
+    def flush(self) -> None:
+        """Write every changed row to the slow tier. All stay in the cache."""
+        with self.working("flushing"):
+            places = self._used_slots()
+            self._write_back(places, self.directory.rows[places])
+
+    def restart(self, directory: Directory, rows: Ints, scores: Any) -> None:
+        """Go on under another directory, with only these rows in the cache."""
+        self.flush()
+        with self.working("warming up"):
+            self._unpin()
+            self.directory = directory
+            directory.seed(self._admit(rows, counts=False, pins=False).found, scores)
+
+    def statistics(self) -> CacheStatistics:
+        """Return the counts so far."""
+        with self.working("counting"):
+            self._unpin_if_abandoned()
+            sizes = {"capacity": self.directory.capacity, "resident": self.directory.filled}
+            return CacheStatistics(**sizes, pinned=self.directory.count_pinned(), **self._counts)
+
+    @contextmanager
+    def _guarded(self, stage: str) -> Iterator[None]:
+        if self._failure:
+            raise CacheError(self._failure)
+        try:
+            yield
+        except BaseException as error:
+            way_out = "start again from the last checkpoint"
+            self._failure = f"{stage} failed in the cache of {self.name}: {error!r}; {way_out}"
+            if not isinstance(error, OSError):
+                raise
+            self._failure = (
+                f"{stage} failed in the cache of {self.name}, whose scratch files are in "
+                f"{self.folder}: {error.strerror or error}; free some space or give another "
+                f"cache_dir=, and {way_out}"
+            )
+            raise CacheError(self._failure) from error
+
+    def _admit(self, rows: Ints, *, counts: bool, pins: bool) -> Admission:
+        before = self.directory.end
+        admission = self.directory.admit(rows, counts=counts, pins=pins)
+        end, capacity = self.directory.end, self.directory.capacity
+        if end > self.room:
+            self._resize(end + (end - capacity) // 4, before)
+        self._counts["overflows"] += end - before
+        self._exchange(admission.places, admission.victims)
+        return admission
+
+    def _exchange(self, places: Ints, victims: Ints) -> None:
+        """Write back what some slots held, and fill them with their new rows."""
+        if len(places):
+            self._counts["evictions"] += int(np.count_nonzero(victims >= 0))
+            self._write_back(places, victims)
+            self._load(list(self._planes), places)
+
+    def _load(self, planes: list[Plane], places: Ints) -> None:
+        rows = self.directory.rows[places]
+        for plane in planes:
+            for batch in _batches(len(places), plane):
+                self._counts["bytes_read"] += plane.load(rows[batch], places[batch])
+
+    def _write_back(self, places: Ints, rows: Ints) -> None:
+        dirty = self._dirty[places]
+        places, rows = places[dirty], rows[dirty]
+        for plane in list(self._planes):
+            for batch in _batches(len(places), plane):
+                self._counts["bytes_written"] += plane.store(rows[batch], places[batch])
+        self._dirty[places] = False
+
+    def _used_slots(self) -> Ints:
+        spans = self.directory.spans()
+        return np.concatenate([np.arange(span.start or 0, span.stop) for span in spans])
+
+    def _unpin_if_abandoned(self) -> None:
+        """Unpin once no call that pinned can still get its backward pass."""
+        if self._holders and not self.awaits_update:
+            self._holders = [holder for holder in self._holders if holder() is not None]
+            if not self._holders:
+                self._unpin()
+
+    def _unpin(self) -> None:
+        capacity = self._pinned_end = self.directory.capacity
+        self.directory.epoch += 1
+        self._holders, self.awaits_update = [], False
+        is_idle = 2 * (self.directory.end - capacity) < self.room - capacity
+        self._idle_steps = (self._idle_steps + 1) * is_idle
+        self._shorten(capacity)
+        if self._idle_steps >= _IDLE_STEPS:
+            self._resize(capacity, capacity)
+
+    def _shorten(self, end: int) -> None:
+        if end < self.directory.end:
+            places = np.arange(end, self.directory.end)
+            self._write_back(places, self.directory.rows[places])
+            self.directory.shorten(end)
+
+    def _resize(self, room: int, kept_end: int) -> None:
+        kept = slice(self.directory.filled), slice(self.directory.capacity, kept_end)
+        for plane in list(self._planes):
+            plane.resize(room, kept)
+        self._dirty = np.pad(self._dirty[:kept_end], (0, room - kept_end))
+        self.room, self._idle_steps = room, 0
+
+
+def _batches(count: int, plane: Plane) -> Iterator[slice]:
+    size = max(_MOVED_BYTES // plane.row_bytes, 1)
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+@cache
+def _prefetcher() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, thread_name_prefix="shardwise-prefetch")

@@ -1,0 +1,140 @@
+"""A piece of a table behind a cache."""
+
+import math
+import os
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from planner.placement import Piece, cache_rows
+from sharding.kernels.jobs import Ints
+from sharding.modules.initial import block_rows
+from sharding.stores.backing import scratch_folder
+from sharding.stores.cache import CacheStatistics, RowCache
+from sharding.stores.directory import Directory
+from sharding.stores.handles import CachedTensor
+from sharding.stores.memory import MemoryStore
+from sharding.stores.planes import Plane
+
+STRATEGIES = ("lfu", "dataset")
+
+
+class CachedStore(MemoryStore):
+    """Keeps a share of its rows on the device. Its `weight` is a handle without storage.
+
+    Args:
+        form: The same piece on `meta`, which says what a row is and how it begins.
+        name: What errors call the table.
+    """
+
+    def __init__(
+        self,
+        form: MemoryStore,
+        name: str,
+        device: torch.device,
+        cache_ratio: float,
+        cache_dir: str | os.PathLike[str] | None,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.config, self.piece, self.shape = form.config, form.piece, form.shape
+        # In a tuple, so that its weight on `meta` is not one of the model's.
+        self._form = (form,)
+        rows, folder = self.shape[0], scratch_folder(cache_dir) if device.type == "cpu" else None
+        self._cache = RowCache(name, rows, cache_rows(rows, cache_ratio), device, folder)
+        self._plane: Plane = self._cache.add_plane(self.shape[1:], form.dtype, _unset)
+        self.weight = nn.Parameter(CachedTensor(self._plane), requires_grad=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._form[0].dtype
+
+    def stored_columns(self, piece: Piece) -> list[int]:
+        return self._form[0].stored_columns(piece)
+
+    def initialise(self, key: int) -> None:
+        """Have each row get its first values when it is first wanted."""
+        self._plane.initial = partial(_initial, self._form[0], key)
+        if self.config.init_fn is not None:
+            self._plane.whole_blocks = partial(_blocks_of, self.piece.rows, block_rows(self.config))
+
+    def statistics(self) -> CacheStatistics:
+        """Return this rank's hits, evictions and bytes moved."""
+        return self._cache_now().statistics()
+
+    def flush(self) -> None:
+        """Write the changed rows to the slow tier, and keep them. No read or save needs it."""
+        self._cache.flush()
+
+    def warm_up(
+        self, ids_freq_mapping: Any, warmup_ratio: float = 0.7, evict_strategy: str = "lfu"
+    ) -> None:
+        """Start the cache again, with a share of it filled by the most frequent rows.
+
+        Args:
+            ids_freq_mapping: How often each id of the whole table occurs, or `None`.
+            evict_strategy: "lfu" evicts the rows used least of late, starting from these counts.
+                "dataset" evicts those with the lowest counts, and among equals the highest ids.
+        """
+        strategy = str(getattr(evict_strategy, "name", evict_strategy)).lower()
+        if strategy not in STRATEGIES:
+            raise ValueError(f"evict_strategy must be 'lfu' or 'dataset', got {evict_strategy!r}")
+        if not isinstance(warmup_ratio, Real) or not 0 <= warmup_ratio <= 1:
+            raise ValueError(f"warmup_ratio must be from 0 to 1, got {warmup_ratio!r}")
+        counts, capacity = self._own_counts(ids_freq_mapping), self._cache.directory.capacity
+        directory = Directory(capacity, counts, is_static=strategy == "dataset")
+        wanted = 0 if counts is None else math.ceil(round(capacity * warmup_ratio, 6))
+        rows = _most_frequent(counts, wanted)
+        self._cache.restart(directory, rows, counts[rows] if wanted else 0)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self._cache.directory.capacity:,} rows cached"
+
+    def _cache_now(self) -> RowCache:
+        """Return the cache, having told it if its gradient was cleared without an update."""
+        self._cache.awaits_update &= self.weight.grad is not None
+        return self._cache
+
+    def _prefetch(self, rows: Ints) -> None:
+        # An `init_fn` draws from torch's one generator, which the training thread uses too.
+        self._cache_now().prefetch(rows, in_background=self.config.init_fn is None)
+
+    def _own_counts(self, given: Any) -> Any:
+        if given is None:
+            return None
+        counts = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
+        rows = self.config.num_embeddings
+        if counts.shape != (rows,) or counts.dtype.kind not in "iuf" or not counts.min() >= 0:
+            raise ValueError(
+                f"ids_freq_mapping of {self._cache.name} needs a count of 0 or more for each of "
+                f"its {rows:,} ids, got {counts.dtype} of shape {list(counts.shape)}"
+            )
+        return counts[self.piece.rows.start : self.piece.rows.stop].astype(np.float32)
+
+
+def _unset(rows: Any) -> Tensor:
+    raise RuntimeError("rows were read before they were given values")
+
+
+def _initial(form: MemoryStore, key: int, rows: range | Tensor) -> Tensor:
+    first = form.piece.rows.start
+    rows = range(rows.start + first, rows.stop + first) if isinstance(rows, range) else rows + first
+    return form.initial_block(key, rows, torch.device("cpu")).to(form.dtype)
+
+
+def _blocks_of(held: range, size: int, rows: Ints) -> list[range]:
+    """Return, counted within the piece, its share of each block that has one of `rows`."""
+    starts = np.unique((rows + held.start) // size) * size - held.start
+    return [range(max(start, 0), min(start + size, len(held))) for start in starts.tolist()]
+
+
+def _most_frequent(counts: Any, wanted: int) -> Ints:
+    """Return the rows with the highest counts, and among equals the first, in order."""
+    if not wanted:
+        return np.zeros(0, dtype=np.int64)
+    least = np.partition(counts, -wanted)[-wanted]
+    above = np.flatnonzero(counts > least)
+    return np.sort(np.append(above, np.flatnonzero(counts == least)[: wanted - len(above)]))

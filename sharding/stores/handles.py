@@ -1,0 +1,215 @@
+"""The tensor that stands for a cached piece, or for its optimizer state. It has no storage."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sharding.kernels.jobs import Ints
+from sharding.modules.tags import direct_use_refusal
+from sharding.state.boxes import Box, Part, box_shape, index_within, whole_box
+from sharding.state.pieces import PieceTensor
+from sharding.state.regions import Region, split_parts
+from sharding.state.virtual import VirtualTensor, plain
+from sharding.stores.cache import RowCache
+from sharding.stores.planes import Plane
+
+_aten = torch.ops.aten
+_BLOCK_BYTES = 32 * 2**20
+_BY_BLOCKS = (_aten.zero_, _aten.fill_, _aten.uniform_, _aten.normal_)
+
+
+class CachedTensor(VirtualTensor):
+    """A box of a plane, always up to date, wherever its rows are.
+
+    Slices and single rows are views. Indexing by ids reads only those rows, and `copy_` and
+    elementwise work in place go block by block. Anything else reads the whole box.
+    """
+
+    plane: Plane
+    _box: Box
+    _regions: tuple[Region, ...] | None = None
+
+    def __new__(cls, plane: Plane, box: Box | None = None, shape: Any = None) -> Any:
+        box = box or whole_box((plane.cache.rows, *plane.row_shape))
+        tensor = cls.shell(
+            box_shape(box) if shape is None else shape, plane.dtype, plane.cache.device
+        )
+        tensor.plane, tensor._box = plane, box
+        return tensor
+
+    def placed(self, shape: Sequence[int], regions: Sequence[Region]) -> Tensor:
+        """Return the same values as some regions of a tensor of whole `shape`."""
+        tensor = CachedTensor(self.plane, self._box)
+        tensor.whole_shape, tensor._regions = tuple(shape), tuple(regions)
+        return tensor
+
+    def twin(self) -> Any:
+        if self._regions is None:
+            return CachedTensor(self.plane, self._box, self.shape)
+        return self.placed(self.whole_shape, self._regions)
+
+    def parts(self) -> list[Part]:
+        own = CachedTensor(self.plane, self._box, self.shape)
+        return split_parts(own, self._regions or [Region(whole_box(self.shape), True)])
+
+    def dcp_parts(self) -> list[Part]:
+        # DCP holds one part at a time in memory.
+        return [
+            Part((box[0][rows], *box[1:]), values[rows], is_primary)
+            for box, values, is_primary in self.parts()
+            for rows in self._blocks(len(box[0]))
+        ]
+
+    def as_copy(self, values: Tensor) -> Tensor:
+        return PieceTensor(values, self.whole_shape, self._regions) if self._regions else values
+
+    def joined(self) -> Tensor:
+        rows = self._box[0]
+        if len(blocks := list(self._blocks(len(rows)))) <= 1:
+            return self._read(np.arange(rows.start, rows.stop)).view(self.shape)
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        for block in blocks:
+            whole[block] = self._view(block).joined()
+        return whole
+
+    def assign(self, values: Tensor) -> None:
+        if isinstance(values, CachedTensor) and values.plane is self.plane:
+            if values._box == self._box:
+                return
+            values = values.joined()
+        if self.dim() < len(self._box):
+            values = plain(values).reshape(box_shape(self._box))
+        for block in self._blocks(len(self._box[0])):
+            rows = self._box[0][block]
+            self._write(np.arange(rows.start, rows.stop), plain(values.detach()[block]))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"CachedTensor({self.dtype} {list(self.shape)} of {self.plane.cache.name})"
+
+    def __getitem__(self, index: Any) -> Tensor:
+        view = self._as_view(index)
+        is_tracked = self.requires_grad and torch.is_grad_enabled()
+        if view is not None and not is_tracked:
+            return view
+        if view is None:
+            rows, inner = self._named_rows(index)
+            values = (self.joined() if rows is None else self._read(rows)).to(self.device)[inner]
+        else:
+            values = plain(view)
+        if is_tracked:
+            values.requires_grad_().register_hook(direct_use_refusal(self.plane.cache.name))
+        return values
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if (view := self._as_view(index)) is not None:
+            view.copy_(
+                torch.as_tensor(value).detach() if not isinstance(value, Tensor) else value.detach()
+            )
+            return
+        rows, inner = self._named_rows(index)
+        values = (self.joined() if rows is None else self._read(rows)).to(self.device)
+        values[inner] = value
+        if rows is None:
+            self.assign(values)
+        else:
+            self._write(rows, values)
+
+    @classmethod
+    def run_operator(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        first, name = args[0], operator.overloadpacket
+        if not isinstance(first, cls) or first.dim() < len(first._box):
+            return super().run_operator(operator, args, kwargs)
+        if name is _aten.slice:
+            dim, start, stop, step = list(args[1:]) + [0, None, None, 1][len(args) - 1 :]
+            if step == 1:
+                return first._view(*[slice(None)] * (dim % first.dim()), slice(start, stop))
+        others = [each for each in (*args[1:], *kwargs.values()) if isinstance(each, Tensor)]
+        if name is _aten.add_ and others and others[0].is_sparse and is_whole_plane(first):
+            return first._add_sparse(others[0], kwargs)
+        is_elementwise = name in _BY_BLOCKS or torch.Tag.pointwise in operator.tags
+        if is_elementwise and name.__name__.endswith("_") and not any(t.dim() for t in others):
+            for block in map(first._view, first._blocks(len(first))):
+                block.assign(operator(plain(block), *args[1:], **kwargs))
+            return first
+        return super().run_operator(operator, args, kwargs)
+
+    def _add_sparse(self, change: Tensor, options: dict[str, Any]) -> Tensor:
+        """Do the step of one of torch's own optimizers, on the rows' slots."""
+        change, cache = change.coalesce(), self.plane.cache
+        places = cache.begin_update(change.indices()[0])
+        indices = torch.cat([places[None], change.indices()[1:]])
+        slots = self.plane.slots
+        moved = torch.sparse_coo_tensor(
+            indices, change.values(), slots.shape, check_invariants=False
+        )
+        slots.add_(moved, **options)
+        cache.end_update()
+        return self
+
+    def _blocks(self, rows: int) -> Iterator[slice]:
+        size = max(_BLOCK_BYTES // self.plane.row_bytes, 1)
+        return (slice(start, start + size) for start in range(0, rows, size))
+
+    def _view(self, *index: slice) -> "CachedTensor":
+        picked = (span[own] for span, own in zip(self._box, (*index, slice(None)), strict=False))
+        return CachedTensor(self.plane, tuple(range(s.start, s.start + len(s)) for s in picked))
+
+    def _as_view(self, index: Any) -> "CachedTensor | None":
+        """Return the view that an index of slices, or of one row and a slice, stands for."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        if dots := [place for place, item in enumerate(items) if item is ...]:
+            items[dots[0] : dots[0] + 1] = [slice(None)] * (self.dim() + 1 - len(items))
+        if self.dim() < len(self._box) or not 0 < len(items) <= self.dim():
+            return None
+        if is_row := type(items[0]) is int:
+            row = range(len(self))[items[0]]
+            items[0] = slice(row, row + 1)
+        if not all(isinstance(item, slice) and item.step in (None, 1) for item in items):
+            return None
+        view = self._view(*items)
+        return CachedTensor(self.plane, view._box, view.shape[1:]) if is_row else view
+
+    def _named_rows(self, index: Any) -> tuple[Ints | None, Any]:
+        """Return the distinct rows that an index names, if it does, and the index among them."""
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        span = self._box[0]
+        if self.dim() < len(self._box) or first is ... or first is None:
+            return None, index
+        if isinstance(first, slice):
+            picked = span[first]
+            return np.arange(picked.start, picked.stop, picked.step), (slice(None), *rest)
+        ids = torch.as_tensor(first)
+        if ids.dtype not in (torch.int32, torch.int64):
+            return None, index
+        if ids.numel() and not -len(span) <= ids.min() <= ids.max() < len(span):
+            raise IndexError(f"an index is outside the {len(span)} rows of {self!r}")
+        rows, inner = (ids.cpu().long() % max(len(span), 1)).unique(return_inverse=True)
+        return rows.numpy() + span.start, (inner, *rest)
+
+    def _columns(self) -> tuple[Any, ...]:
+        return slice(None), *index_within(self._box[1:], whole_box(self.plane.row_shape))
+
+    def _read(self, rows: Ints) -> Tensor:
+        return self.plane.read(rows)[self._columns()].contiguous()
+
+    def _write(self, rows: Ints, values: Tensor) -> None:
+        if box_shape(self._box[1:]) != self.plane.row_shape:
+            whole = self.plane.read(rows)
+            whole[self._columns()] = values.cpu()
+            values = whole
+        self.plane.write(rows, values)
+
+
+def is_whole_plane(tensor: Any) -> bool:
+    """Whether a tensor stands for all of one plane of a cache."""
+    if not isinstance(tensor, CachedTensor):
+        return False
+    return tensor.shape == (tensor.plane.cache.rows, *tensor.plane.row_shape)
+
+
+def cache_of(tensor: Tensor) -> RowCache | None:
+    """Return the cache that a weight, or some optimizer state, is behind."""
+    return tensor.plane.cache if isinstance(tensor, CachedTensor) else None
