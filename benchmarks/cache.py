@@ -8,6 +8,7 @@ import os
 import shutil
 import tempfile
 import time
+from itertools import pairwise
 from statistics import mean, median
 from typing import Any
 
@@ -48,7 +49,7 @@ class DLRM(nn.Module):
 
 
 def _mlp(*sizes: int) -> nn.Sequential:
-    pairs = zip(sizes, sizes[1:], strict=False)
+    pairs = pairwise(sizes)
     return nn.Sequential(*(each for pair in pairs for each in (nn.Linear(*pair), nn.ReLU())))
 
 
@@ -143,7 +144,7 @@ def time_dlrm(folder: str, warm_steps: int, blocks: int) -> dict[str, Any]:
         "first step after dropping": ([[side[:1] for side in each] for each in cold], cold_share),
         f"{BLOCK_STEPS} steps after dropping": (cold, None),
         "hit rate": hits / (hits + misses),
-        "loss difference": float(np.abs(np.subtract(*(t.losses for t in trainers))).max()),
+        "loss difference": float(np.abs(np.diff([t.losses for t in trainers], axis=0)).max()),
     }
 
 

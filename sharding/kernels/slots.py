@@ -110,6 +110,23 @@ def renumber(found: Any, first: int, places: Any) -> None:
             found[index] = places[found[index] - first]
 
 
+@host_kernel
+def list_unset(bits: Any, rows: Any) -> Any:
+    """Return the positions of the rows whose bits are not set."""
+    positions, count = np.empty(len(rows), np.int64), 0
+    for index in range(len(rows)):
+        positions[count] = index
+        count += 1 - (int(bits[rows[index] >> 3]) >> (rows[index] & 7) & 1)
+    return positions[:count]
+
+
+@host_kernel
+def set_bits(bits: Any, rows: Any) -> None:
+    """Set each row's bit."""
+    for row in rows:
+        bits[row >> 3] |= 1 << (int(row) & 7)
+
+
 @host_routine
 def _home(table: Any, row: int) -> int:
     mixed = ((row ^ (row >> 29)) & 0x7FFFFFFF) * 2654435761 & 0xFFFFFFFF

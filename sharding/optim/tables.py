@@ -114,7 +114,7 @@ def apply_gradients(steps: Sequence[TableStep]) -> None:
     caches = [cache_of(step.update.weight) for step in steps]
     weights = [step.update.weight for step in steps]
     located = [
-        _on_slots(cache, step.update, rows) if cache else (step.update, rows)
+        on_slots(cache, step.update, rows) if cache else (step.update, rows)
         for cache, step, (rows, _) in zip(caches, steps, gradients, strict=True)
     ]
     shares = {
@@ -140,7 +140,7 @@ def apply_gradients(steps: Sequence[TableStep]) -> None:
         cache.end_update()
 
 
-def _on_slots(cache: RowCache, update: Update, rows: Tensor) -> tuple[Update, Tensor]:
+def on_slots(cache: RowCache, update: Update, rows: Tensor) -> tuple[Update, Tensor]:
     """Return a cached table's update, and its rows, in terms of their slots."""
     slots, padding, slot_rows = cache.begin_update(rows), -1, None
     tensors: list[Any] = [update.weight, *update.state]

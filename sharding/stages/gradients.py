@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sharding.kernels.jobs import Flags, Ints, Jobs
 from sharding.modules.tags import TableTag
+from sharding.optim.tables import on_slots
 
 if TYPE_CHECKING:
     from sharding.stages.site import Site
@@ -58,11 +59,7 @@ def _deliver_to(site: "Site", gradient: Contribution, defers: bool) -> None:
         start, stop = edges[table], edges[table + 1]
         if table in site.cached:
             site.cached[table]._cache.awaits_update = True
-        if (
-            not defers
-            and table not in site.cached
-            and site.optimizer.can_update_at_once(weight, tag)
-        ):
+        if not defers and site.optimizer.can_update_at_once(weight, tag):
             at_once.append(table)
         elif start < stop:
             own = Jobs(jobs.records[start:stop], jobs.buffers)
@@ -72,10 +69,19 @@ def _deliver_to(site: "Site", gradient: Contribution, defers: bool) -> None:
             sums = weight.new_empty((0, weight.shape[1]), dtype=torch.float32)
             _add_gradient(weight, tag, weight.new_empty(0, dtype=torch.int64), sums)
     advanced = site.optimizer.advance([(site.weights[t], site.tags[t]) for t in at_once])
-    if held := {table: update for table, update in zip(at_once, advanced, strict=True) if update}:
-        bounds = np.array([edges[table : table + 2] for table in held], dtype=np.int64)
-        site.kernels.sum_and_update(list(held.values()), jobs, bounds, scale, buffers)
-        torch.autograd.graph.increment_version([site.weights[table] for table in held])
+    held = {table: update for table, update in zip(at_once, advanced, strict=True) if update}
+    if whole := {table: update for table, update in held.items() if table not in site.cached}:
+        bounds = np.array([edges[table : table + 2] for table in whole], dtype=np.int64)
+        site.kernels.sum_and_update(list(whole.values()), jobs, bounds, scale, buffers)
+    for table in (table for table in site.cached if table in held):
+        own = Jobs(jobs.records[edges[table] : edges[table + 1]], jobs.buffers)
+        cache, (rows, sums) = (
+            site.cached[table]._cache,
+            site.kernels.sum_by_row(own, scale, buffers),
+        )
+        site.kernels.update(*on_slots(cache, held[table], rows), sums, None)
+        cache.end_update()
+    torch.autograd.graph.increment_version([site.weights[table] for table in held])
 
 
 def _add_gradient(weight: Tensor, tag: TableTag, rows: Tensor, sums: Tensor) -> None:

@@ -47,7 +47,11 @@ class Site:
         self.kernels = select_kernels(peers.device)
         self.wiring = Wiring(configs, lookups, plan, peers.rank)
         self.weights: list[nn.Parameter] = [store.weight for store in stores]
-        self.cached = {n: each for n, each in enumerate(stores) if isinstance(each, CachedStore)}
+        self.cached = {
+            n: each
+            for n, each in enumerate(stores)
+            if isinstance(each, CachedStore) and each.piece.rows
+        }
         self.mean_runs = _mean_runs(configs, lookups)
         self.number = -1
         self._is_retired = False

@@ -213,6 +213,8 @@ class RowCache:
     def _write_back(self, places: Ints, rows: Ints) -> None:
         dirty = self._dirty[places]
         places, rows = places[dirty], rows[dirty]
+        if not len(places):
+            return
         for plane in list(self._planes):
             for batch in _batches(len(places), plane):
                 self._counts["bytes_written"] += plane.store(rows[batch], places[batch])

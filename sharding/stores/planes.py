@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import allocate
+from sharding.kernels.slots import list_unset, set_bits
 from sharding.stores.backing import Bytes
 
 if TYPE_CHECKING:
@@ -38,7 +39,8 @@ class Plane:
         self.cache, self.row_shape, self.dtype, self.initial = cache, row_shape, dtype, initial
         self.row_bytes = dtype.itemsize * (row_shape[0] if row_shape else 1)
         self.whole_blocks: Callable[[Ints], list[range]] | None = None
-        self.slots = allocate((cache.room, *row_shape), dtype, cache.device)
+        self._row_type = np.dtype((np.void, self.row_bytes))
+        self._allocate(cache.room)
         self._backing = cache.open_backing(self.row_bytes)
         self._written = np.zeros(-(-cache.rows // 8), dtype=np.uint8)
 
@@ -48,10 +50,8 @@ class Plane:
 
     def resize(self, room: int, kept: tuple[slice, ...]) -> None:
         """Hold `room` slots from now on, keeping the values of some."""
-        old, self.slots = (
-            self.slots,
-            allocate((room, *self.row_shape), self.dtype, self.cache.device),
-        )
+        old = self.slots
+        self._allocate(room)
         for span in kept:
             self.slots[span] = old[span]
 
@@ -85,43 +85,51 @@ class Plane:
 
     def _stored(self, rows: Ints) -> tuple[Bytes, int]:
         """Return rows as the slow tier has them, and how many of them it really has."""
-        is_written = self._is_written(rows)
-        if (count := int(np.count_nonzero(is_written))) == len(rows):
+        fresh = list_unset(self._written, rows)
+        if (count := len(rows) - len(fresh)) == len(rows):
             return self._backing.read(rows), count
-        values = np.empty((len(rows), self.row_bytes), dtype=np.uint8)
-        values[is_written] = self._backing.read(rows[is_written])
-        fresh = np.flatnonzero(~is_written)
+        values, is_written = (
+            np.empty((len(rows), self.row_bytes), np.uint8),
+            np.ones(len(rows), bool),
+        )
+        is_written[fresh] = False
+        self._whole_rows(values)[is_written] = self._whole_rows(
+            self._backing.read(rows[is_written])
+        )
         if self.whole_blocks is None:
-            values[fresh] = self._raw(self.initial(torch.from_numpy(rows[fresh])))
+            made = self._raw(self.initial(torch.from_numpy(rows[fresh])))
+            self._whole_rows(values)[fresh] = self._whole_rows(made)
             return values, count
         for block in self.whole_blocks(rows[fresh]):
             made, every = self._raw(self.initial(block)), np.arange(block.start, block.stop)
             own = fresh[(rows[fresh] >= block.start) & (rows[fresh] < block.stop)]
-            values[own], unwritten = made[rows[own] - block.start], ~self._is_written(every)
+            values[own], unwritten = made[rows[own] - block.start], list_unset(self._written, every)
             if len(own) < len(block):
                 self._keep(every[unwritten], made[unwritten])
         return values, count
 
-    def _is_written(self, rows: Ints) -> Any:
-        return (self._written[rows >> 3] >> (rows & 7) & 1).astype(bool)
-
     def _keep(self, rows: Ints, values: Bytes) -> None:
         self._backing.write(rows, values)
-        new = rows[~self._is_written(rows)]
-        if len(new):
-            np.bitwise_or.at(self._written, new >> 3, (1 << (new & 7)).astype(np.uint8))
+        set_bits(self._written, rows)
+
+    def _allocate(self, room: int) -> None:
+        self.slots = allocate((room, *self.row_shape), self.dtype, self.cache.device)
+        # NumPy moves whole rows, several times as fast as torch moves their values.
+        self._host_slots = self._raw(self.slots) if self.slots.is_cpu else None
 
     def _get(self, places: Ints) -> Bytes:
+        if self._host_slots is not None:
+            return self._host_slots.take(places, axis=0)
         return self._raw(self.slots.index_select(0, self._index(places)).cpu())
 
     def _put(self, places: Ints, values: Bytes) -> None:
-        if self.slots.is_cpu:
-            # NumPy copies whole rows, three times as fast as torch's copy of each value.
-            self._raw(self.slots)[places] = values
+        if self._host_slots is not None:
+            self._whole_rows(self._host_slots)[places] = self._whole_rows(values)
         else:
-            self.slots.index_copy_(
-                0, self._index(places), self._typed(values).to(self.slots.device)
-            )
+            self.slots[self._index(places)] = self._typed(values).to(self.slots.device)
+
+    def _whole_rows(self, values: Bytes) -> Any:
+        return values.view(self._row_type)[:, 0]
 
     def _index(self, places: Ints) -> Tensor:
         return torch.from_numpy(places).to(self.slots.device)
