@@ -10,6 +10,7 @@ from tests.support.models import (
     T,
     assert_equal,
     batch,
+    cached,
     collection,
     outputs,
     plan_for,
@@ -30,6 +31,14 @@ def test_training_matches_plain_pytorch(layout, kind, route):
         scenario = Scenario(configs_for(kind), layout, route, kind == "weighted", optimizer)
         scenario.fused, scenario.device = bool(index % 2), "cuda"
         run(GPUS, check_parity, scenario, backend="nccl")
+
+
+@pytest.mark.parametrize("layout", BASIC_LAYOUTS[:3])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_cached_training_matches_plain_pytorch(layout, optimizer):
+    scenario = Scenario(configs_for("sum"), cached(layout, 0.1), "rows", False, optimizer)
+    scenario.device = "cuda"
+    run(GPUS, check_parity, scenario, backend="nccl")
 
 
 def _serve(layout):

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from planner import DataType, ShardingPlan
-from quant import quantize_inference_model
+from quant import quantize_inference_model, saved_widths
+from quant.codec import encode
 from sharding.checkpoint import load
 from tests.support.jobs import Job, Recipe
 from tests.support.models import T, U, assert_equal, collection, shard, tables
@@ -32,6 +33,22 @@ def test_a_plan_of_format_1(rank):
     job, expected = Job("table_wise"), Job(LAYOUTS).model.plan
     job.model.reshard(plan)
     assert dict(job.model.plan) == dict(expected)
+
+
+def test_a_plan_of_format_2():
+    plan = ShardingPlan.from_json((STORED / "plan-2.json").read_text())
+    assert [(t.sharding_type, t.cache_ratio) for t in plan[""].values()] == [
+        ("row_wise", 0.25),
+        ("table_wise", None),
+    ]
+
+
+def test_a_quantized_checkpoint_of_format_1():
+    widths = saved_widths(STORED / "format-1/quantized")
+    model = quantize_inference_model(collection(T=-T, U=-U), per_table_weight_dtype=widths)
+    load(STORED / "format-1/quantized", model)
+    expected = {"T": encode(T, DataType.INT4), "U": encode(U, DataType.INT2)}
+    assert_equal(tables(model), expected)
 
 
 @on_ranks(2)

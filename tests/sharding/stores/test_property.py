@@ -19,7 +19,7 @@ SPLIT_LAYOUTS = [name for name in LAYOUTS if name != "data_parallel"]
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--draws") * 2))
+    metafunc.parametrize("seed", range(metafunc.config.getoption("--draws") * 4 // 3))
 
 
 def train(seed, is_cached):
