@@ -41,7 +41,8 @@ def no_room_error(job: Job, stuck: Stuck) -> PlannerError:
         else f"No number of ranks up to {most:,} was found to fit",
         f"You can {'relax the constraint, ' * bool(obstacle)}add memory, or use smaller batches, a "
         f"narrower data type or an optimizer with less state, or offer "
-        f"{job.topology.slow_tier_name} for tables behind caches",
+        f"{job.topology.slow_tier_name} for tables behind caches (when wrapping on CPU, "
+        f"cache_dir=)",
     ]
     return PlannerError(". ".join(sentences))
 

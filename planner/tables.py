@@ -61,6 +61,11 @@ def state_row_bytes(optimizer: str, width: int) -> int:
     return 4 * (per_weight * width + per_row)
 
 
+def state_tensors(optimizer: str) -> int:
+    """Return how many tensors of state an optimizer keeps for a table."""
+    return sum(_STATE_NUMBERS[optimizer])
+
+
 def optimizer_name(optimizer: type | str) -> str:
     """Return the name under which plans record an optimizer, given its class or its name."""
     if not isinstance(optimizer, type | str):

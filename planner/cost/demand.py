@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from planner.constraints import ParameterConstraints
 from planner.ids import IdStatistics, expected_distinct
-from planner.tables import SLOT_BYTES, Table, row_bytes, state_row_bytes
+from planner.tables import SLOT_BYTES, Table, row_bytes, state_row_bytes, state_tensors
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
@@ -82,6 +82,9 @@ class Demands:
         # A step's rows that find no slot take as much room in the overflow buffer.
         shares = np.nan_to_num(np.maximum(ratios, self.touched / self.rows), nan=1)
         self.held_weights = shares * (self.stored + np.outer([SLOT_BYTES, 0], ratios > 0))
+        # One bit a row says whether it has been written, for the weight and each tensor of state.
+        planes = [1 + state_tensors(d.optimizer) * d.table.trained for d in demands]
+        self.held_weights[0] += (ratios > 0) * np.array(planes) / 8
         self.held_state = shares * self.state
         self.held = self.held_weights + self.held_state
         self.unfused = self.trained & [table.fused_optimizer is None for table in tables]

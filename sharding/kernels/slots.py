@@ -39,13 +39,20 @@ def remove(table: Any, slots: Any, start: int, stop: int) -> None:
 
 @host_kernel
 def touch(
-    table: Any, slots: Any, rows: Any, found: Any, end: int, keep: int, pin: int, gain: float
+    table: Any,
+    slots: Any,
+    rows: Any,
+    found: Any,
+    end: int,
+    marks: tuple[int, int, bool],
+    gain: float,
 ) -> tuple[int, int]:
     """Mark each row's slot and write it to `found`. A missing row gets the next from `end` on.
 
+    `marks` is the `keep` and the `pin` to give, and whether this use ends a prefetch's hold.
     Return the number of distinct rows that were there, and the new end.
     """
-    hits = 0
+    hits, (keep, pin, is_use) = 0, marks
     for index in range(len(rows)):
         position = _probe(table, slots, rows[index])
         if not table[position]:
@@ -56,7 +63,8 @@ def touch(
         found[index] = table[position] - 1
         own = slots[found[index]]
         hits += own.keep != keep
-        own.keep, own.score, own.pin = keep, own.score + gain, max(own.pin, pin)
+        own.keep = keep if is_use else max(own.keep, keep)
+        own.score, own.pin = own.score + gain, max(own.pin, pin)
     return hits, end
 
 

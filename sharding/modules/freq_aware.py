@@ -1,7 +1,9 @@
 """A cached table with the interface of `nn.EmbeddingBag`."""
 
+import copy
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -29,6 +31,8 @@ from sharding.stores.memory import MemoryStore, whole_piece
 from sharding.torch_private import is_being_wrapped_by_ddp
 
 _FEATURE = "input"
+# What a copy either shares, or makes anew.
+_NOT_COPIED = ("_form", "_cache", "_plane", "_tag", "_sites", "_peers", "_group")
 _DATA_TYPES = {dtype: data_type for data_type, dtype in FLOAT_DTYPES.items()}
 
 
@@ -83,14 +87,17 @@ class FreqAwareEmbeddingBag(CachedStore):
             padding_idx=padding_idx,
             pooling=PoolingType[mode.upper()],
         )
-        self._warming = (ids_freq_mapping, warmup_ratio, evict_strategy)
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = None, norm_type, False
+        self.sparse = True
         self.cache_ratio, self.cache_dir = cache_ratio, cache_dir
         self.mode, self.include_last_offset = mode, include_last_offset
         self.num_embeddings, self.embedding_dim = config.num_embeddings, config.embedding_dim
         self.padding_idx = config.padding_idx
         key = derive_key(int(torch.randint(2**62, (), device="cpu")), config.name)
         default = torch.get_default_device() if _weight is None else _weight.device
-        self._open(config, _real_device(device or default), key, _weight, trains=True)
+        self._open(config, _real_device(device or default), key, trains=True)
+        self._fill(_weight)
+        self._on_every_rank(lambda: self.warm_up(ids_freq_mapping, warmup_ratio, evict_strategy))
 
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
@@ -114,7 +121,7 @@ class FreqAwareEmbeddingBag(CachedStore):
     def prefetch(self, input: Tensor) -> None:
         """Start bringing in the rows of a coming batch's ids, of any shape."""
         if self._sites:
-            with torch.no_grad():
+            with torch.no_grad(), suppress(InputError):
                 prefetch(self._sites[0], self._requests(input.reshape(1, -1), None, None))
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
@@ -131,30 +138,26 @@ class FreqAwareEmbeddingBag(CachedStore):
         """Return where the table lies among the ranks, and the key that they share."""
         return None, key
 
-    def _fill(self, source: Tensor | None, key: int) -> None:
-        self.initialise(key)
+    def _fill(self, source: Tensor | None) -> None:
         if source is not None:
             self.weight.detach().copy_(source.detach())
 
+    def _on_every_rank(self, action: Callable[[], None]) -> None:
+        action()
+
     def _open(
-        self,
-        config: EmbeddingBagConfig,
-        device: torch.device,
-        key: int,
-        source: Tensor | None,
-        *,
-        trains: bool,
+        self, config: EmbeddingBagConfig, device: torch.device, key: int, *, trains: bool
     ) -> None:
         placement, key = self._place(config, device, key)
         piece = placement.piece if placement else whole_piece(config)
         form = MemoryStore(config, piece, torch.device("meta"))
         name = f"{type(self).__name__}({config.num_embeddings}, {config.embedding_dim})"
-        CachedStore.__init__(self, form, name, device, self.cache_ratio, self.cache_dir)
+        where = (name, device, self.cache_ratio, self.cache_dir)
+        self._on_every_rank(lambda: CachedStore.__init__(self, form, *where))
         self._tag = TableTag(config, key, torch.tensor(piece.columns, device=device), placement)
         adopt_table(self, self._tag, trains=trains)
         watch_stock_optimizers()
-        self._fill(source, key)
-        self.warm_up(*self._warming)
+        self.initialise(key)
         # The stages see a world of one, whose one table is this rank's columns.
         configs = [replace(config, embedding_dim=piece.width)]
         shared: dict[str, Any] = {"peers": Peers(None, device, None), "optimizer": FusedOptimizer()}
@@ -177,7 +180,11 @@ class FreqAwareEmbeddingBag(CachedStore):
 
     def _requests(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Requests:
         features = self._as_features(input, offsets, weights)
-        return input_dist(self._sites[weights is not None], features).wait()
+        try:
+            return input_dist(self._sites[weights is not None], features).wait()
+        except InputError as error:
+            # A bag has no config in which to set `hash_ids`.
+            raise InputError(str(error).partition(", or set hash_ids")[0]) from None
 
     def _as_features(
         self, input: Tensor, offsets: Tensor | None, weights: Tensor | None
@@ -196,6 +203,8 @@ class FreqAwareEmbeddingBag(CachedStore):
             )
         elif not self.include_last_offset:
             offsets = torch.cat([offsets, offsets.new_tensor([len(input)])])
+        elif len(offsets) and 0 <= (end := int(offsets[-1])) < len(input):
+            input, weights = input[:end], None if weights is None else weights[:end]
         weights = None if weights is None else weights.flatten()
         return KeyedJaggedTensor([_FEATURE], input.flatten(), weights, offsets=offsets)
 
@@ -203,21 +212,39 @@ class FreqAwareEmbeddingBag(CachedStore):
         """Move or cast the table block by block, into a new cache and a new `weight`."""
         result, old = fn(self.weight.new_empty(0)), self.weight
         if (result.dtype, result.device) != (old.dtype, old.device):
-            config: Any = replace(self.config, data_type=_data_type(result.dtype))
-            device, was_training = _real_device(result.device), self.training
-            self._open(config, device, self._tag.key, self.whole_weight(), trains=old.requires_grad)
-            self.train(was_training)
+            self._open_as(self, _data_type(result.dtype), _real_device(result.device))
             # Optimizers that hold the old weight then raise, rather than train nothing.
             old._table_tag.replaced = True  # type: ignore[attr-defined]
-        return self
+        weight, self._parameters["weight"] = self.weight, None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight
 
     def __deepcopy__(self, memo: Any) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        config: Any = self.config
-        weight, trains = self.whole_weight(), self.weight.requires_grad
-        twin._open(config, weight.device, self._tag.key, weight, trains=trains)
-        return twin.train(self.training)
+        shared = {name: value for name, value in vars(self).items() if name in _NOT_COPIED}
+        memo[id(self.weight)] = self.weight
+        own = {name: value for name, value in vars(self).items() if name not in shared}
+        vars(twin).update(shared | copy.deepcopy(own, memo))
+        twin._open_as(self, self.config.data_type, self.weight.device)
+        memo[id(self.weight)] = twin.weight
+        return twin
+
+    def _open_as(
+        self, source: "FreqAwareEmbeddingBag", data_type: Any, device: torch.device
+    ) -> None:
+        """Take a new cache, with the rows and the policy that `source` has now."""
+        plane, weight = source._plane, source.weight
+        config: Any = replace(source.config, data_type=data_type)
+        self._open(config, device, source._tag.key, trains=weight.requires_grad)
+        self._cache.directory = plane.cache.directory.emptied()
+        # Unused rows begin in FP32, and must not miss a rounding to 16 bits on the way.
+        if plane.dtype not in (torch.float32, self.dtype):
+            self.weight.detach().copy_(weight.detach())
+            return
+        for rows in plane.cache.changed_rows(plane):
+            self._plane.write(rows, plane.read(rows))
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

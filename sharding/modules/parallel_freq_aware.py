@@ -17,8 +17,6 @@ from sharding.modules.eager import run_eagerly
 from sharding.modules.freq_aware import FreqAwareEmbeddingBag
 from sharding.modules.tags import Placement, place_table
 from sharding.stages.peers import Peers
-from sharding.state.pieces import fill_from
-from sharding.stores.handles import CachedTensor
 from sharding.wrapping.checks import refuse_differences
 from sharding.wrapping.joining import join_job
 from sharding.wrapping.weights import send_table
@@ -69,18 +67,16 @@ class ParallelFreqAwareEmbeddingBag(FreqAwareEmbeddingBag):
             if dims[0] == dims[1]:
                 raise InputError(f"scatter_dim and gather_dim are both dimension {dims[0]}")
             whole = [size for dim, size in enumerate(pooled.shape) if dim != dims[1]]
-            digests = [
-                each is not None and xxhash.xxh3_64_intdigest(each.long().cpu().numpy().tobytes())
-                for each in inputs[:2]
-            ]
+            ids_and_weights = zip(inputs, (torch.int64, torch.int64, torch.float32), strict=True)
+            digests = [each is not None and _digest(each, dtype) for each, dtype in ids_and_weights]
             return pooled, (digests, dims, whole, pooled.requires_grad)
 
         pooled, call = peers.together(pool, _WHAT)
         calls = peers.gather((call, pooled.shape[gather_dim]), _WHAT)
         if strays := [rank for rank, (own, _) in enumerate(calls) if own != calls[0][0]]:
             raise InputError(
-                f"ranks 0 and {strays[0]} called {_WHAT} with different ids, offsets, shapes or "
-                f"gradient modes; give every rank the whole global batch"
+                f"ranks 0 and {strays[0]} called {_WHAT} with different ids, offsets, weights, "
+                f"shapes or gradient modes; give every rank the whole global batch"
             )
         return _AllToAll.apply(pooled, peers, *call[1], [width for _, width in calls])
 
@@ -100,12 +96,12 @@ class ParallelFreqAwareEmbeddingBag(FreqAwareEmbeddingBag):
         plan = TablePlan(config.name, *shape, even_columns(*shape, peers.world_size))
         return place_table(plan, peers, (sys.maxsize,) * peers.world_size), jobs[0][1]
 
-    def _fill(self, source: Tensor | None, key: int) -> None:
-        self.initialise(key)
-        if isinstance(source, CachedTensor):
-            fill_from(self.whole_weight(), source)
-        elif self._peers.gather(source is not None, _WHAT)[0]:
+    def _fill(self, source: Tensor | None) -> None:
+        if self._peers.gather(source is not None, _WHAT)[0]:
             send_table(source, self, self._peers)
+
+    def _on_every_rank(self, action: Callable[[], None]) -> None:
+        self._peers.together(action, _WHAT)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -152,6 +148,10 @@ class _NoColumns(torch.autograd.Function):
             empty = torch.empty(ctx.table.shape, dtype=torch.float32, device=gradient.device)
             ctx.table.grad = empty.to_sparse(1)
         return None, ctx.zeros, None
+
+
+def _digest(values: Tensor, dtype: torch.dtype) -> int:
+    return xxhash.xxh3_64_intdigest(values.detach().to("cpu", dtype).numpy().tobytes())
 
 
 def _exchange(cuts: Sequence[Tensor], peers: Peers, dim: int, sizes: Sequence[int]) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from planner.plan import ModulePlan
+from sharding.errors import InputError
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
 from sharding.modules.eager import run_eagerly
@@ -101,8 +102,12 @@ class ShardedCollection(nn.Module, Generic[Output]):
         Given features it is collective. Given what `input_dist` returned for them, it is not.
         """
         if not isinstance(batch, Requests):
-            with torch.no_grad():
-                batch = self.input_dist(batch).wait()
+            try:
+                with torch.no_grad():
+                    batch = self.input_dist(batch).wait()
+            except InputError:
+                # Every rank has it now, and will again when the batch is looked up.
+                return
         prefetch(self._site, batch)
 
     def lookup(self, requests: Requests) -> Results:

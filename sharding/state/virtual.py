@@ -43,10 +43,12 @@ class VirtualTensor(StoragelessTensor):
         self.detach().copy_(values)
 
     def __iter__(self) -> Any:
-        return iter(self.joined())
+        return (self[index] for index in range(len(self)))
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.joined().numpy()
+        values = self.joined().numpy()
+        values.flags.writeable = False
+        return values
 
     def tolist(self) -> Any:
         return self.joined().tolist()
@@ -61,6 +63,8 @@ class VirtualTensor(StoragelessTensor):
     def run_operator(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         first, name = args[0], operator.overloadpacket
         is_own = isinstance(first, VirtualTensor)
+        if operator.namespace == "c10d":
+            raise TypeError("a cached or spread table has no memory for a collective; use clone()")
         if name in (_aten.detach, _aten.alias):
             return first.twin()
         if is_own and (name.__name__.startswith("new_") or name.__name__.endswith("_like")):
@@ -75,7 +79,7 @@ class VirtualTensor(StoragelessTensor):
         if name is _aten._to_copy:
             return first.as_copy(operator(first.joined(), **{"device": first.device} | kwargs))
         if is_own and operator.is_view:
-            return _views(first, lambda whole: operator(whole, *args[1:], **kwargs))
+            return views_of(first, lambda whole: operator(whole, *args[1:], **kwargs))
         copies: dict[int, tuple[VirtualTensor, Tensor]] = {}
 
         def fetched(tensor: Tensor) -> Tensor:
@@ -123,7 +127,8 @@ class _View(VirtualTensor):
         return repr(self.joined())
 
 
-def _views(base: VirtualTensor, operate: Callable[[Tensor], Any]) -> Any:
+def views_of(base: VirtualTensor, operate: Callable[[Tensor], Any]) -> Any:
+    """Return the view, or the list of views, that `operate` would give of a plain tensor."""
     found = operate(torch.empty(base.shape, dtype=base.dtype, device="meta"))
     if isinstance(found, Tensor):
         return _View(found, base, operate)

@@ -1,5 +1,7 @@
 """A cache of one piece's rows. Every plane of a row, weight and optimizer state, moves together."""
 
+import os
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -73,6 +75,10 @@ class RowCache:
         self._counts: Counter[str] = Counter()
         self._prefetching: Future[None] | None = None
         self._failure: str | None = None
+        self._process, self._lock = os.getpid(), threading.Lock()
+        # The thread between `look_up` and `end_lookup`, and the one that last was.
+        self._reader: int | None = None
+        self._last_reader: int | None = None
 
     def add_plane(
         self, row_shape: tuple[int, ...], dtype: torch.dtype, initial: Callable[[Any], Tensor]
@@ -91,17 +97,30 @@ class RowCache:
         return open_scratch_file(self.rows, row_bytes, self.folder)
 
     @contextmanager
-    def working(self, stage: str) -> Iterator[None]:
-        """Have the cache to oneself. A failure half way leaves it unusable, and never wrong."""
-        prefetching, self._prefetching = self._prefetching, None
-        if prefetching is not None:
-            prefetching.result()
-        with self._guarded(stage):
-            yield
+    def working(self, stage: str, *, changes: bool = True) -> Iterator[None]:
+        """Have the cache to oneself. A change that fails half way leaves it unusable, not wrong."""
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"the cache of {self.name} belongs to the process that made it, and a forked one "
+                f"would overwrite its rows; load a checkpoint in this process"
+            )
+        if self._reader not in (None, threading.get_ident()) or self._lock.locked():
+            raise RuntimeError(
+                f"the cache of {self.name} is in the middle of a call; use it from one thread, and "
+                f"have a signal handler only set a flag that is read between steps"
+            )
+        with self._lock:
+            if self._prefetching is not None:
+                # If this wait is interrupted, the next call waits again. `_guarded` has any error.
+                self._prefetching.exception()
+                self._prefetching = None
+            with self._guarded(stage, changes=changes):
+                yield
 
     def look_up(self, rows: Ints, holder: object | None) -> Any:
         """Return int32 slots, valid until `end_lookup`, and pinned while a `holder` awaits them."""
         with self.working("lookup"):
+            self._reader = self._last_reader = threading.get_ident()
             self._unpin_if_abandoned()
             found, hits, places, _ = self._admit(rows, counts=True, pins=holder is not None)
             self._counts.update(hits=hits, misses=len(places))
@@ -112,9 +131,13 @@ class RowCache:
 
     def end_lookup(self) -> None:
         """Empty the overflow buffer of the rows that no update will want."""
-        if self.directory.end > self._pinned_end:
+        if self._reader is not None:
             with self.working("lookup"):
-                self._shorten(self._pinned_end)
+                self._reader = None
+                if self._holders or self.awaits_update:
+                    self._shorten(self._pinned_end)
+                else:
+                    self._unpin()
 
     def begin_update(self, rows: Tensor) -> Tensor:
         """Return the slots of distinct rows that are about to change, valid until `end_update`."""
@@ -141,12 +164,15 @@ class RowCache:
                 fits = places < self.directory.capacity
                 self._exchange(places[fits], victims[fits])
 
+        if self._last_reader not in (None, threading.get_ident()):
+            raise RuntimeError(f"prefetch {self.name} from the thread that looks it up")
         with self.working("prefetching"):
             self._unpin_if_abandoned()
-        if in_background:
-            self._prefetching = _prefetcher().submit(fetch)
-        else:
-            fetch()
+            # On a GPU the worker's copies would not be in order with the caller's stream.
+            if in_background and self.device.type == "cpu":
+                self._prefetching = _prefetcher().submit(fetch)
+            else:
+                fetch()
 
     def flush(self) -> None:
         """Write every changed row to the slow tier. All stay in the cache."""
@@ -162,21 +188,28 @@ class RowCache:
             self.directory = directory
             directory.seed(self._admit(rows, counts=False, pins=False).found, scores)
 
+    def changed_rows(self, plane: Plane) -> Iterator[Ints]:
+        """Yield, in batches, all rows of a plane that may differ from their first values."""
+        self.flush()
+        yield from plane.written_rows(max(_MOVED_BYTES // plane.row_bytes // 8, 1))
+
     def statistics(self) -> CacheStatistics:
         """Return the counts so far."""
-        with self.working("counting"):
+        with self.working("counting", changes=bool(self._holders)):
             self._unpin_if_abandoned()
             sizes = {"capacity": self.directory.capacity, "resident": self.directory.filled}
             return CacheStatistics(**sizes, pinned=self.directory.count_pinned(), **self._counts)
 
     @contextmanager
-    def _guarded(self, stage: str) -> Iterator[None]:
+    def _guarded(self, stage: str, *, changes: bool = True) -> Iterator[None]:
         if self._failure:
             raise CacheError(self._failure)
         try:
             yield
         except BaseException as error:
-            way_out = "start again from the last checkpoint"
+            if isinstance(error, CacheError) or not (changes or isinstance(error, OSError)):
+                raise
+            way_out = "start again from the last checkpoint, if any"
             self._failure = f"{stage} failed in the cache of {self.name}: {error!r}; {way_out}"
             if not isinstance(error, OSError):
                 raise
@@ -225,11 +258,9 @@ class RowCache:
         return np.concatenate([np.arange(span.start or 0, span.stop) for span in spans])
 
     def _unpin_if_abandoned(self) -> None:
-        """Unpin once no call that pinned can still get its backward pass."""
-        if self._holders and not self.awaits_update:
-            self._holders = [holder for holder in self._holders if holder() is not None]
-            if not self._holders:
-                self._unpin()
+        """Unpin once a call that pinned can get no backward pass. The others' rows come back."""
+        if not self.awaits_update and any(holder() is None for holder in self._holders):
+            self._unpin()
 
     def _unpin(self) -> None:
         capacity = self._pinned_end = self.directory.capacity

@@ -39,7 +39,8 @@ class CachedStore(MemoryStore):
         cache_ratio: float,
         cache_dir: str | os.PathLike[str] | None,
     ) -> None:
-        nn.Module.__init__(self)
+        if "_parameters" not in vars(self):
+            nn.Module.__init__(self)
         self.config, self.piece, self.shape = form.config, form.piece, form.shape
         # In a tuple, so that its weight on `meta` is not one of the model's.
         self._form = (form,)
@@ -105,7 +106,7 @@ class CachedStore(MemoryStore):
     def _own_counts(self, given: Any) -> Any:
         if given is None:
             return None
-        counts = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
+        counts = np.asarray(given.detach().cpu().float() if isinstance(given, Tensor) else given)
         rows = self.config.num_embeddings
         if counts.shape != (rows,) or counts.dtype.kind not in "iuf" or not counts.min() >= 0:
             raise ValueError(

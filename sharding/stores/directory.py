@@ -51,6 +51,10 @@ class Directory:
         """The row in each slot."""
         return self._slots["row"]
 
+    def emptied(self) -> "Directory":
+        """Return a directory with the same size and policy, and no rows."""
+        return Directory(self.capacity, self._counts, is_static=self._is_static)
+
     def count_pinned(self) -> int:
         """Return the number of rows that are pinned."""
         pins = self._slots["pin"]
@@ -79,7 +83,9 @@ class Directory:
         stamp, gain = 2 * self._calls, float(counts and not self._is_static)
         keep, first = stamp + (2 * _AWAITED_CALLS + 1) * ahead, self.end
         found, where = np.empty(len(rows), dtype=np.int32), (self._table, self._slots)
-        hits, end = kernels.touch(*where, rows, found, first, keep, self.epoch * pins, gain)
+        hits, end = kernels.touch(
+            *where, rows, found, first, (keep, self.epoch * pins, counts), gain
+        )
         places, victims = np.empty((2, end - first), dtype=np.int64)
         if end > first:
             if self._counts is not None:

@@ -12,7 +12,7 @@ from sharding.modules.tags import direct_use_refusal
 from sharding.state.boxes import Box, Part, box_shape, index_within, whole_box
 from sharding.state.pieces import PieceTensor
 from sharding.state.regions import Region, split_parts
-from sharding.state.virtual import VirtualTensor, plain
+from sharding.state.virtual import VirtualTensor, plain, views_of
 from sharding.stores.cache import RowCache
 from sharding.stores.planes import Plane
 
@@ -90,7 +90,7 @@ class CachedTensor(VirtualTensor):
         return f"CachedTensor({self.dtype} {list(self.shape)} of {self.plane.cache.name})"
 
     def __getitem__(self, index: Any) -> Tensor:
-        view = self._as_view(index)
+        view = self._any_view(index)
         is_tracked = self.requires_grad and torch.is_grad_enabled()
         if view is not None and not is_tracked:
             return view
@@ -157,6 +157,18 @@ class CachedTensor(VirtualTensor):
         picked = (span[own] for span, own in zip(self._box, (*index, slice(None)), strict=False))
         return CachedTensor(self.plane, tuple(range(s.start, s.start + len(s)) for s in picked))
 
+    def _any_view(self, index: Any) -> Tensor | None:
+        """Return the view that an index stands for, if it does for a plain tensor."""
+        items = [_scalar(item) for item in (index if isinstance(index, tuple) else [index])]
+        if not all(item is None or item is ... or type(item) in (int, slice) for item in items):
+            return None
+        if (view := self._as_view(tuple(items))) is not None:
+            return view
+        if items and (rows := self._as_view(items[0])) is not None and items[0] is not ...:
+            rest = (*[slice(None)] * isinstance(items[0], slice), *items[1:])
+            return views_of(rows, lambda values: values[rest])
+        return views_of(self.twin(), lambda values: values[tuple(items)])
+
     def _as_view(self, index: Any) -> "CachedTensor | None":
         """Return the view that an index of slices, or of one row and a slice, stands for."""
         items = list(index) if isinstance(index, tuple) else [index]
@@ -182,6 +194,7 @@ class CachedTensor(VirtualTensor):
             picked = span[first]
             return np.arange(picked.start, picked.stop, picked.step), (slice(None), *rest)
         ids = torch.as_tensor(first)
+        ids = ids if ids.numel() else ids.long()
         if ids.dtype not in (torch.int32, torch.int64):
             return None, index
         if ids.numel() and not -len(span) <= ids.min() <= ids.max() < len(span):
@@ -201,6 +214,13 @@ class CachedTensor(VirtualTensor):
             whole[self._columns()] = values.cpu()
             values = whole
         self.plane.write(rows, values)
+
+
+def _scalar(item: Any) -> Any:
+    is_array = (
+        isinstance(item, Tensor) and not item.dim() and item.dtype in (torch.int32, torch.int64)
+    )
+    return int(item) if is_array or isinstance(item, np.integer) else item
 
 
 def is_whole_plane(tensor: Any) -> bool:

@@ -1,6 +1,6 @@
 """One tensor of a cached piece, its weight or some optimizer state, across the two tiers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -68,7 +68,7 @@ class Plane:
 
     def read(self, rows: Ints) -> Tensor:
         """Return some rows, on CPU, without admitting them."""
-        with self.cache.working("reading"):
+        with self.cache.working("reading", changes=False):
             places, values = self.cache.directory.find(rows), self._stored(rows)[0]
             if (held := places >= 0).any():
                 values[held] = self._get(places[held].astype(np.int64))
@@ -82,6 +82,12 @@ class Plane:
             places = self.cache.directory.find(rows)
             if (held := places >= 0).any():
                 self._put(places[held].astype(np.int64), raw[held])
+
+    def written_rows(self, octets: int) -> Iterator[Ints]:
+        """Yield the rows that the backing has, up to eight times `octets` at once."""
+        for start in range(0, len(self._written), octets):
+            if (bits := self._written[start : start + octets]).any():
+                yield 8 * start + np.flatnonzero(np.unpackbits(bits, bitorder="little"))
 
     def _stored(self, rows: Ints) -> tuple[Bytes, int]:
         """Return rows as the slow tier has them, and how many of them it really has."""
@@ -113,7 +119,8 @@ class Plane:
         set_bits(self._written, rows)
 
     def _allocate(self, room: int) -> None:
-        self.slots = allocate((room, *self.row_shape), self.dtype, self.cache.device)
+        with torch.inference_mode(False):
+            self.slots = allocate((room, *self.row_shape), self.dtype, self.cache.device)
         # NumPy moves whole rows, several times as fast as torch moves their values.
         self._host_slots = self._raw(self.slots) if self.slots.is_cpu else None
 

@@ -2,13 +2,17 @@
 
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from sharding import (
+    CacheError,
     DistributedModelParallel,
     FreqAwareEmbeddingBag,
     InputError,
@@ -17,7 +21,7 @@ from sharding import (
     full_state_dict,
     optim,
 )
-from tests.support.models import T, assert_equal, world_size
+from tests.support.models import T, assert_equal, kernels, world_size
 from tests.support.plain import OPTIMIZERS
 from tests.support.ranks import on_ranks
 
@@ -176,6 +180,11 @@ def test_the_weight_reads_and_writes_both_tiers_by_id():
             weight.data[1:4, 1:].mul_(2)
             weight[::2] += 1
             weight.T[0, 6:] = 9
+            weight[np.int64(3)][:1].fill_(5)
+            weight[torch.tensor(2), 1].zero_()
+            weight[1::3, 0].neg_()
+            for row in weight[6:]:
+                row.mul_(3)
             weight.sub_(T)
         for index in (3, (3, 1), [7, 0, 7], (..., 1), slice(2, 99), T[:, 0] > 4, (None, 1)):
             assert_equal(bag.weight[index] + 0, expected[index])
@@ -218,6 +227,75 @@ def test_the_parallel_form_goes_in_a_wrapped_model_and_in_checkpoints(rank, tmp_
     with pytest.raises(TypeError, match="wrap the model in DistributedModelParallel"):
         nn.parallel.DistributedDataParallel(alone[0])
     dist.barrier()
+
+
+def test_copying_and_casting_keep_the_rest_of_the_module_and_leave_unused_rows_alone():
+    bag, calls = FreqAwareEmbeddingBag(10**8, 2, cache_ratio=1e-7, evict_strategy="dataset"), []
+    bag.head, ids = nn.Linear(2, 1), torch.tensor([[3, 10**8 - 1]])
+    bag.register_forward_hook(lambda *_: calls.append(1))
+    bag.weight.data[3] = 1
+    twin, optimizer = copy.deepcopy((bag, torch.optim.SGD(bag.parameters(), lr=2)))
+    twin(ids).sum().backward()
+    optimizer.step()
+    assert_equal(twin(ids), bag(ids) - 1)
+    expected = bag.weight.data[ids[0]].half()
+    assert_equal(bag.half().weight.data[ids[0]], expected)
+    assert (len(calls), bag.head.weight.dtype, twin.head.weight.dtype) == (
+        3,
+        torch.half,
+        torch.float,
+    )
+    assert bag._cache.directory._is_static
+
+
+def test_forward_without_backward_pins_only_the_latest_calls():
+    bag = FreqAwareEmbeddingBag(1000, 2)
+    for start in range(0, 1000, 20):
+        output = bag(torch.arange(start, start + 20)[None])
+    assert output.requires_grad
+    assert bag.statistics().pinned <= 40
+
+
+def test_a_prefetch_holds_its_rows_through_an_update_and_leaves_bad_ids_to_the_lookup():
+    bag = trainable(FreqAwareEmbeddingBag, T, cache_ratio=0.25)
+    bag(torch.tensor([[0, 1]])).sum().backward()
+    bag.prefetch(torch.tensor([0, 1]))
+    torch.optim.SGD(bag.parameters(), lr=1).step()
+    bag.prefetch(torch.tensor([2, 3]))
+    bag.prefetch(torch.tensor([8]))
+    assert bag.statistics().evictions == 0
+
+
+def test_no_other_thread_process_or_signal_handler_gets_in():
+    bag, ids = trainable(FreqAwareEmbeddingBag, T, cache_ratio=0.25), torch.tensor([[0, 1, 2]])
+    expected = bag(ids)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="the thread that looks"):
+        pool.submit(bag.prefetch, ids).result()
+    with mock.patch("os.getpid", return_value=-1), pytest.raises(RuntimeError, match="a forked"):
+        bag(ids)
+    with (
+        mock.patch.object(bag._plane, "_stored", lambda _: bag.weight.tolist()),
+        pytest.raises(RuntimeError, match="in the middle of a call"),
+    ):
+        bag.weight.tolist()
+    assert_equal(bag(ids), expected)
+
+
+def test_training_goes_on_after_an_overflow_under_inference_mode():
+    with kernels("torch"):
+        bag = trainable(FreqAwareEmbeddingBag, T, cache_ratio=0.125, mode="sum")
+        with torch.inference_mode():
+            bag(torch.arange(8)[None])
+        bag(torch.tensor([[0]])).sum().backward()
+        optim.SGD(bag.parameters(), lr=1).step()
+    assert_equal(bag(torch.tensor([[0]])), T[:1] - 1)
+
+
+@on_ranks(2)
+def test_a_folder_that_one_rank_cannot_use_raises_on_all(rank, tmp_path):
+    (tmp_path / "1").touch()
+    with pytest.raises(CacheError, match="on rank 1"):
+        ParallelFreqAwareEmbeddingBag(8, 2, cache_dir=tmp_path / str(rank))
 
 
 def test_what_it_cannot_do_is_refused():
