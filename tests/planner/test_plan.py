@@ -44,7 +44,11 @@ def test_a_plan_stored_in_version_1_opens():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version 2, and this release reads version 1"),
+        (
+            '"version": 1',
+            '"version": 3',
+            "format version 3, and this release reads up to version 2",
+        ),
         ("shardwise plan", "shardwise profile", "is 'shardwise profile', not 'shardwise plan'"),
         ('"replicas": 1', '"replicas": 2', "replicas=2 is not supported"),
         ("[500, 1000]", "[501, 1000]", "gap: no rank holds rows [500, 501)"),
