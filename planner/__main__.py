@@ -5,10 +5,11 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from planner import EmbeddingShardingPlanner, PlannerError, Profile, Topology, read_tables
+from planner.arguments import argument_type
 from planner.numerals import parse_bytes, parse_whole
 from planner.plot import check_plot_path
 from planner.profiles import default_profile
@@ -73,17 +74,8 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    def typed(parse: Callable[[str], object]) -> Callable[[str], object]:
-        def checked(text: str) -> object:
-            try:
-                return parse(text)
-            except ValueError as error:
-                raise argparse.ArgumentTypeError(str(error)) from None
-
-        return checked
-
-    whole, size = typed(parse_whole), typed(parse_bytes)
-    sizes = typed(lambda text: [parse_bytes(part) for part in text.split(",")])
+    whole, size = argument_type(parse_whole), argument_type(parse_bytes)
+    sizes = argument_type(lambda text: [parse_bytes(part) for part in text.split(",")])
     parser = argparse.ArgumentParser(prog="python -m planner", description=__doc__)
     add = parser.add_argument
     add("tables", type=Path, metavar="TABLES", help="fields: name, rows, dim, pooling, count, ...")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from planner.arguments import argument_type
 from planner.numerals import parse_bytes
 from planner.tables import DataType
 from quant.budget import WIDTHS, choose_among
@@ -46,16 +47,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"{report}\n\nwrote {options.out}")
 
 
-def _explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return read
-
-
 def _pairs(parse: Callable[[str], Any]) -> dict[str, Any]:
     """Return the options of an argument that is repeated as NAME=VALUE."""
 
@@ -65,7 +56,7 @@ def _pairs(parse: Callable[[str], Any]) -> dict[str, Any]:
             raise ValueError(f"{text!r} needs a table's name and '=' before it")
         return name, parse(value)
 
-    return {"type": _explained(read), "action": "append", "default": []}
+    return {"type": argument_type(read), "action": "append", "default": []}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -76,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     either("--dtype", type=str.lower, choices=_NAMES, default="int8", help="default: int8")
     either(
         "--budget",
-        type=_explained(parse_bytes),
+        type=argument_type(parse_bytes),
         metavar="SIZE",
         help="choose the types with the least error that fit in this, such as 2GiB",
     )

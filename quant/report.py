@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -41,14 +42,18 @@ class TableReport(NamedTuple):
         return math.sqrt(self.squared_error / self.squared_values) if self.squared_values else 0.0
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class QuantReport(Mapping[str, DataType]):
     """Each table's type by name, fit for `per_table_weight_dtype`. Printed, it is a table."""
 
     tables: tuple[TableReport, ...]
 
+    @cached_property
+    def _by_name(self) -> dict[str, DataType]:
+        return {table.name: table.data_type for table in self.tables}
+
     def __getitem__(self, name: str) -> DataType:
-        return {table.name: table.data_type for table in self.tables}[name]
+        return self._by_name[name]
 
     def __iter__(self) -> Iterator[str]:
         return (table.name for table in self.tables)
