@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sharding.modules.initial import row_blocks
 from sharding.modules.tags import Placement, tag_of
+from sharding.stages.sharing import gather
 from sharding.state.virtual import plain
 from sharding.stores.memory import MemoryStore
 
@@ -19,17 +20,24 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """
     stores = {id(each.weight): each for each in model.modules() if isinstance(each, MemoryStore)}
     state: Any = OrderedDict()
-    state._metadata = {}
+    state._metadata, tables = {}, set()
     for name, value in model.state_dict(keep_vars=True).items():
         tag = tag_of(value)
         if tag:
+            tables.add(name)
             state._metadata[name.rpartition(".")[0]] = {"data_type": tag.config.data_type.name}
         if tag and tag.placement and not tag.placement.replicated:
             state[name] = _gather_table(stores[id(value)], tag.placement)
+        elif isinstance(value, Tensor):
+            whole = getattr(value.detach(), "full_tensor", value.detach)()
+            state[name] = whole.to("cpu", copy=True)
         else:
-            state[name] = (
-                value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-            )
+            state[name] = value
+    for group in dict.fromkeys(getattr(each, "_stage_group", None) for each in model.modules()):
+        if group is not None:
+            dense = {name: value for name, value in state.items() if name not in tables}
+            for stage in gather(group, dense, "gathering the pipeline's stages"):
+                state.update(stage)
     return state
 
 

@@ -24,7 +24,7 @@ from sharding.optim.idle import IdleWatch
 from sharding.optim.state_dicts import name_parameters
 from sharding.optim.stock import watch_stock_optimizers
 from sharding.structures import find_tensors
-from sharding.torch_private import hide_from_ddp
+from sharding.torch_private import detach_ddp, hide_from_ddp
 from sharding.wrapping import resharding
 from sharding.wrapping.averaging import RankOrderMean
 from sharding.wrapping.checks import check_model, describe_job, refuse_differences
@@ -107,14 +107,13 @@ class DistributedModelParallel(nn.Module):
 
         parameters = dict(self.module.named_parameters())
         name_parameters(parameters)
+        self._watch_tables()
         dense = [param for param in parameters.values() if not tag_of(param)]
-        unfused = {n: p for n, p in parameters.items() if (tag := tag_of(p)) and not tag.fused}
-        watched = {name: weight for name, weight in unfused.items() if weight.numel()}
-        self.fused_optimizer.idle_watch = IdleWatch(watched, dense)
         # In a list, so that the model's parameters are not registered a second time.
         self._data_parallel = (
             self._replicate(dense, find_unused_parameters) if init_data_parallel else []
         )
+        self._dense_no_sync: Callable[[], Any] = nullcontext
 
     @property
     def device(self) -> torch.device:
@@ -132,8 +131,8 @@ class DistributedModelParallel(nn.Module):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Accumulate gradients: fused tables and DDP wait for the next pass outside the block."""
-        dense = self._data_parallel[0].no_sync() if self._data_parallel else nullcontext()
-        with dense, self.fused_optimizer.deferring():
+        dense = self._data_parallel[0].no_sync if self._data_parallel else self._dense_no_sync
+        with dense(), self.fused_optimizer.deferring():
             yield
 
     def reshard(
@@ -237,6 +236,20 @@ class DistributedModelParallel(nn.Module):
         )
         materialise_dense(model, self._peers.device)
         return sharded
+
+    def _watch_tables(self) -> None:
+        """Warn from now on of a table that stands still while the dense parameters move."""
+        parameters = dict(self.module.named_parameters())
+        dense = [param for param in parameters.values() if not tag_of(param)]
+        unfused = {n: p for n, p in parameters.items() if (tag := tag_of(p)) and not tag.fused}
+        watched = {name: weight for name, weight in unfused.items() if weight.numel()}
+        self.fused_optimizer.idle_watch = IdleWatch(watched, dense)
+
+    def _hand_over_dense(self, no_sync: Callable[[], Any]) -> None:
+        """Drop DDP, for something else that averages the dense gradients."""
+        while self._data_parallel:
+            detach_ddp(self._data_parallel.pop())
+        self._dense_no_sync = no_sync
 
     def _replicate(
         self, dense: list[nn.Parameter], find_unused_parameters: bool

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_map_only
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_flatten, tree_map_only
 
 from sharding.state.boxes import Box, Part, box_shape
 
@@ -67,6 +67,21 @@ def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, hidden)
 
 
+def detach_ddp(wrapper: DistributedDataParallel) -> None:
+    """Take DDP's hooks off the parameters of its model."""
+    wrapper._remove_autograd_hooks()
+
+
+def flattened_mesh(mesh: Any) -> Any:
+    """Return a `DeviceMesh` of the same ranks, on one axis. Collective."""
+    return mesh._flatten()
+
+
+def mark_any_length(tensor: Tensor) -> None:
+    """Make `torch.compile` serve every length of a tensor with one graph, 0 and 1 included."""
+    torch._dynamo.decorators.mark_unbacked(tensor, 0)
+
+
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     """Return the timeout that a process group was made with."""
     backend: Any = group._get_backend(device)
@@ -87,6 +102,12 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     """Return a nest of lists, tuples and dicts with `function` applied to each tensor."""
     return tree_map_only(Tensor, function, nest)
+
+
+def flatten_nest(nest: Any, whole: tuple[type, ...]) -> tuple[list[Any], Callable[[Any], Any]]:
+    """Return a nest's leaves, of which the `whole` types are some, and what builds it anew."""
+    leaves, structure = tree_flatten(nest, is_leaf=lambda each: isinstance(each, whole))
+    return leaves, structure.unflatten
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

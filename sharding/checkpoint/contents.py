@@ -158,7 +158,9 @@ def _groups_within(module: nn.Module) -> Iterator[Any]:
         yield module._site.peers.ids.group
     elif isinstance(module, DistributedDataParallel):
         yield module.process_group
-    elif hasattr(module, "unshard"):
+    elif hasattr(module, "unshard") or getattr(
+        getattr(module, "_dense_layout", None), "mesh", None
+    ):
         # After a forward pass, `fully_shard` may still show plain parameters.
         yield dist.group.WORLD
     for child in module.children():

@@ -211,5 +211,8 @@ def _like(
             return allocate_state(param, shape)
         return allocate(shape, dtype, param.device)
     if stored.shape == whole:
-        return torch.empty_like(param, dtype=dtype, requires_grad=False)
+        like = torch.empty_like(param, dtype=dtype, requires_grad=False)
+        # An optimizer from `shard_optimizer` keeps less of its state than of the parameter.
+        place = getattr(named.optimizer, "_place_state", None)
+        return like if place is None else place(key.state, param, like)
     return torch.empty(stored.shape, dtype=dtype, device=param.device)

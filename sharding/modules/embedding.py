@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import EmbeddingConfig, Lookup
+from sharding.modules.eager import run_or_export
 from sharding.modules.unsharded import Collection, cast_outputs, table_rows
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.stores.memory import MemoryStore
@@ -43,6 +44,9 @@ class EmbeddingCollection(Collection):
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """Return each feature's rows, FP32 `[ids, dim]` in the input's order, with its lengths."""
+        return run_or_export(self._forward, features)
+
+    def _forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         batch, rows = self._look_up(features)
         rows = cast_outputs(rows, self._output_dtype)
         return label_sequences(rows, batch, self._lookups, with_ids=self._need_indices)

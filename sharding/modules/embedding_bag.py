@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import EmbeddingBagConfig, Lookup, TableConfig, is_mean
+from sharding.modules.eager import run_or_export
 from sharding.modules.pooling import pool_rows
 from sharding.modules.unsharded import Collection, cast_outputs, table_rows
 from sharding.sparse.jagged import KeyedJaggedTensor
@@ -52,6 +53,9 @@ class EmbeddingBagCollection(Collection):
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """Return FP32 `[batch size, sum of dims]`, table by table. An empty bag gives zeros."""
+        return run_or_export(self._forward, features)
+
+    def _forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         (pooled,) = cast_outputs(self._look_up(features)[1], self._output_dtype)
         return label_bags(pooled, self._configs, self._lookups)
 

@@ -12,7 +12,6 @@ from planner.placement import Piece
 from sharding.kernels.hashing import derive_key, hash_rows
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import FLOAT_DTYPES, TableConfig, checked_copies, list_lookups
-from sharding.modules.eager import run_eagerly
 from sharding.modules.inputs import check_ids, read_batch
 from sharding.modules.tags import TableTag, attach_tag, tag_of
 from sharding.modules.traced import trace_batch
@@ -91,9 +90,6 @@ class Collection(nn.Module):
         if torch.compiler.is_exporting():
             tables = self._configs, self._lookups
             return trace_batch(features, *tables, pooled=pooled, weighted=weighted)
-        return run_eagerly(self._checked_input, features, pooled=pooled, weighted=weighted)
-
-    def _checked_input(self, features: Any, *, pooled: bool, weighted: bool) -> Batch:
         self._tag_weights()
         if self.device.type == "meta":
             raise RuntimeError(

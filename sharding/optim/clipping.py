@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from sharding.modules.tags import tag_of
@@ -30,6 +31,7 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be above 0, got {norm_type}")
     shared: list[Tensor] = []
     sharded: dict[Peers, list[Tensor]] = {}
+    split: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
     for param in params:
         tag = tag_of(param)
         if tag and tag.fused and param.requires_grad:
@@ -40,15 +42,24 @@ def clip_grad_norm_(
         norms = shared
         if tag and tag.placement and not tag.placement.replicated:
             norms = sharded.setdefault(tag.placement.peers, [])
-        if param.grad is not None:
-            if param.grad.is_sparse:
-                param.grad = param.grad.coalesce()
-            if (values := _values(param.grad)).numel():
-                norms.append(torch.linalg.vector_norm(values, order, dtype=torch.float64))
+        if groups := _settle(param):
+            norms = split.setdefault(groups, [])
+        if param.grad is not None and (values := _values(param.grad)).numel():
+            norms.append(torch.linalg.vector_norm(values, order, dtype=torch.float64))
 
     device = params[0].device if params else torch.device("cpu")
     for peers, norms in sharded.items():
         shared.extend(_gather(peers, _combined(norms, order, peers.device)))
+    # One exchange a group, in one order: the stages of a pipeline hold different parameters.
+    stages = {param._stage_group for param in params if hasattr(param, "_stage_group")}
+    staged: list[Tensor] = []
+    for groups, norms in split.items():
+        norm = _combined(norms, order, device)
+        for group in (each for each in groups if each not in stages):
+            norm = _combined(_gather_over(group, norm), order, device)
+        (staged if stages & set(groups) else shared).append(norm)
+    for group in stages:
+        shared.extend(_gather_over(group, _combined(staged, order, device)))
     total = _combined(shared, order, device).float()
     if error_if_nonfinite and not math.isfinite(total):
         raise RuntimeError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
@@ -59,8 +70,29 @@ def clip_grad_norm_(
     return total
 
 
-def _values(gradient: Tensor) -> Tensor:
+def _settle(param: Any) -> tuple[dist.ProcessGroup, ...]:
+    """Finish summing a gradient, and return the groups over which a dense one is split."""
+    gradient, groups = param.grad, []
+    if gradient is not None and gradient.is_sparse:
+        param.grad = gradient.coalesce()
+    elif hasattr(gradient, "device_mesh"):
+        if any(each.is_partial() for each in gradient.placements):
+            param.grad = gradient.redistribute(placements=param.placements)
+        axes = zip(gradient.device_mesh.get_all_groups(), param.grad.placements, strict=True)
+        groups = [group for group, placement in axes if not placement.is_replicate()]
+    return (*groups, param._stage_group) if hasattr(param, "_stage_group") else tuple(groups)
+
+
+def _values(gradient: Any) -> Tensor:
+    if hasattr(gradient, "device_mesh"):
+        return gradient.to_local()
     return gradient.values() if gradient.is_sparse else gradient
+
+
+def _gather_over(group: dist.ProcessGroup | None, norm: Tensor) -> list[Tensor]:
+    norms = [torch.empty_like(norm) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(norms, norm, group=group)
+    return norms
 
 
 def _combined(norms: list[Tensor], order: float, device: torch.device) -> Tensor:

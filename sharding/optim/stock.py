@@ -1,9 +1,10 @@
-"""Refusing the uses of torch's own optimizers that would go wrong on a sharded table."""
+"""Refusing the uses of optimizers that would go wrong on a sharded model."""
 
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharding.modules.tags import tag_of
@@ -17,9 +18,27 @@ def watch_stock_optimizers() -> None:
     register_optimizer_step_pre_hook(_check_step)
 
 
+def retire(old: Tensor, new: Tensor) -> None:
+    """Note that a dense parameter has been replaced in its model."""
+    old._successor = new  # type: ignore[attr-defined]
+
+
+def successor_of(param: Tensor) -> Tensor:
+    """Return what now stands in a dense parameter's place, which may be the parameter itself."""
+    later = getattr(param, "_successor", None)
+    return param if later is None else successor_of(later)
+
+
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     note_optimizer(optimizer)
     kind = type(optimizer)
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        if hasattr(param, "_successor"):
+            raise RuntimeError(
+                f"this {kind.__name__} holds a parameter of shape {list(param.shape)} as it was "
+                f"before it was split, so the model's would never train; build the optimizer "
+                f"afterwards, or pass it through shard_optimizer"
+            )
     if not kind.__module__.startswith("torch.optim."):
         return
     for group in optimizer.param_groups:

@@ -19,7 +19,7 @@ def join_job(
     timeout: timedelta | float | None,
 ) -> Peers:
     """Return this rank's peers, once all have agreed on how to make their groups. Collective."""
-    group = _find_group(group)
+    group = find_group(group)
     found, duration = together(
         group, lambda: (_find_device(device, model, group), _duration(timeout)), "wrapping"
     )
@@ -28,7 +28,8 @@ def join_job(
     return find_peers(group, found, duration)
 
 
-def _find_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+def find_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """Return `group`, or else all the job's ranks. `None` is a world of one."""
     if dist.is_available() and dist.is_initialized():
         if dist.get_rank(group) < 0:
             raise ValueError(

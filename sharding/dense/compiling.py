@@ -1,0 +1,47 @@
+"""Compiling where that is possible."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sharding.stages.sharing import gather
+
+# A model that breaks its graph reaches the same few frames with layers of many kinds, in each mode.
+_RECOMPILE_LIMIT = 64
+
+
+def usable_backend(
+    backend: str | None, device: torch.device, group: dist.ProcessGroup | None
+) -> str | None:
+    """Return `backend`, or warn and return `None` if some rank cannot compile. Collective."""
+    if backend != "inductor":
+        return backend
+    for rank, problem in enumerate(gather(group, _inductor_problem(device), "to_static")):
+        if problem:
+            warnings.warn(
+                f"torch.compile does not work on rank {rank}, so the model runs eagerly; install "
+                f"a C++ compiler such as g++, or set Strategy(compile_backend=None). {problem}",
+                stacklevel=4,
+            )
+            return None
+    return backend
+
+
+def compiled(module: Callable[..., Any], backend: str | None) -> Callable[..., Any]:
+    """Return what to call in place of `module`."""
+    if backend is None:
+        return module
+    return torch.compile(module, backend=backend, recompile_limit=_RECOMPILE_LIMIT)  # type: ignore[call-overload]
+
+
+@cache
+def _inductor_problem(device: torch.device) -> str | None:
+    try:
+        torch.compile(lambda values: values.sin() + 1)(torch.ones(2, device=device))
+    except Exception as error:
+        return " ".join(str(error).splitlines()[:2])
+    return None

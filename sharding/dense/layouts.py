@@ -1,0 +1,333 @@
+"""Laying a model's dense half out on a mesh."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from sharding.dense.meshes import (
+    BATCH_AXES,
+    PIPELINE_AXIS,
+    build_mesh,
+    joined,
+    mesh_sizes,
+    sizes_of,
+    submesh,
+)
+from sharding.dense.regions import enclose
+from sharding.dense.replicas import GradientMean, SharedBatch
+from sharding.dense.resolving import (
+    check_splits,
+    dense_parameters,
+    resolve_outputs,
+    resolve_params,
+    uneven_dim,
+)
+from sharding.dense.specs import (
+    MeshRule,
+    PartitionSpec,
+    Specs,
+    axis_names,
+    first_rule,
+    placements_of,
+    split_dims,
+)
+from sharding.dense.units import shard_units
+from sharding.model_parallel import DistributedModelParallel
+from sharding.modules.tags import tag_of
+from sharding.optim.state_dicts import name_parameters
+from sharding.optim.stock import retire, watch_stock_optimizers
+from sharding.stages.exchange import as_bytes
+from sharding.stages.sharing import gather, together
+from sharding.torch_private import uncompiled
+from sharding.wrapping.checks import refuse_differences
+from sharding.wrapping.joining import find_group
+from sharding.wrapping.weights import materialise_dense
+
+_WHAT = "laying out the dense layers"
+
+
+def shard_dense(
+    model: nn.Module,
+    mesh: DeviceMesh | Mapping[str, int],
+    specs: Specs | None = None,
+    *,
+    rules: Sequence[MeshRule] = (),
+    backend: str | None = None,
+) -> "DenseLayout":
+    """Split and replicate a model's dense parameters, in place, from rank 0's values. Collective.
+
+    Wrap a model that has tables first; this then takes the place of its DDP. Build optimizers
+    afterwards. Gradients are those of the mean of the ranks' losses.
+
+    Args:
+        mesh: A mesh of all ranks, or a shape for `build_mesh`. Ranks along `data` and `fsdp` take
+            different batches, and ranks along any other axis the same.
+        rules: The first that matches `backend` replaces the mesh and overrides specs.
+        backend: Any name for the hardware. Defaults to the process group's, such as "gloo".
+    """
+    group = find_group(None)
+    backend_name = backend or (dist.get_backend() if group is not None else "")
+
+    def inspect() -> tuple[Any, ...]:
+        if not isinstance(specs, Specs | None):
+            raise TypeError(f"specs must be Specs(params=..., outputs=...), got {specs!r}")
+        if not all(isinstance(rule, MeshRule) for rule in rules):
+            raise TypeError(f"rules must be a list of MeshRules, got {rules!r}")
+        ranks = 1 if group is None else group.size()
+        _check_model(model, ranks)
+        rule, module = first_rule(rules, backend_name), unwrapped(model)
+        shape = rule.mesh if rule and rule.mesh else mesh
+        sizes = mesh_sizes(sizes_of(shape) if isinstance(shape, DeviceMesh) else shape, ranks)
+        for other in rules:
+            # A rule for other hardware should not wait until then to show its mistakes.
+            axes = dict.fromkeys([*sizes, *(other.mesh or ())], 1)
+            resolve_params(module, other.specs, axes), resolve_outputs(module, other.specs, axes)
+        chosen = (specs or Specs()) | (rule.specs if rule else Specs())
+        params = resolve_params(module, chosen, sizes)
+        check_splits(module, params, sizes)
+        return rule, shape, sizes, params, resolve_outputs(module, chosen, sizes)
+
+    rule, shape, sizes, params, outputs = together(group, inspect, _WHAT)
+    facts = {"the mesh": str(sizes), "the list of parameters": str(list(params))}
+    facts |= {f"the output of {path!r}": str(spec) for path, spec in outputs.items()}
+    for name, tensor in (*dense_parameters(model).items(), *model.named_buffers()):
+        layout = f"{tensor.dtype} {list(tensor.shape)}" + ", trained" * tensor.requires_grad
+        facts[f"tensor {name!r}"] = f"{layout}, {params.get(name, 'a buffer')}"
+    refuse_differences(gather(group, facts, _WHAT), "laying out")
+    if backend and rules and not rule:
+        patterns = [each.pattern for each in rules]
+        warnings.warn(f"none of the rules {patterns} matches the backend {backend!r}", stacklevel=2)
+    if group is not None and not isinstance(shape, DeviceMesh):
+        device_type = model.device.type if isinstance(model, DistributedModelParallel) else None
+        shape = build_mesh(sizes, device_type=device_type)
+    return DenseLayout(model, None if group is None else shape, sizes, rule, params, outputs)
+
+
+class DenseLayout:
+    """What `shard_dense` has made of a model. Print it for each parameter's spec and local shape.
+
+    Attributes:
+        mesh: `None` without a process group.
+        rule: The rule that matched, if any.
+        batch_ranks: How many different batches the job takes in a step.
+        batch_rank: Which of them this rank takes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: DeviceMesh | None,
+        sizes: Mapping[str, int],
+        rule: MeshRule | None,
+        specs: Mapping[str, PartitionSpec],
+        outputs: Mapping[str, PartitionSpec],
+    ) -> None:
+        self.mesh, self.rule = mesh, rule
+        self._wrapper, self._module = uncompiled(model), unwrapped(model)
+        self._sizes, self._specs = dict(sizes), dict(specs)
+        self._mean: GradientMean | None = None
+        self._shared: SharedBatch | None = None
+        spread = [axis for axis, size in sizes.items() if size > 1]
+        self._batch_axes = tuple(axis for axis in spread if axis in BATCH_AXES)
+        self.batch_rank, self.batch_ranks = 0, math.prod(sizes[a] for a in self._batch_axes)
+        self._fill()
+        if mesh is None:
+            enclose(self._module, None, (), outputs)
+        else:
+            for axis in self._batch_axes:
+                self.batch_rank = self.batch_rank * sizes[axis] + mesh.get_local_rank(axis)
+            self._spread(mesh, tuple(a for a in spread if a not in BATCH_AXES), outputs)
+        self._module._dense_layout = self  # type: ignore[assignment]
+        self._note_parameters()
+
+    @property
+    def specs(self) -> Mapping[str, PartitionSpec]:
+        """Each dense parameter's spec, without the axes of size 1."""
+        return MappingProxyType(self._specs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Accumulate gradients. The replicated ones are averaged by the next pass outside."""
+        with self._mean.deferring() if self._mean else nullcontext():
+            yield
+
+    def __str__(self) -> str:
+        reshard(self._module)
+        rows = [("parameter", "shape", "spec", "local shape")]
+        for name, param in self._module.named_parameters():
+            if name in self._specs:
+                local = param.to_local() if isinstance(param, DTensor) else param
+                spec = str(self._specs[name]).removeprefix("PartitionSpec").replace("'", "")
+                rows.append((name, str(list(param.shape)), spec, str(list(local.shape))))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        heading = "mesh " + " x ".join(f"{axis}={size}" for axis, size in self._sizes.items())
+        heading += f", by the rule {self.rule.pattern!r}" if self.rule else ""
+        return "\n".join([heading, *("  ".join(map(str.ljust, r, widths)).rstrip() for r in rows)])
+
+    def _fill(self) -> None:
+        """Give every rank the values of rank 0, on the mesh's device."""
+        group, module = find_group(None), self._module
+        if isinstance(self._wrapper, DistributedModelParallel):
+            self._wrapper._hand_over_dense(self.no_sync)
+        else:
+            real = (param.device for param in module.parameters() if not param.is_meta)
+            device = torch.device(self.mesh.device_type if self.mesh else next(real, "cpu"))
+            together(group, lambda: materialise_dense(module, device), _WHAT)
+            module.to(device)
+        for tensor in (*module.parameters(), *module.buffers()):
+            if group is not None and not tag_of(tensor) and tensor.numel():
+                values = tensor.detach().contiguous()
+                dist.broadcast(as_bytes(values), 0)
+                tensor.detach().copy_(values)
+
+    def _spread(
+        self, mesh: DeviceMesh, shared_axes: tuple[str, ...], outputs: Mapping[str, PartitionSpec]
+    ) -> None:
+        module, made, split = self._module, dict[int, nn.Parameter](), []
+        axes = tuple(axis for axis in shared_axes if axis != PIPELINE_AXIS)
+        for name, param in dense_parameters(module).items():
+            if set(axes) & split_dims(self._specs[name]).keys():
+                if id(param) not in made:
+                    made[id(param)] = _distributed(param, submesh(mesh, axes), self._specs[name])
+                    retire(param, made[id(param)])
+                path, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(path), attribute, made[id(param)])
+                split.append(path)
+        enclose(module, submesh(mesh, axes) if axes else None, split, outputs)
+        if shared_axes:
+            self._shared = SharedBatch(module, mesh)
+        if self._batch_axes:
+            params = [p for p in module.parameters() if not tag_of(p) and p.is_floating_point()]
+            self._mean = GradientMean(module, params, joined(mesh, self._batch_axes).get_group())
+        splits = {name: split_dims(spec) for name, spec in self._specs.items()}
+        over = tuple(a for a in self._batch_axes if any(a in own for own in splits.values()))
+        if over:
+            dims = {name: own[over[0]] for name, own in splits.items() if over[0] in own}
+            self._fully_shard(mesh, over, dims, reshard_after_forward=True)
+
+    def _split_parameters(self, params: Iterable[Tensor], axis: str, *, stage: int) -> None:
+        """Split over a batch axis those of `params` that can be, as stage 2 or 3 asks."""
+        wanted, specs = {id(param) for param in params}, dict[str, PartitionSpec]()
+        for name, param in dense_parameters(self._module).items():
+            spec = self._specs[name]
+            if id(param) not in wanted or set(BATCH_AXES) & split_dims(spec).keys():
+                continue
+            for dim in sorted(range(len(spec)), key=lambda dim: spec[dim] is not None):
+                entry = axis if spec[dim] is None else (axis, *axis_names(spec[dim]))
+                further = PartitionSpec(*spec[:dim], entry, *spec[dim + 1 :])
+                if uneven_dim(further, param, self._sizes) is None:
+                    specs[name] = further
+                    break
+        if self.mesh is not None and specs:
+            dims = {name: split_dims(spec)[axis] for name, spec in specs.items()}
+            done = self._fully_shard(self.mesh, (axis,), dims, reshard_after_forward=stage == 3)
+            self._specs |= {name: specs[name] for name in done}
+            self._note_parameters()
+
+    def _fully_shard(
+        self, mesh: DeviceMesh, axes: tuple[str, ...], dims: Mapping[str, int], **options: bool
+    ) -> list[str]:
+        before = dense_parameters(self._module)
+        done = shard_units(self._module, mesh, axes, dims, **options)
+        for name in done:
+            retire(before[name], self._module.get_parameter(name))
+        return done
+
+    def _note_parameters(self) -> None:
+        """Catch up with parameters that have been replaced, or have gone to another rank."""
+        params = dense_parameters(self._module)
+        for param in params.values():
+            param._dense_layout = self  # type: ignore[attr-defined]
+        name_parameters(dict(self._module.named_parameters()))
+        if self._mean:
+            present = {id(param) for param in params.values()}
+            self._mean.params = [param for param in self._mean.params if id(param) in present]
+        if isinstance(self._wrapper, DistributedModelParallel):
+            self._wrapper._watch_tables()
+        watch_stock_optimizers()
+
+    def __getstate__(self) -> Any:
+        raise TypeError(
+            "a model on a mesh cannot be copied or pickled, because it belongs to a process "
+            "group; save full_state_dict(model), or copy the model before shard_dense"
+        )
+
+
+def layout_of(value: object) -> DenseLayout | None:
+    """Return the layout of a model or a parameter that `shard_dense` has been given."""
+    return getattr(
+        unwrapped(value) if isinstance(value, nn.Module) else value, "_dense_layout", None
+    )
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the module within `torch.compile` and `DistributedModelParallel`."""
+    model = uncompiled(model)
+    return unwrapped(model.module) if isinstance(model, DistributedModelParallel) else model
+
+
+def reshard(model: nn.Module) -> None:
+    """Free the parameters that `fully_shard` has kept gathered for a backward pass."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def is_spread(model: nn.Module) -> bool:
+    """Whether any of a model is under DDP of the user's own, `fully_shard` or DTensor."""
+    modules = uncompiled(model).modules()
+    return any(isinstance(each, FSDPModule | DistributedDataParallel) for each in modules) or any(
+        isinstance(param, DTensor) for param in model.parameters()
+    )
+
+
+def _distributed(param: nn.Parameter, mesh: DeviceMesh, spec: PartitionSpec) -> nn.Parameter:
+    placements = placements_of(spec, mesh.mesh_dim_names or ())
+    values = distribute_tensor(param.detach(), mesh, placements, src_data_rank=None).clone()
+    result = nn.Parameter(values, param.is_floating_point())
+    if result.requires_grad:
+        # Along an axis that splits the input but not the parameter, the gradient is a partial sum.
+        result.register_hook(partial(DTensor.redistribute, placements=placements))
+    result.requires_grad_(param.requires_grad)
+    return result
+
+
+def _check_model(model: nn.Module, ranks: int) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be an nn.Module, got {type(model).__name__}")
+    if is_spread(model) or any(map(layout_of, model.modules())):
+        raise ValueError(
+            "the model is already on a mesh, or under DDP or fully_shard; lay it out only once"
+        )
+    wrapper = uncompiled(model)
+    is_wrapped = isinstance(wrapper, DistributedModelParallel)
+    if isinstance(wrapper, DistributedModelParallel) and wrapper._peers.world_size != ranks:
+        raise ValueError(
+            f"the tables are on {wrapper._peers.world_size} ranks, but a mesh has all {ranks}; "
+            f"wrap the model without process_group="
+        )
+    for name, param in model.named_parameters():
+        if tag_of(param) and not is_wrapped and ranks > 1:
+            raise ValueError(
+                f"{name!r} is a table, which a plan places; wrap the model in "
+                f"DistributedModelParallel first, and pass the wrapper"
+            )
+    for path, module in model.named_modules():
+        is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        if is_sparse and not tag_of(module.weight) and ranks > 1:
+            raise ValueError(
+                f"{type(module).__name__} at {path!r} has sparse gradients, which dense layers "
+                f"cannot share; make it a collection's table, or set sparse=False"
+            )

@@ -1,0 +1,103 @@
+"""Meshes with named axes, and what each name means."""
+
+import math
+import weakref
+from collections.abc import Iterable, Mapping
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from planner.errors import suggest
+from sharding.torch_private import flattened_mesh, timeout_of
+
+# Ranks along these axes have different samples. Along all others they have the same.
+BATCH_AXES = ("data", "fsdp")
+PIPELINE_AXIS = "pipeline"
+# A mesh that leaves one of these out has it with size 1, so that specs suit any mesh.
+STANDARD_AXES = (*BATCH_AXES, "seq", "model")
+
+# Each mesh makes process groups, which are never freed.
+_MESHES: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, DeviceMesh]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def build_mesh(shape: Mapping[str, int], *, device_type: str | None = None) -> DeviceMesh:
+    """Return a mesh of all the job's ranks, with the job's timeout. Collective.
+
+    Args:
+        shape: Each axis's size, the last varying fastest. One may be -1, for what is left.
+        device_type: Defaults to "cuda" under NCCL, and otherwise to "cpu".
+    """
+    if not dist.is_initialized():
+        raise RuntimeError("a mesh needs ranks; call torch.distributed.init_process_group first")
+    sizes = mesh_sizes(shape, dist.get_world_size())
+    device_type = device_type or ("cuda" if dist.get_backend() == "nccl" else "cpu")
+    known, key = _MESHES.setdefault(_world(), {}), (device_type, *sizes.items())
+    if key not in known:
+        mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        known[key] = _with_job_timeout(mesh)
+    return known[key]
+
+
+def mesh_sizes(shape: Mapping[str, int], ranks: int) -> dict[str, int]:
+    """Return `shape` with its -1 filled in, or raise if it is not a mesh of `ranks`."""
+    if not isinstance(shape, Mapping) or not shape:
+        raise TypeError(
+            f"a mesh's shape names its axes, as in {{'data': -1, 'model': 2}}, got {shape!r}"
+        )
+    for axis, size in shape.items():
+        if type(size) is not int or not (size > 0 or size == -1) or not isinstance(axis, str):
+            raise ValueError(f"mesh axis {axis!r} needs a size of at least 1, or -1, got {size!r}")
+    free = [axis for axis, size in shape.items() if size == -1]
+    if len(free) > 1:
+        raise ValueError(f"only one mesh axis may be -1, but {free} are; give the others sizes")
+    fixed = abs(math.prod(shape.values()))
+    if ranks % fixed or (not free and fixed != ranks):
+        raise ValueError(
+            f"the mesh {dict(shape)} needs {'a multiple of ' * bool(free)}{fixed} ranks, but the "
+            f"job has {ranks}; change a size, or start that many"
+        )
+    return {axis: ranks // fixed if size == -1 else size for axis, size in shape.items()}
+
+
+def sizes_of(mesh: DeviceMesh) -> dict[str, int]:
+    """Return the size of each named axis."""
+    return dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False))
+
+
+def require_mesh(mesh: object) -> DeviceMesh:
+    """Return `mesh`, or raise if it is not one."""
+    if not isinstance(mesh, DeviceMesh):
+        raise ValueError(f"the mesh must be a DeviceMesh, got {mesh!r}; make one with build_mesh")
+    return mesh
+
+
+def require_axis(axis: str, axes: Iterable[str], subject: str) -> None:
+    """Raise unless `axis` is one of a mesh's `axes`, or a standard one."""
+    known = list(dict.fromkeys([*axes, *STANDARD_AXES]))
+    if axis not in known:
+        raise ValueError(
+            f"{subject} names the axis {axis!r}, which the mesh lacks; {suggest(axis, known)}"
+        )
+
+
+def submesh(mesh: DeviceMesh, axes: tuple[str, ...]) -> DeviceMesh:
+    """Return the ranks along `axes`. The compiler fails if equal meshes are several objects."""
+    return _MESHES.setdefault(_world(), {}).setdefault(mesh[axes], mesh[axes])
+
+
+def joined(mesh: DeviceMesh, axes: tuple[str, ...]) -> DeviceMesh:
+    """Return the ranks along `axes` as one axis. Collective."""
+    return mesh[axes] if len(axes) == 1 else _with_job_timeout(flattened_mesh(mesh[axes]))
+
+
+def _world() -> dist.ProcessGroup:
+    return dist.group.WORLD  # type: ignore[return-value]
+
+
+def _with_job_timeout(mesh: DeviceMesh) -> DeviceMesh:
+    for group in mesh.get_all_groups():
+        group.set_timeout(timeout_of(_world(), torch.device(mesh.device_type)))
+    return mesh

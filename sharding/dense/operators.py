@@ -1,0 +1,145 @@
+"""Operators on a mix of DTensors and plain tensors.
+
+Ranks that share a batch compute the same plain tensors, so those can stand in as replicated ones.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.overrides import TorchFunctionMode
+
+from sharding.torch_private import map_tensors
+
+_IN_PLACE = frozenset(
+    getattr(Tensor, name)
+    for name in dir(Tensor)
+    if re.fullmatch(r"[a-z]\w*_|__setitem__|__i(add|sub|mul|truediv|and|or)__", name)
+)
+
+
+class Lifting(TorchFunctionMode):
+    """Lets plain tensors meet DTensors, with gradients. torch's implicit replication has none."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        super().__init__()
+        self._mesh = mesh
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, mesh = kwargs or {}, self._mesh
+        tensors = _tensors([*args, *kwargs.values()])
+        spread = [each for each in tensors if isinstance(each, DTensor)]
+        if spread and func is F.linear and len(args) > 1 and args[1].dim() == 2:
+            return _linear(mesh, *args, **kwargs)
+        if spread and func is F.dropout:
+            return _dropout(mesh, *args, **kwargs)
+        if spread and func is F.scaled_dot_product_attention:
+            return _attention(mesh, *args, **kwargs)
+        if spread and len(spread) < len(tensors):
+            if func in _IN_PLACE and not isinstance(tensors[0], DTensor):
+                args, kwargs = map_tensors(lowered, (args, kwargs))
+            else:
+                args, kwargs = map_tensors(lambda each: lifted(each, mesh), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors(value)
+    return found
+
+
+def lifted(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+    if isinstance(tensor, DTensor):
+        return tensor
+    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+
+
+def lowered(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _dropout(
+    mesh: DeviceMesh, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Draw the whole mask: pieces would all get the same one, or leave the generators apart."""
+    if not training or not p:
+        return input
+    ones = torch.ones(input.shape, dtype=input.dtype, device=input.device)
+    mask = lifted(F.dropout(ones, p), mesh)
+    return input.mul_(mask) if inplace else input * mask
+
+
+def _attention(
+    mesh: DeviceMesh,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Attend on each rank to its own heads. DTensor has no rule for the CPU's kernel."""
+    inputs, heads = [lifted(each, mesh) for each in (query, key, value)], query.dim() - 3
+    by_head = [heads >= 0 and each == Shard(heads) for each in inputs[0].placements]
+    ways = math.prod([mesh.size(axis) for axis in range(mesh.ndim) if by_head[axis]])
+    if ways > 1 and any(each.shape[-3] % ways for each in inputs):
+        by_head = [False] * mesh.ndim
+
+    def local(tensor: DTensor) -> Tensor:
+        is_shared = tensor.dim() < 3 or tensor.shape[-3] == 1
+        own: Placement = Replicate() if is_shared else Shard(tensor.dim() - 3)
+        summed = Partial() if is_shared else own
+        tensor = tensor.redistribute(placements=[own if s else Replicate() for s in by_head])
+        return tensor.to_local(grad_placements=[summed if s else Replicate() for s in by_head])
+
+    mask = None if attn_mask is None else local(lifted(attn_mask, mesh))
+    query, key, value = (local(each) for each in inputs)
+    result = F.scaled_dot_product_attention(query, key, value, mask, *args, **kwargs)
+    placements = [Shard(heads) if is_split else Replicate() for is_split in by_head]
+    return DTensor.from_local(result.contiguous(), mesh, placements)
+
+
+def _linear(mesh: DeviceMesh, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Multiply the pieces, and never move the weight.
+
+    DTensor's own rule merges the leading dimensions, which does not compile if one is split.
+    """
+    x, w, last = lifted(input, mesh), lifted(weight, mesh), input.dim() - 1
+    # By axis: the placements of the input, of its gradient, of the weight's and of the result.
+    rules: list[tuple[Placement, ...]] = []
+    for given, own in zip(x.placements, w.placements, strict=True):
+        if own == Shard(0):
+            rules.append((Replicate(), Partial(), own, Shard(last)))
+        elif own == Shard(1):
+            rules.append((Shard(last), Shard(last), own, Partial()))
+        elif own == Replicate() and any(given == Shard(dim) for dim in range(last)):
+            rules.append((given, given, Partial(), given))
+        elif own == Replicate():
+            rules.append((own, own, own, own))
+        else:
+            return F.linear(x, w, None if bias is None else lifted(bias, mesh))
+    needed, of_input, of_weight, placements = ([rule[n] for rule in rules] for n in range(4))
+    product = F.linear(
+        x.redistribute(placements=needed).to_local(grad_placements=of_input),
+        w.to_local(grad_placements=of_weight),
+    )
+    result = _joined(product, mesh, placements, (*x.shape[:-1], w.shape[0]))
+    return result if bias is None else result + lifted(bias, mesh).to(result.dtype)
+
+
+def _joined(piece: Tensor, mesh: DeviceMesh, placements: list[Placement], shape: Any) -> DTensor:
+    strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+    return DTensor.from_local(piece.contiguous(), mesh, placements, shape=shape, stride=strides)

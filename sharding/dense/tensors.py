@@ -1,0 +1,182 @@
+"""Placing single tensors and layers by hand. What comes back is a DTensor of the whole shape."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+
+from sharding.dense.meshes import BATCH_AXES, require_mesh, sizes_of
+from sharding.dense.specs import PartitionSpec, check_axes, check_length, placements_of
+from sharding.modules.tags import tag_of
+from sharding.optim.stock import retire, watch_stock_optimizers
+from sharding.stages.sharing import gather, together
+from sharding.structures import find_tensors
+from sharding.torch_private import map_tensors
+from sharding.wrapping.weights import materialise_dense
+
+Hook = Callable[[Any, DeviceMesh], Any]
+
+
+def shard_tensor(
+    data: Any,
+    mesh: DeviceMesh,
+    placements: PartitionSpec | Sequence[Placement],
+    *,
+    dtype: torch.dtype | None = None,
+    requires_grad: bool | None = None,
+) -> DTensor:
+    """Return a DTensor with the first rank's value of `data`. Collective.
+
+    Args:
+        data: The whole value: a scalar, list, array or tensor. A parameter stays a parameter, and
+            a DTensor is laid out anew. A result of autograd, which every rank must have computed
+            alike, keeps its history.
+        placements: A spec, or one of torch's placements for each axis of the mesh.
+        requires_grad: Defaults to that of `data`.
+    """
+    mesh = require_mesh(mesh)
+    if isinstance(data, DTensor):
+        result = data.redistribute(mesh, _placements(placements, mesh, data.shape)).to(dtype)
+    else:
+        whole, layout = _agreed(data, mesh, placements, dtype)
+        if whole.grad_fn is None:
+            copy = distribute_tensor(whole.detach().clone(), mesh, layout)
+            result = copy.clone().requires_grad_(whole.requires_grad)
+        else:
+            copies = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim)
+            result = copies.redistribute(placements=layout)
+    trains = getattr(data, "requires_grad", False) if requires_grad is None else requires_grad
+    if isinstance(data, nn.Parameter):
+        result = nn.Parameter(result.detach(), trains)
+    elif trains != result.requires_grad:
+        result = result.detach().requires_grad_(trains)
+    return result  # type: ignore[return-value]
+
+
+def _agreed(
+    data: Any, mesh: DeviceMesh, placements: Any, dtype: torch.dtype | None
+) -> tuple[Tensor, tuple[Placement, ...]]:
+    """Return the value as a tensor, and its placements, or raise on all the mesh's ranks."""
+
+    def read() -> tuple[Tensor, tuple[Placement, ...]]:
+        if isinstance(data, Tensor) and (tag := tag_of(data)):
+            raise ValueError(f"table {tag.config.name!r} is placed by a plan; leave it as it is")
+        if isinstance(data, Tensor) and data.is_meta:
+            raise ValueError("a tensor on the meta device has no values; build it on a real one")
+        given = data.detach() if isinstance(data, nn.Parameter) else data
+        whole = torch.as_tensor(given, dtype=dtype, device=mesh.device_type)
+        return whole, _placements(placements, mesh, whole.shape)
+
+    group = dist.group.WORLD if mesh.size() == dist.get_world_size() else None
+    whole, layout = together(group, read, "shard_tensor")
+    facts = gather(group, f"{whole.dtype} {list(whole.shape)} as {list(layout)}", "shard_tensor")
+    for rank, own in enumerate(facts):
+        if own != facts[0]:
+            raise ValueError(
+                f"shard_tensor got {facts[0]} on rank 0 but {own} on rank {rank}; give every rank "
+                f"the whole value, or join the ranks' pieces with DTensor.from_local"
+            )
+    return whole, layout
+
+
+def _placements(given: Any, mesh: DeviceMesh, shape: Sequence[int]) -> tuple[Placement, ...]:
+    if isinstance(given, PartitionSpec):
+        if mesh.mesh_dim_names is None:
+            raise ValueError(f"{given} needs a mesh with named axes; make one with build_mesh")
+        check_length(given, shape, "the tensor")
+        check_axes(given, mesh.mesh_dim_names, "the tensor")
+        return placements_of(given, mesh.mesh_dim_names)
+    is_list = isinstance(given, list | tuple) and all(isinstance(p, Placement) for p in given)
+    if not is_list or len(given) != mesh.ndim:
+        raise ValueError(
+            f"the mesh has {mesh.ndim} axes, so give that many placements or a PartitionSpec, "
+            f"not {given!r}"
+        )
+    for each in given:
+        if isinstance(each, Shard) and not -len(shape) <= each.dim < len(shape):
+            raise ValueError(f"Shard({each.dim}) is outside a tensor of shape {list(shape)}")
+    return tuple(Shard(p.dim % len(shape)) if isinstance(p, Shard) else p for p in given)
+
+
+def shard_layer(
+    layer: nn.Module,
+    mesh: DeviceMesh,
+    shard_fn: Callable[[str, nn.Module, DeviceMesh], None] | None = None,
+    input_fn: Hook | None = None,
+    output_fn: Hook | None = None,
+) -> nn.Module:
+    """Make a layer's dense parameters and buffers DTensors, in place, and return it. Collective.
+
+    Where the two hooks join the ranks' batches along `data` or `fsdp`, or hand each rank its own,
+    gradients are scaled so that they stay those of the mean of the ranks' losses.
+
+    Args:
+        shard_fn: Given `(name, module, mesh)` for the layer and each module in it, replaces
+            tensors by `shard_tensor`. Those that it leaves are replicated, but for tables.
+        input_fn: Given `(args, mesh)`, returns the layer's positional arguments.
+        output_fn: Given `(output, mesh)`, returns the layer's output.
+    """
+    mesh = require_mesh(mesh)
+    materialise_dense(layer, torch.device(mesh.device_type))
+    before = _tensors(layer)
+    for name, module in list(layer.named_modules()) if shard_fn else ():
+        shard_fn(name, module, mesh)  # type: ignore[misc]
+    after, placed = _tensors(layer), dict[int, Any]()
+    # A tied tensor takes the first layout that it was given, and stays tied.
+    for name in sorted(after, key=lambda name: not isinstance(after[name], DTensor)):
+        old, new = before.get(name, after[name]), after[name]
+        if id(old) not in placed:
+            is_placed = isinstance(new, DTensor)
+            placed[id(old)] = (
+                new if is_placed else shard_tensor(new, mesh, [Replicate()] * mesh.ndim)
+            )
+            if placed[id(old)] is not old:
+                retire(old, placed[id(old)])
+        path, _, attribute = name.rpartition(".")
+        setattr(layer.get_submodule(path), attribute, placed[id(old)])
+    watch_stock_optimizers()
+    if input_fn:
+        layer.register_forward_pre_hook(lambda _, args: _across(input_fn, args, mesh))
+    if output_fn:
+        layer.register_forward_hook(lambda _, __, output: _across(output_fn, output, mesh))
+    return layer
+
+
+def _tensors(layer: nn.Module) -> dict[str, Tensor]:
+    params, buffers = (
+        f(remove_duplicate=False) for f in (layer.named_parameters, layer.named_buffers)
+    )
+    return {name: tensor for name, tensor in (*params, *buffers) if not tag_of(tensor)}
+
+
+def _across(hook: Hook, values: Any, mesh: DeviceMesh) -> Any:
+    """Return the hook's result. A rank's own loss counts for its share of the whole batch's."""
+    results, factors = hook(values, mesh), {}
+    for old, new in zip(find_tensors(values), find_tensors(results), strict=False):
+        if isinstance(old, DTensor) != isinstance(new, DTensor) and old.shape != new.shape:
+            whole: Any = old if isinstance(old, DTensor) else new
+            pairs = zip(sizes_of(whole.device_mesh).items(), whole.placements, strict=False)
+            ways = math.prod([n for (axis, n), p in pairs if axis in BATCH_AXES and p.is_shard()])
+            if ways > 1 and new.requires_grad:
+                factors[id(new)] = ways if whole is new else 1 / ways
+    if not factors:
+        return results
+    return map_tensors(
+        lambda t: _Scaled.apply(t, factors[id(t)]) if id(t) in factors else t, results
+    )
+
+
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.factor, None
