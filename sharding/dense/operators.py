@@ -62,13 +62,32 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 
 
 def lifted(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+    """Return a DTensor as it is, and a plain tensor as a replicated one."""
     if isinstance(tensor, DTensor):
         return tensor
     return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
 
 
 def lowered(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """Return all of a tensor, as a plain one. Collective."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    whole: list[Placement] = [Replicate()] * tensor.device_mesh.ndim
+    return _piece(tensor, whole, whole)
+
+
+def _piece(tensor: DTensor, placements: list[Placement], of_gradient: list[Placement]) -> Tensor:
+    """Return this rank's piece under `placements`.
+
+    An exchange packs the piece but keeps the DTensor's strides, and a later view would then fail.
+    So what is exchanged, either way, is packed first.
+    """
+    moved: Any = tensor
+    if tuple(placements) != tuple(tensor.placements):
+        moved = moved.contiguous().redistribute(placements=placements)
+    piece = moved.to_local(grad_placements=of_gradient)
+    # The gradient of a reshape is packed. Unlike a hook or a Function, it costs nothing to trace.
+    return piece.flatten().view(piece.shape)
 
 
 def _dropout(
@@ -102,8 +121,8 @@ def _attention(
         is_shared = tensor.dim() < 3 or tensor.shape[-3] == 1
         own: Placement = Replicate() if is_shared else Shard(tensor.dim() - 3)
         summed = Partial() if is_shared else own
-        tensor = tensor.redistribute(placements=[own if s else Replicate() for s in by_head])
-        return tensor.to_local(grad_placements=[summed if s else Replicate() for s in by_head])
+        placements = [own if is_split else Replicate() for is_split in by_head]
+        return _piece(tensor, placements, [summed if s else Replicate() for s in by_head])
 
     mask = None if attn_mask is None else local(lifted(attn_mask, mesh))
     query, key, value = (local(each) for each in inputs)
@@ -132,10 +151,7 @@ def _linear(mesh: DeviceMesh, input: Tensor, weight: Tensor, bias: Tensor | None
         else:
             return F.linear(x, w, None if bias is None else lifted(bias, mesh))
     needed, of_input, of_weight, placements = ([rule[n] for rule in rules] for n in range(4))
-    product = F.linear(
-        x.redistribute(placements=needed).to_local(grad_placements=of_input),
-        w.to_local(grad_placements=of_weight),
-    )
+    product = F.linear(_piece(x, needed, of_input), w.to_local(grad_placements=of_weight))
     result = _joined(product, mesh, placements, (*x.shape[:-1], w.shape[0]))
     return result if bias is None else result + lifted(bias, mesh).to(result.dtype)
 

@@ -51,9 +51,7 @@ class SplitStep:
                     f"for {name!r}, shard_fn must return a DTensor of shape {list(param.shape)} "
                     f"on the mesh of the one that it is given, got {type(placed).__name__}"
                 )
-        # A view would keep all of the unsplit state alive.
-        is_view = placed.to_local().untyped_storage().nbytes() > placed.to_local().nbytes
-        return placed.clone() if is_view else placed
+        return _joined(_local(placed, placed.placements), placed, placed.placements)
 
     @contextmanager
     def on_pieces(self, optimizer: Optimizer) -> Iterator[None]:
@@ -85,8 +83,6 @@ class SplitStep:
         work = next((each.placements for each in kept.values()), split_further(whole, self._axis))
         piece = _local(whole, work).detach().requires_grad_()
         piece.grad = _local(self._on_mesh(param.grad), work)
-        if not piece.is_contiguous() or not piece.grad.is_contiguous():
-            piece.data, piece.grad = piece.contiguous(), piece.grad.contiguous()
         plain = {n: v.to_local() if isinstance(v, DTensor) else v for n, v in state.items()}
         optimizer.state[piece] = plain | {name: _local(v, work) for name, v in kept.items()}
         try:
@@ -100,7 +96,7 @@ class SplitStep:
                 value = (
                     self.place(name, param, value)
                     if is_new
-                    else value.redistribute(placements=kept[name].placements)
+                    else _joined(_local(value, kept[name].placements), whole, kept[name].placements)
                 )
             state[name] = value
         whole.to_local().copy_(_local(_joined(piece.detach(), whole, work), whole.placements))
@@ -146,9 +142,14 @@ def _is_per_element(value: Any, param: Tensor) -> bool:
 
 def _local(tensor: DTensor, placements: Sequence[Placement]) -> Tensor:
     is_there = tuple(tensor.placements) == tuple(placements)
-    return (tensor if is_there else tensor.redistribute(placements=placements)).to_local()
+    piece = (tensor if is_there else tensor.redistribute(placements=placements)).to_local()
+    # Fused optimizers take it that a parameter, its gradient and its state are laid out alike.
+    return getattr(piece, "wait", lambda: piece)().contiguous()
 
 
 def _joined(piece: Tensor, like: DTensor, placements: Sequence[Placement]) -> DTensor:
+    # A view would keep all that it was cut from alive.
+    if piece.storage_offset() or piece.untyped_storage().nbytes() > piece.nbytes:
+        piece = piece.clone()
     stride = torch.empty(like.shape, device="meta").stride()
     return DTensor.from_local(piece, like.device_mesh, placements, shape=like.shape, stride=stride)

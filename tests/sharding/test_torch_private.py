@@ -102,3 +102,31 @@ def test_a_dtensor_tells_its_box_and_dcp_asks_ours_for_theirs(rank):
     spread = distribute_tensor(torch.ones(3, 2), init_device_mesh("cpu", (2,)), [Shard(0)])
     assert hooks.dtensor_boxes(spread) == [([range(2), range(2, 3)][rank], range(2))]
     assert issubclass(hooks.BoxedTensor, _Checkpointable)
+
+
+@on_ranks(2)
+def test_ddp_lets_go_of_a_model_and_a_mesh_becomes_one_axis(rank):
+    model = nn.Linear(1, 1)
+    wrapper = nn.parallel.DistributedDataParallel(model)
+    loss = wrapper(torch.tensor([float(rank)])).sum()
+    hooks.detach_ddp(wrapper)
+    loss.backward()
+    assert model.weight.grad.item() == rank
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("a", "b"))
+    assert hooks.flattened_mesh(mesh).mesh.tolist() == [0, 1]
+
+
+def test_a_marked_tensor_is_compiled_once_for_every_length():
+    graphs = []
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
+    for length in (3, 1, 0, 5):
+        hooks.mark_any_length(values := torch.ones(length))
+        assert double(values).tolist() == [2] * length
+    assert len(graphs) == 1
+
+
+def test_a_nest_is_taken_apart_down_to_the_given_types_and_built_again():
+    jagged = JaggedTensor(torch.ones(1), lengths=torch.ones(1))
+    leaves, rebuild = hooks.flatten_nest({"a": (1, jagged)}, (JaggedTensor,))
+    assert leaves == [1, jagged]
+    assert rebuild([2, 3]) == {"a": (2, 3)}

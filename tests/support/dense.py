@@ -6,6 +6,7 @@ from collections import OrderedDict
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from planner import ShardingPlan, column_wise, construct_module_sharding_plan, row_wise
@@ -18,10 +19,11 @@ from sharding import (
     KeyedJaggedTensor,
     full_state_dict,
 )
-from sharding.dense import transformer_specs
+from sharding.dense import Strategy, shard_dense, to_static, transformer_specs
 from sharding.optim import Adam
 
 WIDTH, HIDDEN, LENGTH, ITEMS, TAGS = 8, 16, 6, 23, 7
+DATA_MODEL, FSDP_MODEL = {"data": 2, "model": 2}, {"fsdp": -1, "model": 2}
 
 
 class Inputs(nn.Module):
@@ -141,3 +143,23 @@ def assert_trains_alike(static, plain, optimizer, *, steps=3, merge=1, max_norm=
         actual = torch.stack([static(*batches[rank]) for batches in calls])
         assert_close(actual, expected.view(merge, parts).mean(1))
     assert_same_weights(static.model, plain)
+
+
+def static_pair(mesh, *, blocks=1, compile_backend=None, **strategy):
+    """Return a DistModel on a mesh, or under DDP if there is none, and the plain model."""
+    plain = recommender(blocks)
+    model = wrap(plain, torch.distributed.get_world_size())
+    if mesh:
+        shard_dense(model, mesh, preset(model))
+    strategy = Strategy(compile_backend=compile_backend, **strategy)
+    return to_static(model, None, F.mse_loss, adam(model), strategy), plain
+
+
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_same_gradients(model, plain):
+    for (name, param), expected in zip(model.named_parameters(), plain.parameters(), strict=True):
+        found = param.grad.full_tensor() if isinstance(param.grad, DTensor) else param.grad
+        assert_close(found, expected.grad, msg=lambda text, name=name: f"{name}: {text}")

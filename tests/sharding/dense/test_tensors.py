@@ -1,0 +1,115 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.testing import assert_close
+
+from sharding.dense import PartitionSpec, build_mesh, shard_layer, shard_optimizer, shard_tensor
+from tests.support.dense import (
+    DATA_MODEL,
+    FeedForward,
+    adam,
+    assert_same_weights,
+    recommender,
+    samples,
+    step_alone,
+    wrap,
+)
+from tests.support.ranks import on_ranks
+
+
+@on_ranks(4)
+def test_any_kind_of_value_is_split_from_the_first_ranks(rank):
+    mesh, whole = build_mesh(DATA_MODEL), torch.arange(12.0).view(3, 4)
+    own = whole + rank
+    for data in (own, own.tolist(), own.numpy(), nn.Parameter(own)):
+        for placements in ([Shard(0), Shard(-1)], PartitionSpec("data", "model")):
+            found = shard_tensor(data, mesh, placements)
+            assert_close(found.to_local(), whole.chunk(2)[rank // 2].chunk(2, 1)[rank % 2])
+            assert (
+                found.requires_grad
+                == isinstance(found, nn.Parameter)
+                == isinstance(data, nn.Parameter)
+            )
+    assert_close(own, whole + rank)
+    assert shard_tensor(3, mesh, PartitionSpec(), dtype=torch.float64).full_tensor().item() == 3.0
+    assert shard_tensor(np.ones(2), mesh, [Partial(), Replicate()]).full_tensor().tolist() == [1, 1]
+    moved = shard_tensor(found, mesh, PartitionSpec(None, None), requires_grad=False)
+    assert_close(moved.to_local(), whole)
+    whole.requires_grad_()
+    shard_tensor(2 * whole, mesh, PartitionSpec("data", None)).sum().full_tensor().backward()
+    assert_close(whole.grad, torch.full((3, 4), 2.0))
+
+
+@on_ranks(4)
+def test_a_value_that_cannot_be_placed_is_refused_on_every_rank(rank):
+    mesh = build_mesh(DATA_MODEL)
+    for data, placements, message in [
+        ([1, 2], [Shard(0)], "the mesh has 2 axes"),
+        ([1, 2], [Shard(1), Replicate()], r"Shard\(1\) is outside a tensor of shape \[2\]"),
+        ([1, 2], PartitionSpec("tensor"), "axis 'tensor'"),
+        (1.0, PartitionSpec(None), "has 0 dimensions"),
+        ([1] * (1 + rank // 3), PartitionSpec(None), r"on rank 0 but torch.int64 \[2\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            shard_tensor(data, mesh, placements)
+    with pytest.raises(ValueError, match="must be a DeviceMesh, got None"):
+        shard_layer(nn.ReLU(), None)
+
+
+def split_first_linear(name, module, mesh):
+    if name.endswith("linear1"):
+        module.weight = shard_tensor(module.weight, mesh, PartitionSpec("model", None))
+
+
+@on_ranks(4)
+def test_a_layer_is_placed_by_its_function_and_otherwise_replicated(rank):
+    plain, mesh, names, x = FeedForward(), build_mesh(DATA_MODEL), [], torch.randn(4, 8)
+    plain.register_buffer("count", torch.ones(2))
+    plain.linear2.tied = plain.linear1.weight
+    model = copy.deepcopy(plain)
+    found = shard_layer(
+        model,
+        mesh,
+        lambda name, *rest: (names.append(name), split_first_linear(name, *rest)),
+        lambda args, mesh: shard_tensor(args[0], mesh, PartitionSpec("data", None)),
+        lambda output, mesh: output.full_tensor(),
+    )
+    assert found is model
+    assert names == ["", "linear1", "linear2"]
+    assert model.linear2.tied is model.linear1.weight
+    assert model.linear1.weight.placements == (Replicate(), Shard(0))
+    assert model.count.placements == model.linear2.bias.placements == (Replicate(), Replicate())
+    assert_close(model(x), plain(x))
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("hands_back", [False, True])
+def test_a_layer_that_joins_the_batches_keeps_the_tables_gradient_scale(rank, hands_back):
+    plain, mesh, by_batch = recommender(0), build_mesh(DATA_MODEL), [Shard(0), Replicate()]
+    plain.inputs.positions.requires_grad_(False)
+    plain.head = nn.Sequential(FeedForward(), plain.head)
+    model = wrap(plain, 4, init_data_parallel=False)
+    shard_layer(
+        model.module.head,
+        mesh,
+        split_first_linear,
+        lambda args, mesh: DTensor.from_local(args[0], mesh, by_batch),
+        lambda out, _: (
+            out.redistribute(placements=by_batch).to_local() if hands_back else out.full_tensor()
+        ),
+    )
+    optimizer, reference = shard_optimizer(adam(model)), adam(plain)
+    for step in range(2):
+        batches = [samples(step, 0), samples(step, 1)]
+        step_alone(plain, reference, batches)
+        inputs, labels = batches[rank // 2]
+        labels = labels if hands_back else torch.cat([labels for _, labels in batches])
+        optimizer.zero_grad()
+        F.mse_loss(model(inputs), labels).backward()
+        optimizer.step()
+    assert_same_weights(model, plain)
