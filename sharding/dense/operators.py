@@ -48,7 +48,8 @@ class Lifting(TorchFunctionMode):
                 args, kwargs = map_tensors(lowered, (args, kwargs))
             else:
                 args, kwargs = map_tensors(lambda each: lifted(each, mesh), (args, kwargs))
-        return func(*args, **kwargs)
+        # Within a mode, the compiler cannot trace this one method.
+        return (torch.unflatten if func is Tensor.unflatten else func)(*args, **kwargs)
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
@@ -83,7 +84,7 @@ def _piece(tensor: DTensor, placements: list[Placement], of_gradient: list[Place
     So what is exchanged, either way, is packed first.
     """
     moved: Any = tensor
-    if tuple(placements) != tuple(tensor.placements):
+    if any(own != placements[axis] for axis, own in enumerate(tensor.placements)):
         moved = moved.contiguous().redistribute(placements=placements)
     piece = moved.to_local(grad_placements=of_gradient)
     # The gradient of a reshape is packed. Unlike a hook or a Function, it costs nothing to trace.

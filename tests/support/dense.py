@@ -46,8 +46,8 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
 
     def forward(self, x):
-        shape = (*x.shape[:2], self.heads, WIDTH // self.heads)
-        q, k, v = (f(x).view(shape).transpose(1, 2) for f in (self.query, self.key, self.value))
+        projected = [project(x) for project in (self.query, self.key, self.value)]
+        q, k, v = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in projected)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.out(mixed.transpose(1, 2).reshape(x.shape))
 
