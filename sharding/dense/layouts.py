@@ -25,6 +25,7 @@ from sharding.dense.meshes import (
     sizes_of,
     submesh,
 )
+from sharding.dense.pieces import local_values
 from sharding.dense.regions import enclose
 from sharding.dense.replicas import GradientMean, SharedBatch
 from sharding.dense.resolving import (
@@ -168,7 +169,7 @@ class DenseLayout:
         rows = [("parameter", "shape", "spec", "local shape")]
         for name, param in self._module.named_parameters():
             if name in self._specs:
-                local = param.to_local() if isinstance(param, DTensor) else param
+                local = local_values(param)
                 spec = str(self._specs[name]).removeprefix("PartitionSpec").replace("'", "")
                 rows.append((name, str(list(param.shape)), spec, str(list(local.shape))))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

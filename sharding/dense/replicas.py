@@ -12,14 +12,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from sharding.dense.meshes import BATCH_AXES
+from sharding.dense.pieces import buckets, local_values
 from sharding.errors import InputError
 from sharding.modules.eager import run_eagerly
 from sharding.stages.exchange import failure
 from sharding.structures import find_tensors
 from sharding.torch_private import after_backward, backward_id
-
-# Bounds the copy that is made for each all-reduce. It is the size of DDP's buckets.
-_BUCKET_BYTES = 25 * 2**20
 
 
 class GradientMean:
@@ -59,19 +57,12 @@ class GradientMean:
         used = self._sum(
             torch.tensor(has_gradient, dtype=torch.int32, device=self.params[0].device)
         )
-        bucket, size = list[Tensor](), 0
+        gradients = []
         for param, users in zip(self.params, used.tolist(), strict=True):
-            if not users:
-                continue
-            if param.grad is None:
-                param.grad = torch.zeros_like(param)
-            gradient = param.grad.to_local() if isinstance(param.grad, DTensor) else param.grad
-            if bucket and (size + gradient.nbytes > _BUCKET_BYTES):
-                self._average_bucket(bucket)
-                bucket, size = [], 0
-            bucket.append(gradient)
-            size += gradient.nbytes
-        if bucket:
+            if users:
+                param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+                gradients.append(local_values(param.grad))
+        for bucket in buckets((each, each.nbytes) for each in gradients):
             self._average_bucket(bucket)
 
     def _average_bucket(self, gradients: Sequence[Tensor]) -> None:

@@ -1,8 +1,8 @@
 """One step of an element-wise optimizer, on the pieces whose state this rank keeps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.optim import Optimizer
 
 from sharding.dense.layouts import layout_of
+from sharding.dense.pieces import Cut, local_values, share_pieces
 from sharding.modules.tags import tag_of
 from sharding.stages.sharing import gather
 
@@ -27,12 +28,36 @@ def split_further(tensor: DTensor, axis: str | None) -> tuple[Placement, ...]:
     return tuple(placements)
 
 
+class _Work(NamedTuple):
+    """The layout in which a parameter is stepped.
+
+    Attributes:
+        cut: What makes it from the parameter's own, if one cut does.
+        is_moved: Whether it takes more than that.
+    """
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    cut: Cut | None
+    is_moved: bool
+
+
+def _plan_work(whole: DTensor, placements: tuple[Placement, ...]) -> _Work:
+    mesh, own = whole.device_mesh, whole.placements
+    changed = [axis for axis in range(mesh.ndim) if own[axis] != placements[axis]]
+    if len(changed) == 1 and own[changed[0]].is_replicate():
+        new = placements[changed[0]]
+        if type(new) is Shard and all(getattr(each, "dim", None) != new.dim for each in own):
+            return _Work(mesh, placements, Cut(mesh.get_group(changed[0]), new.dim), False)
+    return _Work(mesh, placements, None, bool(changed))
+
+
 class SplitStep:
     """Keeps an optimizer's state as DTensors, and shows it plain pieces while it steps."""
 
     def __init__(self, mesh: DeviceMesh, axis: str | None, shard_fn: ShardFn | None) -> None:
         self._mesh, self._axis, self._shard_fn = mesh, axis, shard_fn
-        self._has_checked = False
+        self._has_checked, self._works = False, dict[Tensor, _Work]()
 
     def place(self, name: str, param: Tensor, value: Any) -> Any:
         """Return an entry of a parameter's state as it is to be kept."""
@@ -51,7 +76,9 @@ class SplitStep:
                     f"for {name!r}, shard_fn must return a DTensor of shape {list(param.shape)} "
                     f"on the mesh of the one that it is given, got {type(placed).__name__}"
                 )
-        return _joined(_local(placed, placed.placements), placed, placed.placements)
+        return _joined(
+            _local(placed, placed.placements), placed.device_mesh, placed.shape, placed.placements
+        )
 
     @contextmanager
     def on_pieces(self, optimizer: Optimizer) -> Iterator[None]:
@@ -65,8 +92,8 @@ class SplitStep:
         ]
         if not self._has_checked:
             self._refuse_unaveraged(params)
-        with torch.no_grad(), ExitStack() as stack:
-            pieces = {p: stack.enter_context(self._piece(optimizer, p)) for p in params}
+        with torch.no_grad():
+            pieces = {param: self._piece(optimizer, param) for param in params}
             try:
                 for group, own in groups:
                     group["params"] = [pieces.get(param, param) for param in own]
@@ -74,51 +101,75 @@ class SplitStep:
             finally:
                 for group, own in groups:
                     group["params"] = own
+                states = [optimizer.state.pop(piece) for piece in pieces.values()]
+            for (param, piece), state in zip(pieces.items(), states, strict=True):
+                self._keep(optimizer.state[param], param, piece, state)
+            cuts = [(local_values(param), self._works[param].cut) for param in params]
+            share_pieces([(values, cut) for values, cut in cuts if cut])
         torch.autograd.graph.increment_version(params)
 
-    @contextmanager
-    def _piece(self, optimizer: Optimizer, param: Any) -> Iterator[Tensor]:
-        whole, state = self._on_mesh(param), optimizer.state[param]
-        kept = {n: self._kept(n, param, v) for n, v in state.items() if _is_per_element(v, param)}
-        work = next((each.placements for each in kept.values()), split_further(whole, self._axis))
-        piece = _local(whole, work).detach().requires_grad_()
-        piece.grad = _local(self._on_mesh(param.grad), work)
-        plain = {n: v.to_local() if isinstance(v, DTensor) else v for n, v in state.items()}
-        optimizer.state[piece] = plain | {name: _local(v, work) for name, v in kept.items()}
-        try:
-            yield piece
-        finally:
-            stepped = optimizer.state.pop(piece)
-        for name, value in stepped.items():
-            if _is_per_element(value, piece):
-                value = _joined(value, whole, work)
-                is_new = name not in kept
-                value = (
-                    self.place(name, param, value)
-                    if is_new
-                    else _joined(_local(value, kept[name].placements), whole, kept[name].placements)
-                )
-            state[name] = value
-        whole.to_local().copy_(_local(_joined(piece.detach(), whole, work), whole.placements))
+    def _piece(self, optimizer: Optimizer, param: Any) -> Tensor:
+        """Return what this rank steps of a parameter, with its gradient and its state."""
+        state = optimizer.state[param]
+        for name, value in state.items():
+            # Loading a state dict may have brought whole tensors.
+            state[name] = value if isinstance(value, DTensor) else self.place(name, param, value)
+        if param not in self._works:
+            whole = self._on_mesh(param)
+            kept = (
+                self._on_mesh(v).placements for v in state.values() if _is_per_element(v, param)
+            )
+            self._works[param] = _plan_work(whole, next(kept, split_further(whole, self._axis)))
+        work = self._works[param]
 
-    def _kept(self, name: str, param: Tensor, value: Tensor) -> DTensor:
-        # Loading a state dict may have brought whole tensors.
-        return (
-            self._on_mesh(value) if isinstance(value, DTensor) else self.place(name, param, value)
-        )
+        def part(tensor: Any) -> Tensor:
+            if not work.is_moved and getattr(tensor, "placements", None) == getattr(
+                param, "placements", None
+            ):
+                values = local_values(tensor)
+                return (work.cut.piece(values) if work.cut else values).contiguous()
+            return _local(self._on_mesh(tensor), work.placements)
+
+        piece = part(param).detach().requires_grad_()
+        piece.grad = part(param.grad)
+        optimizer.state[piece] = {
+            name: _local(self._on_mesh(value), work.placements)
+            if _is_per_element(value, param)
+            else local_values(value)
+            for name, value in state.items()
+        }
+        return piece
+
+    def _keep(self, state: dict[str, Any], param: Tensor, piece: Tensor, stepped: Any) -> None:
+        """Put a stepped piece, and its state, back where they are kept."""
+        work = self._works[param]
+
+        def joined(values: Tensor) -> DTensor:
+            return _joined(values.detach(), work.mesh, param.shape, work.placements)
+
+        for name, value in stepped.items():
+            old = state.get(name)
+            if not _is_per_element(value, piece):
+                state[name] = value
+            elif not isinstance(old, DTensor):
+                state[name] = self.place(name, param, joined(value))
+            elif value is not old.to_local():
+                old.to_local().copy_(_local(joined(value), self._on_mesh(old).placements))
+        own = local_values(param)
+        if work.is_moved:
+            own.copy_(_local(joined(piece), self._on_mesh(param).placements))
+        else:
+            (work.cut.piece(own) if work.cut else own).copy_(piece)
 
     def _on_mesh(self, tensor: Tensor) -> DTensor:
         """Return the same values, as replicated along the axes that the tensor does not know."""
-        axes, known, local = (
-            self._mesh.mesh_dim_names or (),
-            dict[str, Placement](),
-            tensor.detach(),
-        )
-        if isinstance(local, DTensor):
-            names = local.device_mesh.mesh_dim_names
+        axes, known = self._mesh.mesh_dim_names or (), dict[str, Placement]()
+        if isinstance(tensor, DTensor):
+            names = tensor.device_mesh.mesh_dim_names
             if not names or not set(names) < set(axes):
-                return local
-            known, local = dict(zip(names, local.placements, strict=True)), local.to_local()
+                return tensor
+            known = dict(zip(names, tensor.placements, strict=True))
+        local = local_values(tensor).detach()
         placements = [known.get(axis, Replicate()) for axis in axes or [""] * self._mesh.ndim]
         return DTensor.from_local(
             local, self._mesh, placements, shape=tensor.shape, stride=tensor.stride()
@@ -147,9 +198,11 @@ def _local(tensor: DTensor, placements: Sequence[Placement]) -> Tensor:
     return getattr(piece, "wait", lambda: piece)().contiguous()
 
 
-def _joined(piece: Tensor, like: DTensor, placements: Sequence[Placement]) -> DTensor:
+def _joined(
+    piece: Tensor, mesh: DeviceMesh, shape: torch.Size, placements: Sequence[Placement]
+) -> DTensor:
     # A view would keep all that it was cut from alive.
     if piece.storage_offset() or piece.untyped_storage().nbytes() > piece.nbytes:
         piece = piece.clone()
-    stride = torch.empty(like.shape, device="meta").stride()
-    return DTensor.from_local(piece, like.device_mesh, placements, shape=like.shape, stride=stride)
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(piece, mesh, placements, shape=shape, stride=stride)

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -56,14 +55,14 @@ def test_compiled_steps_match_one_process_and_id_counts_compile_nothing(rank, st
     torch.compiler.reset()
     options = {"sharding_stage": stage, "gradient_merge": 2, "compile_backend": backend}
     static, plain = static_pair(DATA_MODEL, **options)
-    graphs = counters["stats"]["unique_graphs"]
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert static.is_compiled
     assert_trains_alike(static, plain, adam(plain), merge=2)
     with torch.compiler.set_stance("fail_on_recompile"):
         for most in (0, 1, 9):
             static(*samples(0, rank // 2, most=most))
     # One after each collection, one for the whole block and one for the head.
-    assert 3 <= counters["stats"]["unique_graphs"] - graphs <= 4
+    assert 3 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs <= 4
 
 
 class OnJagged(nn.Module):
