@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,10 +22,11 @@ _COLUMN_NAMES = {
 }
 _LINES_BEFORE_DATA = 20
 _LEAST_RATINGS = 3
+READ_ERRORS = (OSError, EOFError, zlib.error, csv.Error)
 
 
 class DataError(ValueError):
-    """A file cannot be read as ratings."""
+    """A file cannot be read as data of its kind."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def read_histories(path: Path) -> Histories:
     try:
         for user, item, time in _read_ratings(path):
             by_user[user].append((time, item))
-    except (OSError, EOFError, csv.Error) as error:
+    except READ_ERRORS as error:
         raise DataError(f"cannot read {path}: {error}") from error
     users = sorted(user for user, rated in by_user.items() if len(rated) >= _LEAST_RATINGS)
     if not users:
@@ -75,7 +77,8 @@ def generate_histories(seed: int, users: int = 2000, items: int = 2000) -> Histo
     return Histories(sequences, list(range(users)), names, "generated histories (not real data)")
 
 
-def _open_text(path: Path) -> io.TextIOWrapper:
+def open_text(path: Path) -> io.TextIOWrapper:
+    """Return a file's text, whether it is gzipped, UTF-8 or UTF-16."""
     with path.open("rb") as file:
         is_gzip = file.read(2) == b"\x1f\x8b"
     raw = gzip.open(path) if is_gzip else path.open("rb")  # noqa: SIM115
@@ -85,12 +88,12 @@ def _open_text(path: Path) -> io.TextIOWrapper:
 
 
 def _read_ratings(path: Path) -> Iterator[tuple[int, int, float]]:
-    with _open_text(path) as file:
+    with open_text(path) as file:
         opening = list(islice(file, _LINES_BEFORE_DATA))
         start, separator, columns = _find_table(path, opening)
         width = None
         for number, line in enumerate(chain(opening[start:], file), start + 1):
-            cells = _split(line, separator)
+            cells = split_line(line, separator)
             if not any(cells) or line.startswith("#"):
                 continue
             width = width or len(cells)
@@ -110,13 +113,13 @@ def _find_table(path: Path, lines: list[str]) -> tuple[int, str, list[int]]:
     """Return the first line of data, the separator, and the user, item and time columns."""
     for index, line in enumerate(lines):
         for separator in _SEPARATORS:
-            cells = _split(line, separator)
+            cells = split_line(line, separator)
             names = [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
             found = [[i for i, n in enumerate(names) if n in own] for own in _COLUMN_NAMES.values()]
             if all(len(columns) == 1 for columns in found):
                 return index + 1, separator, [columns[0] for columns in found]
             if len(cells) == 4 and cells[0].isdigit() and cells[1].isdigit():
-                if any(len(_split(earlier, separator)) == 4 for earlier in lines[:index]):
+                if any(len(split_line(earlier, separator)) == 4 for earlier in lines[:index]):
                     break  # That may be a header with other names, in another order.
                 return index, separator, [0, 1, 3]
     raise DataError(
@@ -125,7 +128,8 @@ def _find_table(path: Path, lines: list[str]) -> tuple[int, str, list[int]]:
     )
 
 
-def _split(line: str, separator: str) -> list[str]:
+def split_line(line: str, separator: str) -> list[str]:
+    """Return a line's cells, without quotes and padding."""
     if '"' in line and len(separator) == 1:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     else:
@@ -155,5 +159,5 @@ def _read_titles(path: Path) -> dict[str, str]:
     """Return titles by movie id if the data set's `movies.csv` is there. They are only printed."""
     if not path.is_file():
         return {}
-    with _open_text(path) as file:
-        return {cells[0]: cells[1] for line in file if len(cells := _split(line, ",")) > 1}
+    with open_text(path) as file:
+        return {cells[0]: cells[1] for line in file if len(cells := split_line(line, ",")) > 1}

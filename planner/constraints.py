@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
 from planner.errors import PlannerError, require_count, suggest
+from planner.foreign import FEATURE_OMITTED, IGNORED, torchrec_options
 from planner.placement import check_cache_ratio
 
 SHARDING_TYPES = (
@@ -14,6 +15,20 @@ SHARDING_TYPES = (
 )
 
 
+_WAYS_OUT = {
+    **dict.fromkeys(["compute_kernels", "cache_params"], "for a cached table, give cache_ratio"),
+    **dict.fromkeys(["num_poolings", "batch_sizes"], "fold it into pooling_factors"),
+    **dict.fromkeys(["output_dtype", "device_group", "key_value_params"], FEATURE_OMITTED),
+    "use_virtual_table": "use hash_ids on the table",
+    "bounds_check_mode": "ids are always checked; see hash_ids",
+    # The model says these, and they hold for every table.
+    **dict.fromkeys(
+        ["is_weighted", "feature_names", "enforce_hbm", "stochastic_rounding"], IGNORED
+    ),
+}
+
+
+@torchrec_options(**_WAYS_OUT)
 @dataclass(frozen=True, slots=True)
 class ParameterConstraints:
     """Limits and hints for one table.

@@ -12,6 +12,7 @@ from typing import Any
 
 from planner.discovery import describe_tables, is_collection
 from planner.errors import PlannerError, require_count
+from planner.foreign import torchrec_options
 from planner.placement import Route, Shard, TablePlan
 from planner.plan import ModulePlan, check_names
 from planner.tables import Table
@@ -35,6 +36,11 @@ class Layout:
         return TablePlan(table.name, table.rows, table.dim, shards, self.route, self.cache_ratio)
 
 
+_KERNEL = {"compute_kernel": "for a cached table, give cache_ratio"}
+_ONE_DEVICE = "all shards lie on the job's devices; for host memory give cache_ratio"
+
+
+@torchrec_options(device=_ONE_DEVICE, **_KERNEL)
 def table_wise(rank: int, *, route: Route = "rows", cache_ratio: float | None = None) -> Layout:
     """Put the whole table on one rank."""
     return Layout(
@@ -42,6 +48,7 @@ def table_wise(rank: int, *, route: Route = "rows", cache_ratio: float | None = 
     )
 
 
+@torchrec_options(sizes_placement="give sizes", num_buckets="give sizes", **_KERNEL)
 def row_wise(
     *,
     ranks: Sequence[int] | None = None,
@@ -57,6 +64,7 @@ def row_wise(
     return Layout(cut, route, cache_ratio)
 
 
+@torchrec_options(device_types=_ONE_DEVICE, **_KERNEL)
 def column_wise(
     ranks: Sequence[int] | None = None,
     size_per_rank: Sequence[int] | None = None,
@@ -129,7 +137,7 @@ def from_shards(
 def construct_module_sharding_plan(
     module: Any,
     per_param_sharding: Mapping[str, Layout],
-    *,
+    sharder: Any = None,
     local_size: int | None = None,
     world_size: int | None = None,
     device_type: str | None = None,
@@ -137,6 +145,7 @@ def construct_module_sharding_plan(
     """Return the plan of one collection, given a layout for each of its tables.
 
     Args:
+        sharder: Has no bearing on the rectangles.
         local_size: The ranks a host, for the two-level layouts. Defaults to the running job's.
         world_size: Defaults to the running job's.
         device_type: "cpu" or "cuda". The rectangles are the same on both.

@@ -121,6 +121,11 @@ class ShardingPlan(Mapping[str, ModulePlan]):
     def __repr__(self) -> str:
         return format_plan(self)
 
+    @property
+    def plan(self) -> Mapping[str, ModulePlan]:
+        """The same mapping, under TorchRec's name for it."""
+        return self
+
     def check_covers(self, tables: Sequence[Table], world_size: int) -> None:
         """Raise unless this plan places exactly `tables` on `world_size` ranks."""
         paths = list(dict.fromkeys(table.path for table in tables))

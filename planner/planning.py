@@ -13,19 +13,38 @@ from planner.discovery import dense_bytes, describe_model
 from planner.errors import PlannerError, require_count, suggest
 from planner.estimate import Estimate
 from planner.failures import no_base_error
+from planner.foreign import (
+    IGNORED,
+    fused_optimizer_name,
+    fused_params,
+    is_torchrec,
+    torchrec_options,
+)
 from planner.ids import IdStatistics
 from planner.job import Job
 from planner.placement import TablePlan
 from planner.plan import ModulePlan, ShardingPlan
 from planner.profiles import Profile, default_profile
 from planner.reasons import explain_plan
+from planner.search.restricted import search_for_torchrec
 from planner.tables import DEFAULT_OPTIMIZER, Table, optimizer_name
-from planner.topology import Topology, running_topology
+from planner.topology import Topology, read_topology, running_topology
 
 T = TypeVar("T")
 _UNCONSTRAINED = ParameterConstraints()
 
 
+_RUNTIMES = ("shardwise", "torchrec")
+
+
+@torchrec_options(
+    storage_reservation="give reserve, a share of each rank's memory",
+    performance_model="give a profile",
+    plan_loader="use ShardingPlan.from_json",
+    **dict.fromkeys(["enumerator", "proposer", "partitioner"], "limit the search by constraints"),
+    **dict.fromkeys(["stats", "callbacks"], "print the plan, or read its estimate"),
+    **dict.fromkeys(["debug", "timeout_seconds"], IGNORED),
+)
 class EmbeddingShardingPlanner:
     """Picks each table's layout, ranks and route, for the fastest step that fits in memory.
 
@@ -41,6 +60,7 @@ class EmbeddingShardingPlanner:
         reserve: The share of each rank's memory left for activations and the interpreter.
         dense_bytes: What each rank spends on other parameters. Defaults to what the model shows.
         buffer_bytes: What to count for each rank's buffers. Defaults to what the plan needs.
+        runtime: "torchrec" keeps to the layouts that TorchRec runs, for `to_torchrec_plan`.
     """
 
     def __init__(
@@ -56,7 +76,12 @@ class EmbeddingShardingPlanner:
         reserve: float = 0.15,
         dense_bytes: int | None = None,
         buffer_bytes: int | None = None,
+        runtime: str = "shardwise",
     ) -> None:
+        if runtime not in _RUNTIMES:
+            raise PlannerError(f"runtime must be one of {_RUNTIMES}, got {runtime!r}")
+        self._runtime = runtime
+        topology = read_topology(topology) if is_torchrec(topology, "Topology") else topology
         if not isinstance(topology, Topology | None):
             raise PlannerError(f"topology must be a planner.Topology, got {topology!r}")
         self._topology = topology or running_topology("cpu")
@@ -82,30 +107,36 @@ class EmbeddingShardingPlanner:
             )
         self._profile = profile
 
-    def plan(self, module: Any) -> ShardingPlan:
+    def plan(self, module: Any, sharders: Sequence[Any] | None = None) -> ShardingPlan:
         """Return a plan for a model, or for the result of `read_tables`.
 
-        It reads no weights and needs no process group. Equal inputs give equal plans.
+        It reads no weights and needs no process group. Equal inputs give equal plans. Of
+        `sharders`, only the optimizer in their `fused_params` counts.
         """
-        job = self._job(module)
+        job = self._job(module, sharders)
         if not job.demands:
             return self._finish(job, [], None)
         if job.room_bytes.min() < 0:
             raise no_base_error(job)
-        job, found = search_both_tiers(job)
+        if self._runtime == "torchrec":
+            found = search_for_torchrec(job)
+        else:
+            job, found = search_both_tiers(job)
         return self._finish(job, job.unpack(found), job.estimate(found, explain_plan(job, found)))
 
-    def collective_plan(self, module: Any, *, pg: Any = None) -> ShardingPlan:
+    def collective_plan(
+        self, module: Any, sharders: Sequence[Any] | None = None, pg: Any = None
+    ) -> ShardingPlan:
         """Return rank 0's plan on every rank of `pg`, or raise its error on all. Collective."""
         import torch.distributed as dist
 
         if not dist.is_available() or not dist.is_initialized():
-            return self.plan(module)
+            return self.plan(module, sharders)
         outcome: list[ShardingPlan | PlannerError | None] = [None]
         cause = None
         if dist.get_rank(pg) == 0:
             try:
-                outcome[0] = self.plan(module)
+                outcome[0] = self.plan(module, sharders)
             except PlannerError as error:
                 outcome[0] = error
             except Exception as error:
@@ -126,7 +157,7 @@ class EmbeddingShardingPlanner:
         job = replace(job, demands=[replace(d, cache_ratio=own.cache_ratio) for d, own in pairs])
         return self._finish(job, plans, job.estimate(job.pack(plans), {}) if plans else None)
 
-    def _job(self, module: Any) -> Job:
+    def _job(self, module: Any, sharders: Sequence[Any] | None = None) -> Job:
         if hasattr(module, "named_modules"):
             tables, dense = describe_model(module), dense_bytes(module, training=self._training)
         elif isinstance(module, Sequence) and all(isinstance(each, Table) for each in module):
@@ -135,6 +166,14 @@ class EmbeddingShardingPlanner:
             raise PlannerError(
                 f"the planner takes a model or the result of read_tables, "
                 f"got {type(module).__name__}"
+            )
+        if sharders is not None:
+            fused = {
+                p: fused_optimizer_name(fused_params(sharders, pooled=p)) for p in (True, False)
+            }
+            kinds = {pooled: name and optimizer_name(name) for pooled, name in fused.items()}
+            tables = tuple(
+                replace(t, fused_optimizer=t.fused_optimizer or kinds[t.pooled]) for t in tables
             )
         require_count("the number of tables", len(tables), least=0, most=limits.MOST_TABLES)
         count = len({table.path for table in tables})
@@ -213,12 +252,16 @@ def describe_job(planner: EmbeddingShardingPlanner, module: Any) -> Job:
 def _checked(name: str, given: Mapping[str, T] | None, kind: type[T]) -> dict[str, T]:
     if not isinstance(given, Mapping | None):
         raise PlannerError(f"{name} must be a dict by table name, got {type(given).__name__}")
-    for table, value in (given or {}).items():
+    checked = {
+        table: kind(**vars(value)) if is_torchrec(value, kind.__name__) else value
+        for table, value in (given or {}).items()
+    }
+    for table, value in checked.items():
         if not isinstance(value, kind):
             raise PlannerError(
                 f"{name}[{table!r}] must be a planner.{kind.__name__}, got {type(value).__name__}"
             )
-    return dict(given or {})
+    return checked
 
 
 def _find(given: Mapping[str, T], table: Table) -> T | None:

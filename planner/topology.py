@@ -9,10 +9,26 @@ from numbers import Real
 from typing import Any
 
 from planner.errors import PlannerError, require_count
+from planner.foreign import torchrec_options
 
 _DEFAULT_MEMORY_BYTES = {"cpu": 128 * 2**30, "cuda": 32 * 2**30}
 
 
+@torchrec_options(
+    ssd_cap="on 'cpu' give disk_cap",
+    pod_size="give local_world_size",
+    **dict.fromkeys(
+        [
+            "hbm_mem_bw",
+            "ddr_mem_bw",
+            "ssd_mem_bw",
+            "hbm_to_ddr_mem_bw",
+            "intra_host_bw",
+            "inter_host_bw",
+        ],
+        "give the planner a profile",
+    ),
+)
 @dataclass(frozen=True, slots=True)
 class Topology:
     """A job's ranks, their hosts and their memory.
@@ -109,6 +125,15 @@ def _checked_cap(name: str, cap: Any, world_size: int) -> int | tuple[int, ...]:
         if not isinstance(size, Real) or not 0 <= float(size) < 2**62:
             raise PlannerError(f"{name} must be a number of bytes, such as 80 * 2**30: {size!r}")
     return tuple(map(int, cap)) if is_list else int(cap)
+
+
+def read_topology(theirs: Any) -> Topology:
+    """Return the ranks and device memory of TorchRec's topology. Its speeds are not read."""
+    topology = Topology(
+        theirs.world_size, theirs.compute_device, local_world_size=theirs.local_world_size
+    )
+    memory = "hbm" if topology.compute_device == "cuda" else "ddr"
+    return topology.with_memory([getattr(each.storage, memory) for each in theirs.devices])
 
 
 def running_topology(

@@ -11,6 +11,7 @@ from planner.discovery import table_configs
 from planner.plan import ModulePlan
 from quant.modules import QuantCollection
 from sharding.modules.eager import run_eagerly
+from sharding.modules.embedding import SequenceFacts
 from sharding.modules.initial import row_blocks
 from sharding.modules.sharded import shard_collection
 from sharding.modules.tags import TableTag, attach_tag
@@ -93,6 +94,7 @@ class LocalCollection(nn.Module):
         self.train(source.training)
         nothing = torch.zeros(0, dtype=torch.int64, device="cpu")
         keys = dict.fromkeys(each.feature for each in source._lookups)
+        self._is_torchrec = source._is_torchrec
         self._no_samples = KeyedJaggedTensor(list(keys), nothing, lengths=nothing)
 
     @property
@@ -149,7 +151,7 @@ class LocalCollection(nn.Module):
         )
 
 
-class LocalEmbeddingCollection(LocalCollection):
+class LocalEmbeddingCollection(LocalCollection, SequenceFacts):
     """The form that `shard_quant_model` gives a `QuantEmbeddingCollection`."""
 
     def embedding_configs(self) -> list[Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from planner.discovery import table_configs
+from planner.foreign import torchrec_options
 from planner.tables import DataType
 from quant.codec import check_bounds, encode
 from quant.modules import (
@@ -18,6 +19,7 @@ from quant.modules import (
 )
 from quant.sources import Block, model_collections, piece_blocks, tagged_weights
 from quant.widths import TableName, Width, resolve_widths
+from sharding.adopting.collections import adopted
 from sharding.checkpoint.contents import group_of
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
@@ -30,6 +32,10 @@ Model = TypeVar("Model", bound=nn.Module)
 Tables = Sequence[tuple[TableTag, Tensor]]
 
 
+@torchrec_options(
+    quantization_mapping="all collections are quantized; see per_table_weight_dtype",
+    fp_weight_dtype="give per_table_weight_dtype",
+)
 def quantize_inference_model(
     model: Model,
     *,
@@ -48,6 +54,16 @@ def quantize_inference_model(
         per_table_weight_dtype: Exceptions, by table name or by `"<module path>.<table name>"`.
         output_dtype: FP32, FP16 or BF16.
     """
+    with adopted(model, is_trained=False) as own:
+        return cast(Model, _quantize(own, quantization_dtype, per_table_weight_dtype, output_dtype))
+
+
+def _quantize(
+    model: nn.Module,
+    quantization_dtype: Width,
+    per_table_weight_dtype: Mapping[str, Width] | None,
+    output_dtype: torch.dtype,
+) -> nn.Module:
     group = tables_group(model)
 
     def inspect() -> tuple[dict[str, Any], dict[str, Tables], dict[TableName, DataType]]:
@@ -79,7 +95,7 @@ def quantize_inference_model(
         if isinstance(source, ShardedCollection) and isinstance(quantized, ShardedCollection):
             source._site.optimizer.drop_tables(source._site.weights)
             quantized._site.enrol()
-    return cast(Model, replace_modules(model, replacements))
+    return replace_modules(model, replacements)
 
 
 def tables_group(model: Any) -> Any:
@@ -103,6 +119,7 @@ def _meta_twin(
             twin = QuantEmbeddingCollection(configs, "meta", source.need_indices(), output_dtype)
     for tag, (old, _) in zip(twin._tags, tables, strict=True):
         tag.key = old.key
+    twin._is_torchrec = source._is_torchrec
     return twin.train(source.training)
 
 

@@ -11,8 +11,10 @@ from planner import EmbeddingShardingPlanner, ParameterConstraints, ShardingPlan
 from planner.constraints import SHARDING_TYPES
 from planner.discovery import describe_model
 from planner.errors import require_count
+from planner.foreign import IGNORED, is_torchrec, torchrec_options
 from quant.local import LocalEmbeddingBagCollection, LocalEmbeddingCollection
 from quant.modules import QuantCollection
+from sharding.adopting.plans import own_plan
 from sharding.modules.replacing import replace_modules
 from sharding.wrapping.checks import check_model
 from sharding.wrapping.planning import device_memory_bytes, refuse_overflow
@@ -23,6 +25,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _UNCOPIED = tuple(name for name in SHARDING_TYPES if name != "data_parallel")
 
 
+@torchrec_options(sharding_device=IGNORED, sharders=IGNORED, ddr_cap="give device_memory_size")
 def shard_quant_model(
     model: Model,
     world_size: int | None = None,
@@ -44,6 +47,7 @@ def shard_quant_model(
         sharding_plan: Defaults to the planner's choice, for which the later arguments are.
         device_memory_size: Each rank's bytes. Defaults to what its device has.
     """
+    sharding_plan = own_plan(sharding_plan, model, world_size or 1)
     if not isinstance(sharding_plan, ShardingPlan | None):
         raise TypeError(f"sharding_plan must be a ShardingPlan, got {type(sharding_plan).__name__}")
     if sharding_plan is not None and (constraints or device_memory_size or batch_size):
@@ -120,6 +124,7 @@ def _without_copies(
 ) -> dict[str, ParameterConstraints]:
     """Return the constraints, with replication ruled out wherever they name no layouts."""
     constraints = dict(given)
+    given = {n: ParameterConstraints(**vars(c)) if is_torchrec(c) else c for n, c in given.items()}
     for key, name in tables:
         own = given.get(key, given.get(name, ParameterConstraints()))
         if isinstance(own, ParameterConstraints) and own.sharding_types is None:

@@ -10,6 +10,7 @@ from planner.discovery import find_collections
 from planner.tables import DataType, row_bytes
 from quant.codec import row_bounds
 from quant.widths import TableName
+from sharding.adopting.collections import own_collection
 from sharding.checkpoint.manifest import Key
 from sharding.checkpoint.reading import Checkpoint
 from sharding.modules.sharded import ShardedCollection
@@ -54,6 +55,7 @@ def tagged_weights(path: str, collection: Any) -> list[tuple[TableTag, Tensor]]:
         raise ValueError(
             f"collection {path!r} is already sharded and quantized; give the float model"
         )
+    collection = own_collection(path, collection)
     check_collection(path, collection)
     return list(zip(collection._tags, collection._weights(), strict=True))
 

@@ -1,6 +1,11 @@
 """Embedding tables sharded over ranks. The plan changes speed and memory, never the result."""
 
 from planner import DataType, PoolingType
+from sharding.adopting.options import (
+    EmbeddingBagCollectionSharder,
+    EmbeddingCollectionSharder,
+    ShardingEnv,
+)
 from sharding.batches import pad_batches
 from sharding.caches import find_caches
 from sharding.errors import CacheError, CheckpointError, ExchangeError, InputError
@@ -20,8 +25,10 @@ __all__ = [
     "DataType",
     "DistributedModelParallel",
     "EmbeddingBagCollection",
+    "EmbeddingBagCollectionSharder",
     "EmbeddingBagConfig",
     "EmbeddingCollection",
+    "EmbeddingCollectionSharder",
     "EmbeddingConfig",
     "ExchangeError",
     "FreqAwareEmbeddingBag",
@@ -31,6 +38,7 @@ __all__ = [
     "KeyedTensor",
     "ParallelFreqAwareEmbeddingBag",
     "PoolingType",
+    "ShardingEnv",
     "find_caches",
     "full_state_dict",
     "pad_batches",

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
+from sharding.sparse.jagged import is_jagged
 from sharding.stages.exchange import failure
+from sharding.stages.sharing import gather
 
 T = TypeVar("T")
+_JAGGED_NAMES = ("JaggedTensor", "KeyedJaggedTensor")
 
 
 def pad_batches(
@@ -48,10 +50,16 @@ def pad_batches(
         except RuntimeError as cause:
             raise failure("pad_batches", cause) from cause
         has_batch, has_failed, needs_model = flags.tolist()
+        texts = (
+            gather(process_group or dist.group.WORLD, str(error), "pad_batches")
+            if has_failed
+            else []
+        )
         if error is not None:
             raise error
         if has_failed:
-            raise RuntimeError(f"rank {ranks - has_failed} failed to load its next batch")
+            failed = ranks - has_failed
+            raise RuntimeError(f"rank {failed} failed to load its next batch: {texts[failed]}")
         if not has_batch:
             return
         if needs_model:
@@ -78,11 +86,12 @@ def _emptied(value: Any, device: torch.device | None = None) -> Any:
     """Return a batch with the structure of `value` and no samples."""
     if isinstance(value, Tensor):
         return (value[:0] if value.dim() else value).detach().to(device, copy=True)
-    if isinstance(value, JaggedTensor | KeyedJaggedTensor):
+    if is_jagged(value):
         parts = _emptied((value.values(), value.weights_or_none(), value.lengths()), device)
-        if isinstance(value, KeyedJaggedTensor):
-            return KeyedJaggedTensor(value.keys(), *parts)
-        return JaggedTensor(*parts)
+        keys = [value.keys()] if hasattr(value, "keys") else []
+        kinds = type(value).__mro__
+        # A subclass may take other arguments.
+        return next(k for k in kinds if k.__name__ in _JAGGED_NAMES)(*keys, *parts)
     if isinstance(value, Mapping):
         return {key: _emptied(part, device) for key, part in value.items()}
     if isinstance(value, list | tuple):

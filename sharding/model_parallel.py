@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, Self
 
@@ -13,7 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from planner import ShardingPlan
+from planner.foreign import FEATURE_OMITTED, torchrec_options
 from planner.tables import optimizer_name
+from sharding.adopting.collections import adopted
+from sharding.adopting.options import group_of_env
+from sharding.adopting.plans import own_plan
+from sharding.installation import warn_of_broken_fbgemm
 from sharding.modules.eager import run_eagerly
 from sharding.modules.freq_aware import lone_bags
 from sharding.modules.replacing import replace_modules
@@ -33,15 +38,23 @@ from sharding.wrapping.planning import settle_plan, state_room_bytes
 from sharding.wrapping.weights import fill_tables, materialise_dense
 
 
+@torchrec_options(
+    data_parallel_wrapper="give find_unused_parameters, or init_data_parallel=False",
+    model_tracker_configs=FEATURE_OMITTED,
+)
 class DistributedModelParallel(nn.Module):
     """Shards every collection in `module`, in place, and puts its other parameters under DDP.
 
     Collective. Parameters keep their unsharded names, and values that rank 0 has are kept. Build
     optimizers after wrapping. Without a process group the world is this one process.
 
+    TorchRec's collections are sharded too, and go on returning TorchRec's containers.
+
     Args:
+        env: A `ShardingEnv`, in place of `process_group`.
         device: Defaults to the current GPU under NCCL, and otherwise to where the model is.
-        plan: Defaults to the planner's choice for the running job.
+        plan: Defaults to the planner's choice for the running job. It may be TorchRec's.
+        sharders: Their `fused_params` give tables an optimizer in backward.
         optimizer: The class, or class name, whose state the plan makes room for.
         batch_size: The samples a rank that the plan assumes. Any batch size still works.
         init_data_parallel: If false, the dense parameters are left for you to parallelise.
@@ -55,19 +68,49 @@ class DistributedModelParallel(nn.Module):
     def __init__(
         self,
         module: nn.Module,
-        *,
+        env: Any = None,
         device: torch.device | str | None = None,
-        plan: ShardingPlan | None = None,
+        plan: Any = None,
+        sharders: Sequence[Any] | None = None,
+        init_data_parallel: bool = True,
+        init_parameters: bool = True,
+        *,
         optimizer: type | str | None = None,
         batch_size: int | None = None,
         process_group: dist.ProcessGroup | None = None,
-        init_data_parallel: bool = True,
         find_unused_parameters: bool = False,
         timeout: timedelta | float | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
-        peers = self._peers = join_job(module, process_group, device, timeout)
+        if not init_parameters:
+            raise ValueError("init_parameters=False is not supported; load weights after wrapping")
+        warn_of_broken_fbgemm()
+        peers = self._peers = join_job(module, group_of_env(env, process_group), device, timeout)
+        with ExitStack() as undo:
+
+            def adopt() -> tuple[nn.Module, Any]:
+                own = undo.enter_context(adopted(module, sharders))
+                return own, own_plan(plan, own, peers.world_size)
+
+            options = {"optimizer": optimizer, "batch_size": batch_size, "cache_dir": cache_dir}
+            dense = {
+                "init_data_parallel": init_data_parallel,
+                "find_unused_parameters": find_unused_parameters,
+            }
+            own, plan = peers.together(adopt, "wrapping")
+            self._shard(own, plan, dense, **options)
+        name_parameters(dict(self.module.named_parameters()))
+        self._watch_tables()
+        # In a list, so that the model's parameters are not registered a second time.
+        self._data_parallel = self._replicate(find_unused_parameters) if init_data_parallel else []
+        self._dense_no_sync: Callable[[], Any] = nullcontext
+
+    def _shard(
+        self, module: nn.Module, plan: Any, dense: Mapping[str, bool], **options: Any
+    ) -> None:
+        """Agree on the model and its plan, and put sharded collections in it. Collective."""
+        peers, optimizer, cache_dir = self._peers, options["optimizer"], options["cache_dir"]
 
         def inspect() -> dict[str, str]:
             if not isinstance(plan, ShardingPlan | None):
@@ -78,22 +121,22 @@ class DistributedModelParallel(nn.Module):
                     f"each rank would train its own copy of the FreqAwareEmbeddingBag at "
                     f"{lone[0]!r}; use ParallelFreqAwareEmbeddingBag, or a collection with a cache"
                 )
-            return describe_job(
-                module,
-                collections,
-                plan,
-                optimizer=optimizer and optimizer_name(optimizer),
-                batch_size=batch_size,
-                cache_dir=cache_dir and "given",
-                init_data_parallel=init_data_parallel,
-                find_unused_parameters=find_unused_parameters,
-            )
+            is_on_cpu = bool(peers.others) and peers.device.type == "cpu"
+            for name, param in module.named_parameters() if is_on_cpu else ():
+                if hasattr(param, "_in_backward_optimizers") and not tag_of(param):
+                    raise ValueError(
+                        f"{name!r} is dense and has an optimizer in backward, which DDP cannot run "
+                        f"on CPU; give it to an ordinary optimizer"
+                    )
+            told = {
+                "optimizer": optimizer and optimizer_name(optimizer),
+                "cache_dir": cache_dir and "given",
+            }
+            return describe_job(module, collections, plan, **options | told, **dense)
 
         collections: dict[str, Any] = {}
         refuse_differences(peers.gather(peers.together(inspect, "wrapping"), "wrapping"))
-        self.plan = settle_plan(
-            module, plan, peers, optimizer=optimizer, batch_size=batch_size, cache_dir=cache_dir
-        )
+        self.plan = settle_plan(module, plan, peers, **options)
         self.fused_optimizer = FusedOptimizer()
         sharded = peers.together(lambda: self._build(module, collections, cache_dir), "wrapping")
         fill_tables(list(sharded.items()), peers)
@@ -104,16 +147,6 @@ class DistributedModelParallel(nn.Module):
         watch_stock_optimizers()
         self.module = replace_modules(module, sharded).to(peers.device)
         self.training = module.training
-
-        parameters = dict(self.module.named_parameters())
-        name_parameters(parameters)
-        self._watch_tables()
-        dense = [param for param in parameters.values() if not tag_of(param)]
-        # In a list, so that the model's parameters are not registered a second time.
-        self._data_parallel = (
-            self._replicate(dense, find_unused_parameters) if init_data_parallel else []
-        )
-        self._dense_no_sync: Callable[[], Any] = nullcontext
 
     @property
     def device(self) -> torch.device:
@@ -251,10 +284,9 @@ class DistributedModelParallel(nn.Module):
             detach_ddp(self._data_parallel.pop())
         self._dense_no_sync = no_sync
 
-    def _replicate(
-        self, dense: list[nn.Parameter], find_unused_parameters: bool
-    ) -> list[DistributedDataParallel]:
+    def _replicate(self, find_unused_parameters: bool) -> list[DistributedDataParallel]:
         group = self._peers.dense_group
+        dense = [param for param in self.module.parameters() if not tag_of(param)]
         if group is None or not any(param.requires_grad for param in dense):
             for tensor in (*dense, *self.module.buffers()):
                 self._peers.broadcast(tensor.detach(), 0, "wrapping")

@@ -13,7 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_flatten, tree_map_only
+from torch.utils._pytree import (
+    GetAttrKey,
+    MappingKey,
+    register_pytree_node,
+    tree_flatten,
+    tree_map_only,
+)
 
 from sharding.state.boxes import Box, Part, box_shape
 
@@ -104,9 +110,11 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     return tree_map_only(Tensor, function, nest)
 
 
-def flatten_nest(nest: Any, whole: tuple[type, ...]) -> tuple[list[Any], Callable[[Any], Any]]:
-    """Return a nest's leaves, of which the `whole` types are some, and what builds it anew."""
-    leaves, structure = tree_flatten(nest, is_leaf=lambda each: isinstance(each, whole))
+def flatten_nest(
+    nest: Any, is_leaf: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Any], Any]]:
+    """Return a nest's leaves, with all that `is_leaf` accepts, and what builds it anew."""
+    leaves, structure = tree_flatten(nest, is_leaf=is_leaf)
     return leaves, structure.unflatten
 
 
@@ -156,6 +164,17 @@ def register_container(
         unflatten,
         serialized_type_name=f"sharding.{kind.__name__}",
         flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+def register_mapping(kind: type) -> None:
+    """Let torch look inside a subclass of `dict`, as it does inside a `dict`."""
+    register_pytree_node(
+        kind,
+        lambda mapping: (list(mapping.values()), list(mapping)),
+        lambda values, keys: kind(zip(keys, values, strict=True)),
+        serialized_type_name=f"sharding.{kind.__name__}",
+        flatten_with_keys_fn=lambda m: ([(MappingKey(k), v) for k, v in m.items()], list(m)),
     )
 
 

@@ -17,6 +17,7 @@ from sharding.modules.parallel_freq_aware import ParallelFreqAwareEmbeddingBag
 from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.base import TableOptimizer
+from sharding.optim.combined import plain_optimizers
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.in_backward import own_optimizer
 from sharding.state.pieces import is_in_parts
@@ -88,7 +89,7 @@ class Contents:
         }
 
     def _groups(self, given: Optimizer | Sequence[Optimizer] | None) -> Iterator[NamedGroup]:
-        listed = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+        listed = plain_optimizers(given)
         seen: set[str] = set()
         for optimizer in dict.fromkeys([*map(_checked, listed), *self._fused_optimizers()]):
             is_fused = isinstance(optimizer, FusedOptimizer)

@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
 
+from sharding.dense.layouts import layout_of
 from sharding.stages.sharing import gather
 
 # A model that breaks its graph reaches the same few frames with layers of many kinds, in each mode.
@@ -31,11 +34,23 @@ def usable_backend(
     return backend
 
 
-def compiled(module: Callable[..., Any], backend: str | None) -> Callable[..., Any]:
+def compiled(module: nn.Module, backend: str | None) -> Callable[..., Any]:
     """Return what to call in place of `module`."""
     if backend is None:
         return module
-    return torch.compile(module, backend=backend, recompile_limit=_RECOMPILE_LIMIT)  # type: ignore[call-overload]
+    # With sizes as symbols, DTensor fails to compile, or exchanges the wrong number of values.
+    has_regions = any(
+        getattr(getattr(each, "_region", None), "mesh", None) for each in module.modules()
+    )
+    is_static = has_regions or any(
+        isinstance(p, DTensor) and not layout_of(p) for p in module.parameters()
+    )
+    return torch.compile(
+        module,
+        backend=backend,
+        dynamic=False if is_static else None,
+        recompile_limit=_RECOMPILE_LIMIT,
+    )  # type: ignore[call-overload]
 
 
 @cache

@@ -33,6 +33,7 @@ from sharding.dense.resolving import (
     dense_parameters,
     resolve_outputs,
     resolve_params,
+    self_changing,
     uneven_dim,
 )
 from sharding.dense.specs import (
@@ -44,7 +45,7 @@ from sharding.dense.specs import (
     placements_of,
     split_dims,
 )
-from sharding.dense.units import shard_units
+from sharding.dense.units import reshard, shard_units
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import name_parameters
@@ -207,6 +208,8 @@ class DenseLayout:
                 setattr(module.get_submodule(path), attribute, made[id(param)])
                 split.append(path)
         enclose(module, submesh(mesh, axes) if axes else None, split, outputs)
+        module.register_load_state_dict_pre_hook(_place_whole_tensors)
+        module.register_forward_hook(_after_call, always_call=True)
         if shared_axes:
             self._shared = SharedBatch(module, mesh)
         if self._batch_axes:
@@ -216,11 +219,12 @@ class DenseLayout:
         over = tuple(a for a in self._batch_axes if any(a in own for own in splits.values()))
         if over:
             dims = {name: own[over[0]] for name, own in splits.items() if over[0] in own}
-            self._fully_shard(mesh, over, dims, reshard_after_forward=True)
+            self._fully_shard(mesh, over, dims)
 
-    def _split_parameters(self, params: Iterable[Tensor], axis: str, *, stage: int) -> None:
+    def _split_parameters(self, params: Iterable[Tensor], axis: str) -> None:
         """Split over a batch axis those of `params` that can be, as stage 2 or 3 asks."""
-        wanted, specs = {id(param) for param in params}, dict[str, PartitionSpec]()
+        wanted = {id(param) for param in params} - self_changing(self._module)
+        specs: dict[str, PartitionSpec] = {}
         for name, param in dense_parameters(self._module).items():
             spec = self._specs[name]
             if id(param) not in wanted or set(BATCH_AXES) & split_dims(spec).keys():
@@ -233,17 +237,25 @@ class DenseLayout:
                     break
         if self.mesh is not None and specs:
             dims = {name: split_dims(spec)[axis] for name, spec in specs.items()}
-            done = self._fully_shard(self.mesh, (axis,), dims, reshard_after_forward=stage == 3)
+            done = self._fully_shard(self.mesh, (axis,), dims)
             self._specs |= {name: specs[name] for name in done}
             self._note_parameters()
 
     def _fully_shard(
-        self, mesh: DeviceMesh, axes: tuple[str, ...], dims: Mapping[str, int], **options: bool
+        self, mesh: DeviceMesh, axes: tuple[str, ...], dims: Mapping[str, int]
     ) -> list[str]:
         before = dense_parameters(self._module)
-        done = shard_units(self._module, mesh, axes, dims, **options)
+        done = shard_units(self._module, mesh, axes, dims)
         for name in done:
             retire(before[name], self._module.get_parameter(name))
+        if self._mean:
+            self._mean.watch_split(
+                {
+                    name: p
+                    for name in done
+                    if (p := self._module.get_parameter(name)).is_floating_point()
+                }
+            )
         return done
 
     def _note_parameters(self) -> None:
@@ -279,11 +291,21 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(model.module) if isinstance(model, DistributedModelParallel) else model
 
 
-def reshard(model: nn.Module) -> None:
-    """Free the parameters that `fully_shard` has kept gathered for a backward pass."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+def _after_call(model: nn.Module, _: Any, output: Any) -> None:
+    if output is None:
+        # The call has failed, and `fully_shard`'s own hook has not run.
+        reshard(model)
+
+
+def _place_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let a state dict of whole tensors load into split parameters."""
+    reshard(model)
+    for name, param in dense_parameters(model).items():
+        value = state.get(prefix + name)
+        is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
+        if is_whole and isinstance(param, DTensor) and value.shape == param.shape:  # type: ignore[union-attr]
+            where = param.device_mesh, param.placements
+            state[prefix + name] = distribute_tensor(value.detach(), *where, src_data_rank=None)  # type: ignore[union-attr]
 
 
 def is_spread(model: nn.Module) -> bool:

@@ -1,11 +1,9 @@
-"""Operators on a mix of DTensors and plain tensors.
+"""Moving between DTensors and plain tensors, and the operators that have rules of their own.
 
 Ranks that share a batch compute the same plain tensors, so those can stand in as replicated ones.
 """
 
 import math
-import re
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,53 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.overrides import TorchFunctionMode
-
-from sharding.torch_private import map_tensors
-
-_IN_PLACE = frozenset(
-    getattr(Tensor, name)
-    for name in dir(Tensor)
-    if re.fullmatch(r"[a-z]\w*_|__setitem__|__i(add|sub|mul|truediv|and|or)__", name)
-)
-
-
-class Lifting(TorchFunctionMode):
-    """Lets plain tensors meet DTensors, with gradients. torch's implicit replication has none."""
-
-    def __init__(self, mesh: DeviceMesh) -> None:
-        super().__init__()
-        self._mesh = mesh
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, mesh = kwargs or {}, self._mesh
-        tensors = _tensors([*args, *kwargs.values()])
-        spread = [each for each in tensors if isinstance(each, DTensor)]
-        if spread and func is F.linear and len(args) > 1 and args[1].dim() == 2:
-            return _linear(mesh, *args, **kwargs)
-        if spread and func is F.dropout:
-            return _dropout(mesh, *args, **kwargs)
-        if spread and func is F.scaled_dot_product_attention:
-            return _attention(mesh, *args, **kwargs)
-        if spread and len(spread) < len(tensors):
-            if func in _IN_PLACE and not isinstance(tensors[0], DTensor):
-                args, kwargs = map_tensors(lowered, (args, kwargs))
-            else:
-                args, kwargs = map_tensors(lambda each: lifted(each, mesh), (args, kwargs))
-        # Within a mode, the compiler cannot trace this one method.
-        return (torch.unflatten if func is Tensor.unflatten else func)(*args, **kwargs)
-
-
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    found: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += _tensors(value)
-    return found
 
 
 def lifted(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
@@ -67,6 +18,14 @@ def lifted(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
     if isinstance(tensor, DTensor):
         return tensor
     return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+
+
+def summed(tensor: DTensor) -> DTensor:
+    """Return a tensor with no partial sums. Collective."""
+    if not any(each.is_partial() for each in tensor.placements):
+        return tensor
+    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    return tensor.redistribute(placements=placements)
 
 
 def lowered(tensor: Tensor) -> Tensor:
@@ -91,7 +50,7 @@ def _piece(tensor: DTensor, placements: list[Placement], of_gradient: list[Place
     return piece.flatten().view(piece.shape)
 
 
-def _dropout(
+def dropout(
     mesh: DeviceMesh, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
     """Draw the whole mask: pieces would all get the same one, or leave the generators apart."""
@@ -102,7 +61,7 @@ def _dropout(
     return input.mul_(mask) if inplace else input * mask
 
 
-def _attention(
+def attention(
     mesh: DeviceMesh,
     query: Tensor,
     key: Tensor,
@@ -121,9 +80,9 @@ def _attention(
     def local(tensor: DTensor) -> Tensor:
         is_shared = tensor.dim() < 3 or tensor.shape[-3] == 1
         own: Placement = Replicate() if is_shared else Shard(tensor.dim() - 3)
-        summed = Partial() if is_shared else own
+        gradient = Partial() if is_shared else own
         placements = [own if is_split else Replicate() for is_split in by_head]
-        return _piece(tensor, placements, [summed if s else Replicate() for s in by_head])
+        return _piece(tensor, placements, [gradient if s else Replicate() for s in by_head])
 
     mask = None if attn_mask is None else local(lifted(attn_mask, mesh))
     query, key, value = (local(each) for each in inputs)
@@ -132,7 +91,7 @@ def _attention(
     return DTensor.from_local(result.contiguous(), mesh, placements)
 
 
-def _linear(mesh: DeviceMesh, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(mesh: DeviceMesh, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiply the pieces, and never move the weight.
 
     DTensor's own rule merges the leading dimensions, which does not compile if one is split.

@@ -42,6 +42,7 @@ def shard_optimizer(
             the state as it is to be kept.
         stage: 0 lays state out like its parameter, and 1 also splits it over `axis`. 2 splits the
             gradients too, and 3 the parameters, which a layer gathers only while it runs.
+            After `shard_dense`, 2 does what 3 does.
         axis: Defaults to the mesh's last batch axis that has several ranks.
         mesh: Defaults to that of the parameters, or else to all ranks on one axis.
     """
@@ -72,7 +73,7 @@ def shard_optimizer(
     if stage > 1 and axis and layout:
         if axis not in BATCH_AXES:
             raise ValueError(f"stage {stage} splits over one of {BATCH_AXES}, not over {axis!r}")
-        layout._split_parameters(params, axis, stage=stage)
+        layout._split_parameters(params, axis)
         follow_parameters(optimizer)
     elif stage > 1 and axis:
         _split_dtensors(params, axis, stage)

@@ -25,7 +25,7 @@ from sharding.dense.replicas import seed_generators
 from sharding.dense.staging import Elsewhere, cut_stages
 from sharding.dense.strategy import Strategy
 from sharding.errors import InputError
-from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
+from sharding.sparse.jagged import is_jagged
 from sharding.stages.exchange import as_bytes
 from sharding.stages.sharing import gather, together
 from sharding.torch_private import flatten_nest, map_tensors
@@ -39,11 +39,13 @@ class _Program:
 
     Attributes:
         filler: One sample of the first batch, which pads a shorter one.
+        trained: What needs a gradient on each rank, which decides what the stages send back.
         nests: What each stage takes, and then what the last returns, as empty tensors.
     """
 
     rows: int
     filler: list[Tensor]
+    trained: list[list[bool]]
     nests: list[Any] = field(default_factory=list)
     schedule: Any = None
 
@@ -70,6 +72,15 @@ class Pipeline:
             for names in (front, cuts[self._stage])
         )
         self._front, self._run = compiled(front_layers, backend), compiled(self._layers, backend)
+        if any(
+            getattr(each, "running_mean", None) is not None and each.training
+            for each in self._layers.modules()
+        ):
+            warnings.warn(
+                "a pipeline stage normalises by each micro-batch's statistics, padding included, "
+                "so the result differs from one process's; use LayerNorm",
+                stacklevel=4,
+            )
         self._device = next(self._layers.parameters()).device
         for stage, names in enumerate(cuts):
             for name in names if stage != self._stage else ():
@@ -81,6 +92,7 @@ class Pipeline:
         layout._note_parameters()
         self._programs: dict[bool, _Program] = {}
         self._inputs: list[Tensor] = []
+        self._errors: list[Exception] = []
         self._score: Callable[[Any, Tensor], Tensor] | None = None
 
     def forward(self, batch: Any) -> Any:
@@ -88,6 +100,7 @@ class Pipeline:
         with self._started(batch, None) as (program, results):
             rows = torch.arange(program.rows, device=self._device)
             outputs = program.schedule.step(*[rows][: self._stage == 0])
+            together(dist.group.WORLD, self._raise_any, _WHAT)
         tensors, rebuild = _flat(program.nests[-1])
         outputs = outputs or [each.new_empty(program.rows, *each.shape[1:]) for each in tensors]
         return rebuild([self._from(self._last, each[: len(results[0])]) for each in outputs])
@@ -96,11 +109,7 @@ class Pipeline:
         self, batch: Any, labels: Any, loss: Callable[[Any, Any], Tensor], weight: float
     ) -> Tensor:
         """Add `weight` times the loss's gradients, and return the loss. Collective."""
-        is_first_call, losses, errors = (
-            True not in self._programs,
-            list[Tensor](),
-            list[Exception](),
-        )
+        is_first_call, losses = True not in self._programs, list[Tensor]()
 
         def score(outputs: Sequence[Tensor], rows: Tensor) -> Tensor:
             real = rows[rows < count]
@@ -114,12 +123,11 @@ class Pipeline:
                     return losses[-1].float() * weight
                 except Exception as error:
                     # The other stages are waiting for this one's gradients.
-                    errors.append(error)
+                    self._errors.append(error)
             return nothing.clone()  # type: ignore[union-attr]
 
         def total() -> Tensor:
-            if errors:
-                raise errors[0]
+            self._raise_any()
             summed = sum(
                 (each.detach().float() for each in losses), torch.zeros((), device=self._device)
             )
@@ -160,7 +168,11 @@ class Pipeline:
             # The stages must not all draw the same dropout masks.
             seeds = torch.randint(2**62, (self._last + 1,), device="cpu")
             seed_generators(int(seeds[self._stage]), self._device.type)
-            program = known or self._programs.setdefault(trains, self._build(nest, trains=trains))
+            own = [each.requires_grad for each in (*results, *self._layers.parameters())]
+            trained = gather(dist.group.WORLD, own, _WHAT) if trains else []
+            if known is None or known.trained != trained:
+                self._programs[trains] = self._build(nest, known, trained)
+            program = self._programs[trains]
             padding = program.rows - len(results[0])
             self._inputs = [
                 torch.cat(
@@ -171,14 +183,20 @@ class Pipeline:
             try:
                 yield program, results
             finally:
-                self._inputs, self._score = [], None
+                self._inputs, self._errors, self._score = [], [], None
 
-    def _build(self, nest: Any, *, trains: bool) -> _Program:
+    def _build(self, nest: Any, known: _Program | None, trained: list[list[bool]]) -> _Program:
         """Learn the shapes from a real micro-batch. torch would try uninitialised values."""
-        tensors = _flat(nest)[0]
-        size = -(-len(tensors[0]) // self._micro_batches)
-        program = _Program(size * self._micro_batches, [t[:1].detach().clone() for t in tensors])
-        sample = map_tensors(lambda each: _sendable(each[torch.arange(size) % len(each)]), nest)
+        (tensors, rebuild), trains = _flat(nest), bool(trained)
+        size = -(-(known.rows if known else len(tensors[0])) // self._micro_batches)
+        filler = known.filler if known else [each[:1].detach().clone() for each in tensors]
+        program = _Program(size * self._micro_batches, filler, trained)
+        sample = rebuild(
+            [
+                _sendable(one.expand(size, *one.shape[1:])).requires_grad_(each.requires_grad)
+                for one, each in zip(filler, tensors, strict=True)
+            ]
+        )
         buffers = [(buffer, buffer.clone()) for buffer in self._layers.buffers()]
 
         def try_stage(stage: int, sample: Any) -> Any:
@@ -195,9 +213,7 @@ class Pipeline:
             samples.append(gather(self._group, own, _WHAT)[stage])
         for buffer, values in buffers:
             buffer.detach().copy_(values)
-        program.nests = map_tensors(
-            lambda each: each[:0].detach().to(self._device, copy=True), samples
-        )
+        program.nests = map_tensors(lambda each: _sendable(each[:0]).to(self._device), samples)
         takes, gives = (
             tuple(
                 t.detach().to(self._device).requires_grad_(t.requires_grad) for t in _flat(each)[0]
@@ -218,9 +234,24 @@ class Pipeline:
     def _run_stage(self, program: _Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         # A layer may work in place, and the schedule keeps what it has received.
         own = [t.clone() for t in tensors] if self._stage else [t[tensors[0]] for t in self._inputs]
-        with self._autocast():
-            output = self._run(_flat(program.nests[self._stage])[1](own))
+        try:
+            with self._autocast():
+                output = self._run(_flat(program.nests[self._stage])[1](own))
+        except Exception as error:
+            # The other stages are waiting, so they get zeros now and the error later.
+            self._errors.append(error)
+            nothing = sum(each[:0].sum() for each in own)
+            return tuple(
+                (
+                    t.new_zeros(len(own[0]), *t.shape[1:]).requires_grad_(t.requires_grad) + nothing
+                ).to(t.dtype)
+                for t in _flat(program.nests[self._stage + 1])[0]
+            )
         return tuple(each.contiguous() for each in _flat(output)[0])
+
+    def _raise_any(self) -> None:
+        if self._errors:
+            raise self._errors[0]
 
     def _from(self, stage: int, tensor: Tensor) -> Tensor:
         """Return the values that `tensor` has on one stage. Collective."""
@@ -237,7 +268,7 @@ class _Stage(nn.Module):
 
 
 def _flat(nest: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    return flatten_nest(nest, (JaggedTensor, KeyedJaggedTensor))
+    return flatten_nest(nest, is_jagged)
 
 
 def _sendable(tensor: Tensor) -> Tensor:

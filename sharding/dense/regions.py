@@ -5,18 +5,19 @@ result. A split layer's parent is the border: it returns plain tensors again.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
-from sharding.dense.operators import Lifting, lifted, lowered
+from sharding.dense.lifting import Lifting
+from sharding.dense.operators import lifted, lowered, summed
 from sharding.dense.resolving import is_called
 from sharding.dense.specs import PartitionSpec, check_length, placements_of
-from sharding.torch_private import map_tensors
+from sharding.torch_private import flatten_nest
 
 
 def enclose(
@@ -28,10 +29,12 @@ def enclose(
     """Make the modules at the `split` paths, and those with output specs, compute on `mesh`."""
     inner = {*split, *outputs}
     borders = {_caller(model, path) for path in inner} if mesh is not None else set()
-    for path in inner | borders:
+    # A module may have several paths. Its spec is under the first.
+    for path in sorted(inner | borders, key=lambda path: (path not in outputs, path)):
         module = model.get_submodule(path)
         is_border = path in borders and (not path or path not in inner)
-        _install(module, _Region(path, mesh, outputs.get(path), is_border))
+        if not hasattr(module, "_region"):
+            _install(module, _Region(path, mesh, outputs.get(path), is_border))
 
 
 def share_border(model: nn.Module, part: nn.Module) -> nn.Module:
@@ -69,11 +72,21 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             output = module._plain_forward(*args, **kwargs)
     if region.spec is not None:
         output = _laid_out(output, region, region.spec)
-    elif isinstance(output, DTensor) and any(each.is_partial() for each in output.placements):
-        # Operators that work in place cannot finish a partial sum.
-        summed = [Replicate() if each.is_partial() else each for each in output.placements]
-        output = output.redistribute(placements=summed)
-    return map_tensors(lowered, output) if region.is_border else output
+    elif isinstance(output, DTensor):
+        output = summed(output)
+    return _plain(output) if region.is_border else output
+
+
+def _plain(value: Any) -> Any:
+    """Return a nest, which may hold dataclasses, with whole plain tensors of its own."""
+    if isinstance(value, Tensor):
+        return lowered(value).clone() if isinstance(value, DTensor) else value
+    if is_dataclass(value) and not isinstance(value, type):
+        for field in fields(value):
+            object.__setattr__(value, field.name, _plain(getattr(value, field.name, None)))
+        return value
+    leaves, rebuild = flatten_nest(value, is_dataclass)
+    return value if len(leaves) == 1 and leaves[0] is value else rebuild(list(map(_plain, leaves)))
 
 
 def _laid_out(output: Any, region: _Region, spec: PartitionSpec) -> Tensor:

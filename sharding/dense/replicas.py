@@ -1,6 +1,7 @@
 """Keeping copies alike: of parameters along the batch axes, and of batches along the others."""
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +16,7 @@ from sharding.dense.meshes import BATCH_AXES
 from sharding.dense.pieces import buckets, local_values
 from sharding.errors import InputError
 from sharding.modules.eager import run_eagerly
-from sharding.stages.exchange import failure
+from sharding.stages.exchange import as_bytes, failure
 from sharding.structures import find_tensors
 from sharding.torch_private import after_backward, backward_id
 
@@ -32,12 +33,17 @@ class GradientMean:
     ) -> None:
         self.params, self._group = list(params), group
         self._is_deferring, self._pass = False, backward_id()
+        self._model, self._reached = weakref.ref(model), dict[str, bool]()
         for param in self.params:
-            trains = param.requires_grad
-            param.requires_grad_().register_post_accumulate_grad_hook(self._watch)
-            param.requires_grad_(trains)
+            _after_gradient(param, self._watch)
         # A rank whose loss uses none of the parameters must still take part.
         model.register_forward_hook(lambda _, __, output: run_eagerly(self._watch_output, output))
+
+    def watch_split(self, params: Mapping[str, Tensor]) -> None:
+        """Raise if only some ranks use one of these. `fully_shard` would mix up the gradients."""
+        for name, param in params.items():
+            self._reached[name] = False
+            _after_gradient(param, lambda _, name=name: self._reached.update({name: True}))
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -51,7 +57,10 @@ class GradientMean:
     @torch.no_grad()
     def average(self) -> None:
         """Average now. What has been averaged before stays as it is. Collective."""
-        if self._is_deferring or not self.params:
+        if self._is_deferring:
+            return
+        self._share_buffers()
+        if not self.params:
             return
         has_gradient = [param.grad is not None for param in self.params]
         used = self._sum(
@@ -64,6 +73,26 @@ class GradientMean:
                 gradients.append(local_values(param.grad))
         for bucket in buckets((each, each.nbytes) for each in gradients):
             self._average_bucket(bucket)
+
+    def _share_buffers(self) -> None:
+        """Give all ranks the first one's buffers, such as batch statistics, as DDP does."""
+        buffers = [each.data for each in self._model().buffers() if each.numel()]  # type: ignore[union-attr]
+        for bucket in buckets((each, each.nbytes) for each in buffers):
+            packed = torch.cat([as_bytes(each.contiguous()) for each in bucket])
+            dist.broadcast(packed, group=self._group, group_src=0)
+            for each, part in zip(bucket, packed.split([b.nbytes for b in bucket]), strict=True):
+                each.copy_(part.clone().view(each.dtype).view(each.shape))
+
+    def _refuse_uneven_use(self) -> None:
+        reached, self._reached = self._reached, dict.fromkeys(self._reached, False)
+        device = next(self._model().parameters()).device  # type: ignore[union-attr]
+        users = self._sum(torch.tensor(list(reached.values()), dtype=torch.int32, device=device))
+        for name, count in zip(reached, users.tolist(), strict=True):
+            if 0 < count < self._group.size():
+                raise RuntimeError(
+                    f"only {count} of {self._group.size()} ranks used {name!r}, which is split "
+                    f"over them, so the gradients are wrong; use it on all, even with no samples"
+                )
 
     def _average_bucket(self, gradients: Sequence[Tensor]) -> None:
         mean = self._sum(torch.cat([each.flatten() for each in gradients]).div_(self._group.size()))
@@ -88,6 +117,15 @@ class GradientMean:
         if self._pass != backward_id():
             self._pass = backward_id()
             after_backward(self.average)
+            if self._reached:
+                # It must come after all that backward has queued, `fully_shard`'s last step too.
+                after_backward(lambda: after_backward(self._refuse_uneven_use))
+
+
+def _after_gradient(param: Tensor, hook: Callable[..., None]) -> None:
+    trains = param.requires_grad
+    param.requires_grad_().register_post_accumulate_grad_hook(hook)
+    param.requires_grad_(trains)
 
 
 def seed_generators(seed: int, device_type: str) -> None:

@@ -75,11 +75,21 @@ def uneven_dim(spec: PartitionSpec, param: Tensor, sizes: Mapping[str, int]) -> 
     return None
 
 
+def self_changing(model: nn.Module) -> set[int]:
+    """Return the ids of weights that a call changes, which it would do only to a gathered copy."""
+    return {
+        id(each.weight)
+        for each in model.modules()
+        if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.max_norm
+    }
+
+
 def check_splits(
     model: nn.Module, specs: Mapping[str, PartitionSpec], sizes: Mapping[str, int]
 ) -> None:
     """Raise for a parameter that cannot be split as its spec says."""
     params, over_batch = dense_parameters(model), dict[frozenset[str], str]()
+    changing = self_changing(model)
     closed = {
         id(param)
         for module in model.modules()
@@ -100,6 +110,8 @@ def check_splits(
                 f"{subject} would split one of torch's fused attention or recurrent modules; "
                 f"build it from nn.Linear, or split it only over {list(BATCH_AXES)}"
             )
+        if any(axes) and id(param) in changing:
+            raise ValueError(f"{subject} would lose the effect of max_norm; leave it unsplit")
         batch = [frozenset(own) for each in axes if (own := each & set(BATCH_AXES))]
         if len(batch) > 1:
             raise ValueError(f"{subject} has {BATCH_AXES} in two entries; put them in one")

@@ -21,6 +21,9 @@ class Elsewhere(nn.Module):
     def extra_repr(self) -> str:
         return f"stage={self.stage}"
 
+    def _load_from_state_dict(self, *_: Any) -> None:
+        """Pass over the layer's tensors, which its own ranks load."""
+
     def forward(self, *_: Any) -> NoReturn:
         raise RuntimeError(f"this layer is on pipeline stage {self.stage}; call the DistModel")
 

@@ -14,13 +14,16 @@ from torch.optim import Optimizer
 
 from sharding.dense.assembling import assemble, check_job
 from sharding.dense.compiling import compiled, usable_backend
-from sharding.dense.layouts import layout_of, reshard, unwrapped
+from sharding.dense.layouts import layout_of, unwrapped
 from sharding.dense.pipeline import Pipeline
 from sharding.dense.strategy import Strategy
+from sharding.dense.units import reshard
+from sharding.errors import InputError
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.eager import mark_jagged
 from sharding.modules.tags import tag_of
 from sharding.optim import clip_grad_norm_
+from sharding.optim.combined import plain_optimizers
 from sharding.stages.exchange import failure
 from sharding.stages.sharing import gather, together
 from sharding.torch_private import uncompiled
@@ -76,8 +79,7 @@ class DistModel:
     ) -> None:
         self.model, self._loss = model, loss
         self._strategy = strategy = Strategy() if strategy is None else strategy
-        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        self._optimizers: list[Any] = [each for each in given if each is not None]
+        self._optimizers = plain_optimizers(optimizer)
         wrapper = uncompiled(model) if isinstance(model, nn.Module) else None
         is_wrapped = isinstance(wrapper, DistributedModelParallel)
         group: Any = wrapper._peers.ids.group if is_wrapped else find_group(None)  # type: ignore[union-attr]
@@ -123,16 +125,17 @@ class DistModel:
         """Return the loss, or the output. Keyword arguments go to the model."""
         inputs = args if self._mode == "predict" else args[:-1]
         self._check_arguments(args, inputs, kwargs)
-        self.model.train(self._mode == "train")
+        if self.model.training != (self._mode == "train"):
+            self._enter(self._mode)
         if self.is_compiled:
             mark_jagged((inputs, kwargs))
         if self._mode == "train":
             with torch.enable_grad():
-                return self._mean(self._train(inputs, kwargs, args[-1]))
+                return self._train(inputs, kwargs, args[-1])
         with torch.no_grad():
             output = self._output(inputs, kwargs)
             reshard(self.model)
-            return output if self._mode == "predict" else self._mean(self._scored(output, args[-1]))
+            return output if self._mode == "predict" else self._judged(output, args[-1])[1]
 
     def _enter(self, mode: Mode) -> Self:
         if mode != "predict" and self._loss is None:
@@ -140,7 +143,9 @@ class DistModel:
         if mode == "train" and not self._optimizers:
             raise ValueError("train() needs an optimizer; give to_static one")
         self._mode = mode
-        self.model.train(mode == "train")
+        # Asking again would undo a choice for one layer, such as frozen batch statistics.
+        if self.model.training != (mode == "train"):
+            self.model.train(mode == "train")
         return self
 
     def _check_arguments(self, args: Any, inputs: Any, kwargs: Any) -> None:
@@ -178,6 +183,7 @@ class DistModel:
         merge = self._strategy.gradient_merge
         weight = self.loss_scale / (merge if self._strategy.average_merged else 1)
         if not self._merged:
+            reshard(self.model)
             self.model.zero_grad()
         steps = self._merged + 1 == merge
         no_sync = getattr(
@@ -186,15 +192,37 @@ class DistModel:
         with nullcontext() if steps else no_sync():
             if self._pipeline:
                 batch = inputs[0] if inputs else kwargs["input"]
-                loss = self._pipeline.train(batch, labels, self._scored, weight)
+                mean = self._mean(self._piped(self._pipeline, batch, labels, weight))
             else:
-                loss = self._scored(self._output(inputs, kwargs), labels)
+                loss, mean = self._judged(self._output(inputs, kwargs), labels)
                 (loss if weight == 1 else loss.float() * weight).backward()
         self._merged = (self._merged + 1) % merge
         if steps and self._prepare_gradients():
             for optimizer in self._optimizers:
                 optimizer.step()
-        return loss
+        return mean
+
+    def _piped(self, pipeline: Pipeline, batch: Any, labels: Any, weight: float) -> Tensor:
+        try:
+            return pipeline.train(batch, labels, self._scored, weight)
+        except Exception as error:
+            # Unless the batch was refused, some micro-batches have left their gradients.
+            self._merged *= isinstance(error, InputError)
+            raise
+
+    def _judged(self, output: Any, labels: Any) -> tuple[Tensor, Tensor]:
+        """Return this rank's loss and the ranks' mean, or raise on all. Collective."""
+        shared, loss, errors = self.layout and self.layout._shared, None, []
+        with shared.call(labels) if shared else nullcontext():
+            try:
+                loss = self._scored(output, labels)
+            except Exception as error:
+                errors.append(error)
+        own = torch.zeros((), device=self._device) if loss is None else loss.detach()
+        mean, failures = self._mean(torch.stack([own, own.new_tensor(len(errors))]))
+        if failures:
+            together(self._group, lambda: _raise_any(errors), "computing the loss")
+        return loss, mean  # type: ignore[return-value]
 
     def _prepare_gradients(self) -> bool:
         """Clip and unscale the gradients, and return whether to step. Collective."""
@@ -225,3 +253,8 @@ class DistModel:
             except RuntimeError as error:
                 raise failure("averaging the loss", error) from error
         return mean
+
+
+def _raise_any(errors: Sequence[Exception]) -> None:
+    if errors:
+        raise errors[0]

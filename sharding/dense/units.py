@@ -1,6 +1,7 @@
 """Handing parameters to `fully_shard`, a layer at a time."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,6 +10,7 @@ from torch.distributed.tensor import Shard
 
 from sharding.dense.meshes import BATCH_AXES, joined, sizes_of
 from sharding.dense.resolving import dense_parameters, is_called
+from sharding.torch_private import map_tensors
 
 
 def shard_units(
@@ -16,8 +18,6 @@ def shard_units(
     mesh: DeviceMesh,
     axes: tuple[str, ...],
     dims: Mapping[str, int],
-    *,
-    reshard_after_forward: bool,
 ) -> list[str]:
     """Split the named parameters' `dims` over the batch `axes`, and return those that now are.
 
@@ -33,20 +33,39 @@ def shard_units(
     others = tuple(a for a, size in sizes_of(mesh).items() if a in BATCH_AXES and size > 1)
     others = tuple(axis for axis in others if axis not in axes)
     over = mesh[(*others, *axes)] if others else joined(mesh, axes)
+    for path, own_names in units.items():
+        if len(dtypes := {params[name].dtype for name in own_names}) > 1:
+            raise ValueError(
+                f"fully_shard needs one type in a layer, but {path or 'the model'!r} has "
+                f"{sorted(map(str, dtypes))}; use one, with mixed_precision for the other"
+            )
     done = []
     # The model itself comes last, as `fully_shard` asks.
     for path in sorted(units, key=lambda path: not path):
         unit, own = model.get_submodule(path), {id(params[n]): dims[n] for n in units[path]}
         if not isinstance(unit, FSDPModule):
+            unit.register_forward_hook(_copy_outputs)
             fully_shard(
                 unit,
                 mesh=over,
-                reshard_after_forward=reshard_after_forward,
+                reshard_after_forward=True,
                 shard_placement_fn=lambda param, own=own: Shard(own[id(param)]),  # type: ignore[misc]
                 ignored_params={param for param in unit.parameters() if id(param) not in own},
             )
             done += units[path]
     return done
+
+
+def _copy_outputs(_: nn.Module, __: Any, output: Any) -> Any:
+    """Changing a view in place would drop the hook by which its layer gathers for backward."""
+    return map_tensors(lambda each: each.clone() if each.requires_grad else each, output)
+
+
+def reshard(model: nn.Module) -> None:
+    """Free the parameters that `fully_shard` has gathered, so that the model shows its own."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def _layer(model: nn.Module, name: str) -> str:

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from planner.errors import require_count
+from planner.foreign import is_torchrec, refuse_options
 from planner.tables import DataType, PoolingType
 
 FLOAT_DTYPES = {
@@ -121,6 +122,7 @@ def checked_copies(tables: Sequence[Any], kind: type[TableConfig]) -> tuple[Any,
     """Return a collection's own copies of its configs, with their features filled in."""
     if not tables:
         raise ValueError("a collection needs at least one table")
+    tables = [_own_config(c, kind) if is_torchrec(c, kind.__name__) else c for c in tables]
     for config in tables:
         if not isinstance(config, kind):
             raise TypeError(f"this collection takes {kind.__name__}s, got {type(config).__name__}")
@@ -129,6 +131,26 @@ def checked_copies(tables: Sequence[Any], kind: type[TableConfig]) -> tuple[Any,
         _refuse_repeats(config.feature_names, f"table {config.name!r} lists feature")
     _refuse_repeats([config.name for config in tables], "the collection has table")
     return tuple(replace(c, feature_names=list(c.feature_names) or [c.name]) for c in tables)
+
+
+def _own_config(theirs: Any, kind: type[TableConfig]) -> TableConfig:
+    given, table = dict(vars(theirs)), f"table {theirs.name!r}"
+    own = {each.name: given.pop(each.name) for each in fields(kind) if each.name in given}
+    refuse_options(table, given, {"use_virtual_table": "use hash_ids in shardwise's config"})
+    for name, choices in (("data_type", DataType), ("pooling", PoolingType)):
+        if name in own:
+            if own[name].name not in choices.__members__:
+                raise ValueError(f"{table} does not support {name}={own[name].name}")
+            own[name] = choices[own[name].name]
+    init = own["init_fn"]
+    if getattr(init, "func", None) is torch.nn.init.uniform_ and set(init.keywords) == {"a", "b"}:
+        # TorchRec's default, which ours matches without building whole rows.
+        own |= {
+            "init_fn": None,
+            "weight_init_min": init.keywords["a"],
+            "weight_init_max": init.keywords["b"],
+        }
+    return kind(**own)
 
 
 def list_lookups(tables: Sequence[TableConfig]) -> tuple[Lookup, ...]:

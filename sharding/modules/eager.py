@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
+from sharding.sparse.jagged import is_jagged
 from sharding.torch_private import flatten_nest, mark_any_length
 
 T = TypeVar("T")
@@ -31,9 +31,8 @@ def run_or_export(function: Callable[..., T], *args: Any) -> T:
 
 def mark_jagged(nest: Any) -> None:
     """Tell the compiler that the number of entries in a nest's jagged tensors will change."""
-    kinds = (JaggedTensor, KeyedJaggedTensor)
-    for each in flatten_nest(nest, kinds)[0]:
-        if isinstance(each, kinds):
+    for each in flatten_nest(nest, is_jagged)[0]:
+        if is_jagged(each):
             for entries in (each.values(), each.weights_or_none()):
                 if isinstance(entries, torch.Tensor) and entries.dim():
                     mark_any_length(entries)

@@ -7,14 +7,36 @@ import torch
 from torch import Tensor, nn
 
 from sharding.kernels.routing import Batch
-from sharding.modules.configs import EmbeddingConfig, Lookup
+from sharding.modules.configs import EmbeddingConfig, Lookup, list_lookups
 from sharding.modules.eager import run_or_export
 from sharding.modules.unsharded import Collection, cast_outputs, table_rows
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
+from sharding.sparse.results import jagged_result
 from sharding.stores.memory import MemoryStore
 
 
-class EmbeddingCollection(Collection):
+class SequenceFacts:
+    """What TorchRec's models ask of a sequence collection, sharded or not."""
+
+    def embedding_configs(self) -> list[EmbeddingConfig]:
+        """Return the tables' configs."""
+        raise NotImplementedError
+
+    def embedding_dim(self) -> int:
+        """Return the tables' dim, or raise if they have several."""
+        dims = sorted({config.embedding_dim for config in self.embedding_configs()})
+        if len(dims) > 1:
+            raise ValueError(f"the tables have the dims {dims}; read each from embedding_configs()")
+        return dims[0]
+
+    def embedding_names_by_table(self) -> list[list[str]]:
+        """Return the keys of each table's results."""
+        configs = self.embedding_configs()
+        lookups = list_lookups(configs)
+        return [[each.key for each in lookups if each.table == n] for n in range(len(configs))]
+
+
+class EmbeddingCollection(Collection, SequenceFacts):
     """Tables that return one row for each id. `embeddings[name].weight` is a table.
 
     Args:
@@ -49,7 +71,9 @@ class EmbeddingCollection(Collection):
     def _forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         batch, rows = self._look_up(features)
         rows = cast_outputs(rows, self._output_dtype)
-        return label_sequences(rows, batch, self._lookups, with_ids=self._need_indices)
+        return label_sequences(
+            rows, batch, self._lookups, with_ids=self._need_indices, is_torchrec=self._is_torchrec
+        )
 
     def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         batch, weights = self._read_input(features, pooled=False, weighted=False), self._weights()
@@ -68,13 +92,19 @@ class EmbeddingCollection(Collection):
 
 
 def label_sequences(
-    rows: Sequence[Tensor], batch: Batch, lookups: Sequence[Lookup], *, with_ids: bool
+    rows: Sequence[Tensor],
+    batch: Batch,
+    lookups: Sequence[Lookup],
+    *,
+    with_ids: bool,
+    is_torchrec: bool,
 ) -> dict[str, JaggedTensor]:
     """Return each lookup's rows under its key. Nothing in the result shares the input's memory."""
     lengths, keys = batch.lengths.clone().view(len(batch.key_bounds) - 1, batch.size), batch.keys
     return {
-        lookup.key: JaggedTensor(
-            rows[index], batch.part(index)[0].clone() if with_ids else None, lengths[keys[index]]
+        lookup.key: jagged_result(
+            (rows[index], batch.part(index)[0].clone() if with_ids else None, lengths[keys[index]]),
+            is_torchrec=is_torchrec,
         )
         for index, lookup in enumerate(lookups)
     }

@@ -14,6 +14,7 @@ from sharding.modules.pooling import pool_rows
 from sharding.modules.unsharded import Collection, cast_outputs, table_rows
 from sharding.sparse.jagged import KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
+from sharding.sparse.results import keyed_result
 from sharding.stores.memory import MemoryStore
 
 
@@ -57,7 +58,7 @@ class EmbeddingBagCollection(Collection):
 
     def _forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         (pooled,) = cast_outputs(self._look_up(features)[1], self._output_dtype)
-        return label_bags(pooled, self._configs, self._lookups)
+        return label_bags(pooled, self._configs, self._lookups, is_torchrec=self._is_torchrec)
 
     def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         batch = self._read_input(features, pooled=True, weighted=self._is_weighted)
@@ -101,8 +102,8 @@ class EmbeddingBagCollection(Collection):
 
 
 def label_bags(
-    values: Tensor, tables: Sequence[TableConfig], lookups: Sequence[Lookup]
+    values: Tensor, tables: Sequence[TableConfig], lookups: Sequence[Lookup], *, is_torchrec: bool
 ) -> KeyedTensor:
     """Return the pooled vectors of all lookups under their keys."""
     dims = [tables[lookup.table].embedding_dim for lookup in lookups]
-    return KeyedTensor([lookup.key for lookup in lookups], dims, values)
+    return keyed_result([lookup.key for lookup in lookups], dims, values, is_torchrec=is_torchrec)

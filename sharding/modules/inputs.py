@@ -63,6 +63,13 @@ def key_positions(features: Any, lookups: Sequence[Lookup]) -> list[int]:
     """Return where each lookup's feature stands among the input's keys."""
     if not hasattr(features, "weights_or_none") or not hasattr(features, "keys"):
         raise InputError(f"the input must be a KeyedJaggedTensor, got {type(features).__name__}")
+    if hasattr(features, "variable_stride_per_key") and (
+        features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
+    ):
+        raise InputError(
+            "stride_per_key_per_rank and inverse_indices are not supported; give every key a bag "
+            "for each sample. Repeated ids are dropped before they travel anyway"
+        )
     keys = features.keys()
     positions = {key: position for position, key in enumerate(keys)}
     if len(positions) < len(keys):

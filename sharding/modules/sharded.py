@@ -13,7 +13,7 @@ from sharding.errors import InputError
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
 from sharding.modules.eager import run_eagerly
-from sharding.modules.embedding import label_sequences
+from sharding.modules.embedding import SequenceFacts, label_sequences
 from sharding.modules.embedding_bag import label_bags
 from sharding.modules.pooling import pool_rows
 from sharding.modules.tags import TableTag, attach_tag, direct_use_refusal, place_table
@@ -21,6 +21,7 @@ from sharding.modules.unsharded import Collection, cast_outputs
 from sharding.optim.fused import FusedOptimizer
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
+from sharding.sparse.results import Sequences
 from sharding.stages.exchange import Pending
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.lookup import Results, lookup, prefetch
@@ -81,7 +82,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
             weighted=getattr(source, "_is_weighted", False),
         )
         self._need_indices: bool = getattr(source, "_need_indices", False)
-        self._output_dtype = source._output_dtype
+        self._output_dtype, self._is_torchrec = source._output_dtype, source._is_torchrec
 
     @property
     def device(self) -> torch.device:
@@ -153,7 +154,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
         )
 
 
-class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]]):
+class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]], SequenceFacts):
     """The sharded form of an `EmbeddingCollection`."""
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
@@ -166,7 +167,8 @@ class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]]):
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, JaggedTensor]:
         outputs = cast_outputs(outputs, self._output_dtype)
-        return label_sequences(outputs, batch, self._site.lookups, with_ids=self._need_indices)
+        options = {"with_ids": self._need_indices, "is_torchrec": self._is_torchrec}
+        return Sequences(label_sequences(outputs, batch, self._site.lookups, **options))
 
 
 class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
@@ -182,7 +184,9 @@ class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> KeyedTensor:
         (pooled,) = cast_outputs([pool_outputs(self._site, outputs, batch)], self._output_dtype)
-        return label_bags(pooled, self._site.configs, self._site.lookups)
+        return label_bags(
+            pooled, self._site.configs, self._site.lookups, is_torchrec=self._is_torchrec
+        )
 
 
 def pool_outputs(site: Site, outputs: Sequence[Tensor], batch: Batch) -> Tensor:

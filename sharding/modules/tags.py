@@ -100,3 +100,6 @@ def attach_tag(parameter: Any, tag: TableTag) -> None:
     if tag.fused:
         # torch's own convention for optimizers in backward, which is what the planner reads.
         parameter._optimizer_classes, parameter._optimizer_kwargs = ([each] for each in tag.fused)
+        if tag.placement:
+            # What TorchRec's `in_backward_optimizer_filter` looks for.
+            parameter._in_backward_optimizers = []

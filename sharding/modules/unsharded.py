@@ -27,6 +27,8 @@ class Collection(nn.Module):
     _IS_FOR_SERVING: ClassVar[bool] = False
     # What results are cast to, where they are not left as computed.
     _output_dtype: torch.dtype | None = None
+    # Whether it stands for one of TorchRec's, and returns TorchRec's containers.
+    _is_torchrec = False
 
     def __init__(self, tables: Sequence[Any], device: torch.device | str | None) -> None:
         super().__init__()

@@ -1,6 +1,11 @@
 """Optimizers for tables and dense parameters alike, at `step()` or fused into backward."""
 
 from sharding.optim.clipping import clip_grad_norm_
+from sharding.optim.combined import (
+    CombinedOptimizer,
+    KeyedOptimizerWrapper,
+    in_backward_optimizer_filter,
+)
 from sharding.optim.in_backward import apply_optimizer_in_backward
 from sharding.optim.optimizers import SGD, Adagrad, Adam, RowWiseAdagrad
 
@@ -8,7 +13,10 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "CombinedOptimizer",
+    "KeyedOptimizerWrapper",
     "RowWiseAdagrad",
     "apply_optimizer_in_backward",
     "clip_grad_norm_",
+    "in_backward_optimizer_filter",
 ]

@@ -12,6 +12,7 @@ from sharding.kernels.updates import Rule, Update
 from sharding.modules.tags import TableTag
 from sharding.optim.base import TableOptimizer
 from sharding.optim.idle import IdleWatch
+from sharding.optim.keyed import KeyedView
 from sharding.optim.methods import METHODS, Group, Method
 from sharding.optim.optimizers import SGD, Adagrad, Adam, RowWiseAdagrad
 from sharding.optim.scaling import unscale_or_skip
@@ -30,6 +31,9 @@ def fused_options(
     optimizer_class: type, arguments: Mapping[str, Any], tag: TableTag
 ) -> dict[str, Any]:
     """Return the parameter group's options for an optimizer in backward, or raise."""
+    if getattr(optimizer_class, "__module__", "").startswith("torchrec."):
+        namesakes = (each for each in _OURS.values() if each.__name__ == optimizer_class.__name__)
+        optimizer_class = next(namesakes, optimizer_class)
     if optimizer_class not in _OURS:
         raise ValueError(
             f"{optimizer_class!r} cannot run in backward; use SGD, Adagrad, RowWiseAdagrad or Adam "
@@ -56,6 +60,7 @@ class FusedOptimizer(TableOptimizer):
         self.is_deferring = False
         self.idle_watch: IdleWatch | None = None
         self._group_numbers: dict[Tensor, int] = {}
+        self._keyed = KeyedView(self)
         self.add_tables(tables)
 
     def add_tables(self, tables: Sequence[tuple[Tensor, TableTag]]) -> None:
@@ -93,6 +98,10 @@ class FusedOptimizer(TableOptimizer):
         unscale_or_skip(self)
         with torch.enable_grad():
             return None if closure is None else closure()
+
+    def __getitem__(self, place: int) -> Any:
+        """Unpack as `(name, optimizer)`, the one form in which TorchRec combines another's."""
+        return ("", self._keyed)[place]
 
     @contextmanager
     def deferring(self) -> Iterator[None]:

@@ -1,14 +1,15 @@
 """Jagged batches. They do not check their data: the collection that reads them does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from planner.errors import suggest
+from planner.foreign import IGNORED, refuse_options
 from sharding.torch_private import register_container
 
 
@@ -57,6 +58,10 @@ class _Jagged:
         lengths = self.lengths()
         return torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
 
+    def lengths_or_none(self) -> Tensor | None:
+        """Return the lengths if they were given."""
+        return self._lengths
+
     def offsets_or_none(self) -> Tensor | None:
         """Return the offsets if they were given, or have been computed."""
         return self._offsets
@@ -65,15 +70,31 @@ class _Jagged:
         """Return the device of the values."""
         return self._values.device
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        """Return the same batch on `device`."""
-        moved = object.__new__(type(self))
-        for name, field in vars(self).items():
-            is_tensor = isinstance(field, Tensor)
-            setattr(
-                moved, name, field.to(device, non_blocking=non_blocking) if is_tensor else field
-            )
+    def to(
+        self,
+        device: torch.device | str,
+        non_blocking: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """Return the same batch on `device`, with any weights in `dtype`."""
+        moved = self._mapped(lambda each: each.to(device, non_blocking=non_blocking))
+        if moved._weights is not None:
+            moved._weights = moved._weights.to(dtype)
         return moved
+
+    def pin_memory(self) -> Self:
+        """Return the same batch in page-locked memory, as a `DataLoader` asks."""
+        return self._mapped(Tensor.pin_memory)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Keep the memory from being reused until a CUDA stream has done its work."""
+        self._mapped(lambda each: each.record_stream(stream))
+
+    def _mapped(self, function: Callable[[Tensor], Any]) -> Self:
+        mapped = object.__new__(type(self))
+        for name, field in vars(self).items():
+            setattr(mapped, name, function(field) if isinstance(field, Tensor) else field)
+        return mapped
 
 
 @dataclass(init=False, eq=False)
@@ -88,6 +109,29 @@ class JaggedTensor(_Jagged):
         offsets: Tensor | None = None,
     ) -> None:
         super().__init__(values, weights, lengths, offsets)
+
+    @classmethod
+    def from_dense(cls, values: Sequence[Tensor], weights: Sequence[Tensor] | None = None) -> Self:
+        """Return the batch of some lists."""
+        joined = torch.cat(list(values))
+        lengths = torch.tensor(
+            [len(each) for each in values], dtype=torch.int32, device=joined.device
+        )
+        return cls(joined, None if weights is None else torch.cat(list(weights)), lengths)
+
+    def to_dense_weights(self) -> list[Tensor] | None:
+        """Return `to_dense` of the weights, if there are any."""
+        weights = self._weights
+        return None if weights is None else JaggedTensor(weights, None, self.lengths()).to_dense()
+
+    def to_padded_dense_weights(
+        self, desired_length: int | None = None, padding_value: float = 0.0
+    ) -> Tensor | None:
+        """Return `to_padded_dense` of the weights, if there are any."""
+        if self._weights is None:
+            return None
+        weights = JaggedTensor(self._weights, None, self._lengths, self._offsets)
+        return weights.to_padded_dense(desired_length, padding_value)
 
     def to_dense(self) -> list[Tensor]:
         """Return the lists one by one."""
@@ -118,6 +162,7 @@ class KeyedJaggedTensor(_Jagged):
     Args:
         lengths: `[keys * batch size]`. `offsets` may be given instead.
         stride: The batch size. Defaults to the number of lengths a key.
+        torchrec_options: What TorchRec caches is ignored, and a batch size for each key refused.
     """
 
     _keys: list[str]
@@ -131,7 +176,10 @@ class KeyedJaggedTensor(_Jagged):
         lengths: Tensor | None = None,
         offsets: Tensor | None = None,
         stride: int | None = None,
+        **torchrec_options: Any,
     ) -> None:
+        if torchrec_options:
+            _check_options(torchrec_options)
         super().__init__(values, weights, lengths, offsets)
         self._keys, self._stride = list(keys), stride
 
@@ -143,9 +191,10 @@ class KeyedJaggedTensor(_Jagged):
         lengths: Tensor,
         weights: Tensor | None = None,
         stride: int | None = None,
+        **torchrec_options: Any,
     ) -> Self:
         """Return a batch given by its lengths."""
-        return cls(keys, values, weights, lengths=lengths, stride=stride)
+        return cls(keys, values, weights, lengths=lengths, stride=stride, **torchrec_options)
 
     @classmethod
     def from_offsets_sync(
@@ -155,9 +204,65 @@ class KeyedJaggedTensor(_Jagged):
         offsets: Tensor,
         weights: Tensor | None = None,
         stride: int | None = None,
+        **torchrec_options: Any,
     ) -> Self:
         """Return a batch given by its offsets."""
-        return cls(keys, values, weights, offsets=offsets, stride=stride)
+        return cls(keys, values, weights, offsets=offsets, stride=stride, **torchrec_options)
+
+    @classmethod
+    def from_jt_dict(cls, jt_dict: Mapping[str, JaggedTensor]) -> Self:
+        """Return the batch of each key's jagged tensor. They must have one batch size."""
+        sizes = {key: len(each.lengths()) for key, each in jt_dict.items()}
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"the keys must have one batch size, got {sizes}; add empty bags")
+        return cls._joined(list(jt_dict), list(jt_dict.values()), max(sizes.values(), default=0))
+
+    @classmethod
+    def concat(cls, kjt_list: Sequence["KeyedJaggedTensor"]) -> Self:
+        """Return the keys of several batches of the same samples, side by side."""
+        sizes = [each.stride() for each in kjt_list if each.keys()]
+        if not kjt_list or len(set(sizes)) > 1:
+            raise ValueError(f"concat takes batches of one size, and at least one; got {sizes}")
+        keys = [key for each in kjt_list for key in each.keys()]  # noqa: SIM118
+        return cls._joined(keys, kjt_list, max(sizes, default=kjt_list[0].stride()))
+
+    @classmethod
+    def _joined(cls, keys: list[str], parts: Sequence[_Jagged], stride: int) -> Self:
+        if not parts:
+            nothing = torch.zeros(0, dtype=torch.int64)
+            return cls(keys, nothing, lengths=nothing, stride=stride)
+        weights = [own for each in parts if (own := each.weights_or_none()) is not None]
+        if 0 < len(weights) < len(parts):
+            raise ValueError(f"only {len(weights)} of {len(parts)} have weights; give all or none")
+        values, lengths = (
+            torch.cat(t) for t in ([p.values() for p in parts], [p.lengths() for p in parts])
+        )
+        return cls(keys, values, torch.cat(weights) if weights else None, lengths, stride=stride)
+
+    def permute(self, indices: Sequence[int], indices_tensor: Tensor | None = None) -> Self:
+        """Return the keys at `indices`, which may repeat some and leave some out."""
+        if outside := [index for index in indices if not 0 <= index < len(self._keys)]:
+            raise IndexError(f"there is no key {outside[0]} among the {len(self._keys)}")
+        bounds, lengths = self.offset_per_key(), self.lengths()
+        parts = [self._part(index, index + 1, bounds, lengths) for index in indices]
+        keys = [self._keys[index] for index in indices]
+        return self._joined(keys, parts or [self._part(0, 0, bounds, lengths)], self.stride())
+
+    def split(self, segments: Sequence[int]) -> list[Self]:
+        """Return batches of so many keys each. They share this one's memory."""
+        if sum(segments) > len(self._keys) or min(segments, default=0) < 0:
+            raise ValueError(f"{len(self._keys)} keys cannot be split into {list(segments)}")
+        bounds, lengths, batches = self.offset_per_key(), self.lengths(), []
+        for start, stop in pairwise(accumulate(segments, initial=0)):
+            part, keys = self._part(start, stop, bounds, lengths), self._keys[start:stop]
+            batches.append(
+                type(self)(keys, part._values, part._weights, part._lengths, stride=self.stride())
+            )
+        return batches
+
+    def sync(self) -> Self:
+        """Return this batch. In TorchRec it would fill caches, of which this one has none."""
+        return self
 
     def keys(self) -> list[str]:
         """Return the keys, in their stored order."""
@@ -182,18 +287,42 @@ class KeyedJaggedTensor(_Jagged):
     def to_dict(self) -> dict[str, JaggedTensor]:
         """Return each key's batch. They share this one's memory."""
         bounds, lengths = self.offset_per_key(), self.lengths()
-        return {key: self._part(index, bounds, lengths) for index, key in enumerate(self._keys)}
+        return {
+            key: self._part(index, index + 1, bounds, lengths)
+            for index, key in enumerate(self._keys)
+        }
 
     def __getitem__(self, key: str) -> JaggedTensor:
-        return self._part(key_position(self._keys, key), self.offset_per_key(), self.lengths())
+        index = key_position(self._keys, key)
+        return self._part(index, index + 1, self.offset_per_key(), self.lengths())
 
-    def _part(self, index: int, bounds: Sequence[int], lengths: Tensor) -> JaggedTensor:
-        entries = slice(bounds[index], bounds[index + 1])
+    def _part(self, start: int, stop: int, bounds: Sequence[int], lengths: Tensor) -> JaggedTensor:
+        entries = slice(bounds[start], bounds[stop])
         return JaggedTensor(
             self._values[entries],
             None if self._weights is None else self._weights[entries],
-            lengths[index * self.stride() : (index + 1) * self.stride()],
+            lengths[start * self.stride() : stop * self.stride()],
         )
+
+
+def is_jagged(value: object) -> bool:
+    """Whether a value is a jagged tensor, keyed or not, ours or TorchRec's."""
+    return hasattr(value, "weights_or_none") and not isinstance(value, type)
+
+
+def _check_options(given: Mapping[str, Any]) -> None:
+    derived = [
+        "length_per_key",
+        "offset_per_key",
+        "index_per_key",
+        "jt_dict",
+        "lengths_offset_per_key",
+    ]
+    varying = ["stride_per_key_per_rank", "stride_per_key", "inverse_indices"]
+    if unknown := sorted(set(given) - {*derived, *varying}):
+        raise TypeError(f"KeyedJaggedTensor got an unexpected keyword argument {unknown[0]!r}")
+    ways_out = dict.fromkeys(varying, "give every key a bag for each sample")
+    refuse_options("KeyedJaggedTensor", given, ways_out | dict.fromkeys(derived, IGNORED))
 
 
 def _describe_keyed(batch: KeyedJaggedTensor) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -25,6 +26,42 @@ class KeyedTensor:
     ) -> None:
         self._keys, self._length_per_key = list(keys), list(length_per_key)
         self._values, self._key_dim = values, key_dim
+
+    @classmethod
+    def from_tensor_list(
+        cls, keys: Sequence[str], tensors: Sequence[Tensor], key_dim: int = 1, cat_dim: int = 1
+    ) -> Self:
+        """Return the tensors side by side, under their keys."""
+        widths = [each.shape[key_dim] for each in tensors]
+        return cls(keys, widths, torch.cat(list(tensors), cat_dim), key_dim)
+
+    @staticmethod
+    def regroup(
+        keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]]
+    ) -> list[Tensor]:
+        """Return, for each group, its keys' slices side by side."""
+        slices = {key: part for each in keyed_tensors for key, part in each.to_dict().items()}
+        for key in (key for group in groups for key in group if key not in slices):
+            key_position(list(slices), key)
+        return [
+            torch.cat([slices[key] for key in group], keyed_tensors[0].key_dim())
+            for group in groups
+        ]
+
+    @staticmethod
+    def regroup_as_dict(
+        keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]], keys: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """Return what `regroup` does, under a key for each group."""
+        return dict(zip(keys, KeyedTensor.regroup(keyed_tensors, groups), strict=True))
+
+    def wait(self) -> Self:
+        """Return this, which is ready. TorchRec's sharded results must be waited for."""
+        return self
+
+    def device(self) -> torch.device:
+        """Return the device of the values."""
+        return self._values.device
 
     def keys(self) -> list[str]:
         """Return the names, in the order of their slices."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from planner.discovery import find_collections
+from planner.discovery import find_collections, is_collection
 from planner.plan import ShardingPlan
 from sharding.modules.tags import hook_refusal, tag_of
 from sharding.modules.unsharded import Collection
@@ -43,11 +43,11 @@ def check_model(model: nn.Module) -> dict[str, Collection]:
                     f"rows through the collection"
                 )
             owners[id(param)] = name
-    _refuse_aliases(model, collections)
+    refuse_aliases(model, collections)
     return collections
 
 
-def _refuse_aliases(model: nn.Module, collections: Mapping[str, Collection]) -> None:
+def refuse_aliases(model: nn.Module, collections: Mapping[str, Collection]) -> None:
     """Raise for a reference that would go on reading the unsharded tables."""
     paths = {
         id(part): path
@@ -58,7 +58,7 @@ def _refuse_aliases(model: nn.Module, collections: Mapping[str, Collection]) -> 
         if id(module) in paths:
             continue
         held = {name: [child] for name, child in module.named_children()}
-        held = {name: own for name, own in held.items() if not isinstance(own[0], Collection)}
+        held = {name: own for name, own in held.items() if not is_collection(own[0])}
         for name, value in vars(module).items():
             if name != "_modules" and isinstance(value, list | tuple | dict):
                 held[name] = list(value.values() if isinstance(value, dict) else value)
@@ -77,7 +77,10 @@ def check_collection(path: str, collection: Any) -> None:
     if hasattr(collection, "input_dist"):
         raise ValueError(f"{what} is already sharded; wrap a model only once")
     if not isinstance(collection, Collection):
-        raise TypeError(f"{what} is not one of shardwise's collections; build it from sharding's")
+        raise TypeError(
+            f"{what} is not supported; use an EmbeddingBagCollection or an EmbeddingCollection, "
+            f"shardwise's or TorchRec's"
+        )
     own_modules = len(list(collection.modules())) > len(collection._configs) + 2
     if (
         not type(collection).forward.__module__.startswith("sharding.")

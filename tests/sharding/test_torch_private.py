@@ -125,8 +125,8 @@ def test_a_marked_tensor_is_compiled_once_for_every_length():
     assert len(graphs) == 1
 
 
-def test_a_nest_is_taken_apart_down_to_the_given_types_and_built_again():
+def test_a_nest_is_taken_apart_down_to_the_given_leaves_and_built_again():
     jagged = JaggedTensor(torch.ones(1), lengths=torch.ones(1))
-    leaves, rebuild = hooks.flatten_nest({"a": (1, jagged)}, (JaggedTensor,))
+    leaves, rebuild = hooks.flatten_nest({"a": (1, jagged)}, lambda each: each is jagged)
     assert leaves == [1, jagged]
     assert rebuild([2, 3]) == {"a": (2, 3)}

@@ -4,8 +4,6 @@ On CPU it is wrong for replicated tables and for row-wise Adagrad under column-w
 equal batch sizes and dims that divide by four.
 """
 
-import importlib.util
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,11 +13,10 @@ import sharding
 from benchmarks.sides import copy_into_torchrec
 from sharding import full_state_dict, optim
 from tests.support.models import trainer
+from tests.support.peer import needs_torchrec
 from tests.support.ranks import on_ranks
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("torchrec") is None, reason="TorchRec is absent; use `make test`"
-)
+pytestmark = needs_torchrec
 FEATURES = ["f", "g", "h"]
 
 

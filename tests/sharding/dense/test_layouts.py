@@ -15,6 +15,7 @@ from sharding.dense import (
     Specs,
     build_mesh,
     shard_dense,
+    shard_optimizer,
     transformer_specs,
 )
 from sharding.modules.tags import tag_of
@@ -192,3 +193,53 @@ def test_what_would_go_wrong_in_silence_is_refused_on_every_rank(rank):
         shard_dense(model, mesh)
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(model)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("stage", [1, 2])
+def test_an_untidy_loop_over_shared_layers_and_batch_statistics_still_matches(rank, stage):
+    linear, norm = nn.Linear(4, 4), nn.BatchNorm1d(3)
+    plain = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), linear, linear, norm)
+    model, batches = copy.deepcopy(plain), torch.randn(2, 5, 3, 4)
+    shard_dense(model, {"data": 2})
+    ours = shard_optimizer(torch.optim.SGD(model.parameters(), 0.1), stage=stage)
+    theirs = torch.optim.SGD(plain.parameters(), 0.1)
+    for _ in range(3):
+        loss = model.train()(batches[rank]).sin().mean()
+        model.zero_grad()
+        loss.backward()
+        with torch.no_grad():
+            model.eval()(batches[0])
+        ours.step()
+        plain.zero_grad()
+        for number, batch in enumerate(batches):
+            norm.momentum = 0 if number else 0.1
+            (plain(batch).sin().mean() / 2).backward()
+        theirs.step()
+    norm.num_batches_tracked //= 2
+    assert_same_weights(model, plain)
+    nn.init.ones_(linear.weight)
+    model.load_state_dict(plain.state_dict())
+    assert_same_weights(model, plain)
+
+
+class Heads(nn.ModuleDict):
+    def forward(self, x, name):
+        return self[name](x)
+
+
+@on_ranks(2)
+def test_a_split_parameter_that_only_some_ranks_use_is_an_error(rank):
+    model = Heads({name: nn.Linear(2, 2) for name in "ab"})
+    shard_dense(model, {"fsdp": 2}, Specs({"*": P("fsdp", None)}))
+    model(torch.ones(2), "a").sum().backward()
+    with pytest.raises(RuntimeError, match=r"only 1 of 2 ranks used 'a\.weight'"):
+        model(torch.ones(2), "ab"[rank]).sum().backward()
+
+
+@on_ranks(2)
+def test_a_split_block_may_stand_in_a_list_twice(rank):
+    plain, x = nn.Sequential(*[FeedForward()] * 2), torch.randn(2, 3, 8)
+    model = copy.deepcopy(plain)
+    shard_dense(model, {"model": 2}, transformer_specs(model, feed_forward="*"))
+    assert_close(model(x), plain(x))

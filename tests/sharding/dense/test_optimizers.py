@@ -56,7 +56,7 @@ def test_each_stage_holds_less_of_a_weight_placed_by_a_spec(rank, stage, numbers
     layout = shard_dense(model, DATA_MODEL, Specs({"weight": PartitionSpec(None, "model")}))
     optimizer = shard_optimizer(optim.AdamW(model.parameters()), stage=stage)
     loss = model(torch.ones(4)).sum()
-    assert local(model.weight).shape == ((4, 2) if stage == 3 else (8, 2))
+    assert local(model.weight).shape == ((4, 2) if stage > 1 else (8, 2))
     loss.backward()
     optimizer.step()
     assert numbers_held(optimizer) == numbers

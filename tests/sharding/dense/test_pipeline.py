@@ -71,6 +71,8 @@ def test_what_a_pipeline_cannot_take_raises_on_every_rank_and_the_next_call_work
     with pytest.raises(InputError, match="but has a JaggedTensor; pad"):
         static({"ids": JaggedTensor(ids[:, 0], lengths=torch.ones(6))}, labels)
     for count in (4, 0, 3):
+        for model in (plain, static.model):
+            model[0].requires_grad_(count < 4)
         batch = {"ids": ids[:count]}
         expected = F.cross_entropy(plain(batch), labels[:count], reduction="sum") / max(count, 1)
         assert_close(static(batch, labels[:count]), expected)
@@ -83,18 +85,22 @@ def test_what_a_pipeline_cannot_take_raises_on_every_rank_and_the_next_call_work
             static({"ids": ids}, labels)
         with pytest.raises(RuntimeError, match="Target 7 is out of bounds"):
             static({"ids": ids[:4]}, torch.tensor([0, 0, 0, 7]))
+        with pytest.raises(RuntimeError, match="index out of range"):
+            static({"ids": ids[:4] + 9}, labels[:4])
     assert_same_weights(static.model, plain)
+    static.model.load_state_dict(plain.state_dict())
     with pytest.raises(RuntimeError, match="on pipeline stage"):
         static.model(batch)
 
 
 @on_ranks(2)
-def test_a_loss_that_is_no_mean_gives_a_warning_and_learning_the_shapes_leaves_no_trace(rank):
+def test_what_micro_batches_change_gives_a_warning_and_learning_the_shapes_leaves_no_trace(rank):
     model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2))
-    static = piped(model, nn.MSELoss(reduction="sum"), micro_batches=2)
     with warnings.catch_warnings(record=True, action="always") as caught:
+        static = piped(model, nn.MSELoss(reduction="sum"), micro_batches=2)
         static(torch.randn(4, 2), torch.ones(4, 2))
     assert any("a mean over samples" in str(each.message) for each in caught) == (rank == 1)
+    assert any("micro-batch's statistics" in str(each.message) for each in caught) == (rank == 0)
     assert rank or model[0].num_batches_tracked == 2
 
 

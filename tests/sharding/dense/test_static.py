@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler
 
 from sharding import InputError, KeyedJaggedTensor, checkpoint, full_state_dict
-from sharding.dense import Strategy, shard_dense, shard_optimizer, to_static
+from sharding.dense import Strategy, shard_dense, shard_optimizer, to_static, transformer_specs
 from sharding.optim import SGD, apply_optimizer_in_backward
 from tests.support.dense import (
     DATA_MODEL,
@@ -115,6 +115,19 @@ def test_without_a_cpp_compiler_it_says_so_and_runs(tmp_path):
     assert "the model runs eagerly; install a C++ compiler" in done.stderr
 
 
+@on_ranks(2)
+def test_a_compiled_split_model_takes_other_batch_sizes_and_lengths(rank):
+    torch.compiler.reset()
+    model, plain = (
+        nn.Sequential(*copy.deepcopy(layers := [nn.Linear(4, 4), nn.Linear(4, 4)])),
+        nn.Sequential(*layers),
+    )
+    shard_dense(model, {"seq": 2}, transformer_specs(model, feed_forward=""))
+    static = to_static(model, strategy=Strategy(compile_backend="aot_eager"))
+    for x in (torch.randn(4, 6, 4), torch.randn(3, 5, 4)):
+        assert_close(static(x), plain(x))
+
+
 @pytest.mark.parametrize(("averages", "expected"), [(True, 0.7), (False, 0.4)])
 def test_merged_gradients_make_one_step(averages, expected):
     model = nn.Linear(1, 1, bias=False)
@@ -153,12 +166,18 @@ def test_fused_tables_and_a_sharded_optimizer_go_through_every_mode(rank):
     }
     with pytest.raises(InputError, match="lacks feature 'tag'"):
         static(bad if rank > 1 else inputs, labels)
+    with pytest.raises(RuntimeError, match="computing the loss failed on rank [23]"):
+        static(inputs, labels[:3] if rank > 1 else labels)
+    with pytest.raises(InputError, match="work on one batch together"):
+        static(inputs, labels + rank)
     for _ in range(2):
         assert_trains_alike(
             static.train(), plain, SGD(plain.parameters(), lr=0.1), steps=1, merge=2
         )
         expected = sum(F.mse_loss(plain(x), y) for x, y in batches) / 2
         assert_close(static.eval()(inputs, labels), expected)
+        with pytest.raises(InputError, match="lacks feature 'tag'"):
+            static(bad, labels)
         output = static.predict()(inputs)
         assert_close(output, plain(inputs))
         assert (output.requires_grad, model.module.training) == (False, False)

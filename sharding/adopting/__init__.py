@@ -1,0 +1,1 @@
+"""Taking the models, plans and options that people bring from TorchRec, without importing it."""

@@ -1,0 +1,173 @@
+"""Loading what TorchRec saved through `torch.distributed.checkpoint`."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from planner.errors import suggest
+from sharding.checkpoint.contents import Contents, NamedGroup, Optimizers, group_of
+from sharding.errors import CheckpointError
+from sharding.optim.base import TableOptimizer
+from sharding.optim.fused import FusedOptimizer
+from sharding.optim.state_dicts import whole_state
+from sharding.optim.tables import make_state
+from sharding.stages.sharing import together
+from sharding.state.boxes import tiles, whole_box
+from sharding.state.pieces import fill_from, whole_shape
+
+_WHAT = "loading a TorchRec checkpoint"
+
+
+def load_torchrec_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    prefix: str | None = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> None:
+    """Fill a model, under any plan, from a folder that `dcp.save` wrote of a TorchRec model.
+
+    **The folder's metadata is a pickle, and reading it can run any code: load only what you
+    trust.** It also has no checksums. Collective.
+
+    Args:
+        optimizer: One or a list, whose state was saved from TorchRec's keyed optimizers. Fused
+            tables get any state that was saved for them, unless it is `False`.
+        prefix: What stands before the model's names, such as "model.". Found if only one fits.
+    """
+    import torch.distributed.checkpoint as dcp
+
+    group = group_of(model, process_group)
+
+    def prepare() -> _Load:
+        try:
+            saved = dcp.FileSystemReader(Path(path)).read_metadata().state_dict_metadata
+        except Exception as error:
+            raise CheckpointError(f"cannot read {Path(path, '.metadata')}: {error!r}") from error
+        load, contents = _Load(path, saved), Contents(model, optimizer)
+        start = _find_prefix(path, saved, contents) if prefix is None else prefix
+        for name, value in contents.state.items():
+            if isinstance(value, Tensor):
+                load.add(start + name, value)
+        load.finishers.append(
+            partial(contents.model.load_state_dict, _dense(contents), strict=False)
+        )
+        for named in contents.groups:
+            is_optional = optimizer is None and isinstance(named.optimizer, FusedOptimizer)
+            for name in named.params:
+                _add_state(load, named, name, contents, is_optional=is_optional)
+        return load
+
+    def fill() -> None:
+        try:
+            dcp.load(load.targets, checkpoint_id=path, no_dist=True)
+        except (Exception, dcp.CheckpointException) as error:
+            raise CheckpointError(
+                f"{path} is damaged, and the model is partly loaded: {str(error).strip()[-300:]}"
+            ) from error
+        for finish in load.finishers:
+            finish()
+
+    with torch.no_grad():
+        load = together(group, prepare, _WHAT)
+        together(group, fill, _WHAT)
+
+
+class _Load:
+    """The tensors to fill, by their saved names, and what to do once they are."""
+
+    def __init__(self, path: str | os.PathLike[str], saved: Mapping[str, Any]) -> None:
+        self.path, self.saved = path, saved
+        self.targets: dict[str, Any] = {}
+        self.finishers: list[Callable[[], object]] = []
+
+    def add(self, key: str, target: Tensor) -> None:
+        """Raise unless the checkpoint has all of a tensor. DCP would leave a gap unfilled."""
+        stored, shape = self.saved.get(key), whole_shape(target)
+        if not hasattr(stored, "chunks"):
+            raise CheckpointError(f"{self.path} has no tensor {key!r}; {suggest(key, self.saved)}")
+        self.require(key, tuple(stored.size) == shape, f"is {list(stored.size)}, not {list(shape)}")  # type: ignore[union-attr]
+        dtype, chunks = stored.properties.dtype, stored.chunks  # type: ignore[union-attr]
+        are_floats = dtype.is_floating_point and target.is_floating_point()
+        self.require(key, are_floats or dtype == target.dtype, f"is {dtype}, not {target.dtype}")
+        boxes = [
+            tuple(range(a, a + n) for a, n in zip(c.offsets, c.sizes, strict=True)) for c in chunks
+        ]
+        is_whole = not math.prod(shape) or tiles([b for b in boxes if all(b)], whole_box(shape))
+        self.require(key, is_whole, "lacks some rank's part")
+        self.targets[key] = target
+
+    def require(self, key: str, holds: bool, problem: str) -> None:
+        """Raise for a saved tensor's problem, unless it has none."""
+        if not holds:
+            raise CheckpointError(f"{key!r} in {self.path} {problem}, and nothing was loaded")
+
+
+def _dense(contents: Contents) -> dict[str, Any]:
+    """Return the entries that may be copies, which the model must then be given."""
+    return {name: value for name, value in contents.state.items() if name not in contents.tags}
+
+
+def _find_prefix(path: object, saved: Mapping[str, Any], contents: Contents) -> str:
+    names = [name for name, value in contents.state.items() if isinstance(value, Tensor)]
+    found = [
+        {key.removesuffix(name) for key in saved if f".{key}".endswith(f".{name}")}
+        for name in names[:1] + names[-1:]
+    ]
+    either = sorted(set().union(*found), key=lambda p: (-sum(p + n in saved for n in names), p))
+    fitting = [each for each in either if all(each + name in saved for name in names)]
+    if len(fitting) > 1 and "" not in fitting:
+        raise CheckpointError(f"{path} has the model's names after each of {fitting}; give prefix=")
+    return either[0] if either else ""
+
+
+def _add_state(
+    load: _Load, named: NamedGroup, name: str, contents: Contents, *, is_optional: bool
+) -> None:
+    """Find a parameter's state, which TorchRec keeps under `state.<name>.<entry>`."""
+    param, optimizer, tag = named.params[name], named.optimizer, contents.tags.get(name)
+    marker = f".state.{name}."
+    keys = {f".{key}".partition(marker)[2]: key for key in load.saved if marker in f".{key}"}
+    if not keys:
+        is_stateless = named.kind == "SGD" and not named.group.get("momentum")
+        is_fine = is_optional or is_stateless or not param.requires_grad
+        load.require(name, is_fine, "has no optimizer state; load without the optimizer")
+        return
+    if tag is None:
+        state = {}
+        for entry, key in keys.items():
+            stored = load.saved[key]
+            load.require(key, hasattr(stored, "size"), "is no tensor; load without the optimizer")
+            is_like = stored.size == param.shape and entry != "step"
+            state[entry] = (
+                torch.empty_like(param)
+                if is_like
+                else torch.empty(stored.size, dtype=stored.properties.dtype)
+            )
+            load.add(key, state[entry])
+    else:
+        # FBGEMM's name for Adagrad's sums; replicated tables have the optimizer's own.
+        key = keys.get(f"{tag.config.name}.momentum1", keys.get("sum", ""))
+        is_adagrad = isinstance(optimizer, TableOptimizer) and named.kind.endswith("Adagrad")
+        problem = f"has state {list(keys)}, which {named.kind} cannot take; pass optimizer=False"
+        load.require(
+            name, is_adagrad and bool(key) and not any("2" in e[-1] for e in keys), problem
+        )
+        state = make_state(param, optimizer._method(named.group), named.group)  # type: ignore[attr-defined]
+        target, size = whole_state(param, state["sum"]), load.saved[key].size
+        rows = tag.config.num_embeddings
+        if target.dim() == 1 and size != (rows,) and size[1:] in ((), (1,)) and not size[0] % rows:
+            # Each column shard had sums of its own mean square, so their mean is the row's.
+            load.add(key, by_shard := torch.empty(size, device="cpu"))
+            load.finishers.append(lambda: fill_from(target, by_shard.view(-1, rows).mean(0)))
+        else:
+            load.add(key, target)
+    load.finishers.append(partial(optimizer.state.__setitem__, param, state))

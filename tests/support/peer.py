@@ -1,0 +1,91 @@
+"""TorchRec's own DLRM, and its batches."""
+
+import importlib.util
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+needs_torchrec = pytest.mark.skipif(
+    importlib.util.find_spec("torchrec") is None, reason="TorchRec is absent; use `make test`"
+)
+ROWS = {"a": 11, "b": 30, "c": 7}
+PATH = "sparse_arch.embedding_bag_collection"
+CPU = torch.device("cpu")
+
+
+def dlrm(optimizer=None, device="cpu", **options):
+    """Return the same model each time, with TorchRec's optimizer in backward if one is named."""
+    import torchrec
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec.models.dlrm import DLRM
+
+    torch.manual_seed(0)
+    tables = [torchrec.EmbeddingBagConfig(rows, 8, name) for name, rows in ROWS.items()]
+    collection = torchrec.EmbeddingBagCollection(tables, device=torch.device(device))
+    if optimizer:
+        kind = getattr(torchrec.optim if optimizer == "RowWiseAdagrad" else torch.optim, optimizer)
+        _apply_optimizer_in_backward(kind, collection.parameters(), options)
+    return DLRM(collection, 3, [16, 8], [16, 1])
+
+
+def clicks(seed):
+    import torchrec
+
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(3, (3, 6), generator=generator)
+    counts = zip(ROWS.values(), lengths.sum(1).tolist(), strict=True)
+    ids = torch.cat([torch.randint(rows, (count,), generator=generator) for rows, count in counts])
+    features = torchrec.KeyedJaggedTensor(list(ROWS), ids, lengths=lengths.flatten())
+    labels = torch.randint(2, (6, 1), generator=generator).float()
+    return torch.randn(6, 3, generator=generator), features, labels
+
+
+def train(model, optimizer, seeds):
+    """Return this rank's loss at each step."""
+    losses = []
+    for seed in seeds:
+        dense, features, labels = clicks(10 * seed + torch.distributed.get_rank())
+        optimizer.zero_grad()
+        losses.append(F.binary_cross_entropy_with_logits(model(dense, features), labels))
+        losses[-1].backward()
+        optimizer.step()
+    return torch.stack(losses).detach()
+
+
+def combined(model, library=None):
+    """Return the optimizer of a usual TorchRec script, made of TorchRec's parts or of ours."""
+    from torchrec.optim import keyed, optimizers
+
+    wrappers, filters = (library, library) if library else (keyed, optimizers)
+    dense = dict(filters.in_backward_optimizer_filter(model.named_parameters()))
+    assert not any("embedding_bags" in name for name in dense)
+    wrapper = wrappers.KeyedOptimizerWrapper(
+        dense, lambda params: torch.optim.Adam(params, 0.01, eps=1e-3)
+    )
+    return wrappers.CombinedOptimizer([model.fused_optimizer, wrapper])
+
+
+def their_plan(model, **layouts):
+    """Return TorchRec's plan, table-wise and row-wise unless `layouts` say otherwise."""
+    from torchrec.distributed import sharding_plan as theirs
+    from torchrec.distributed.types import ShardingPlan
+
+    ranks = torch.distributed.get_world_size()
+    usual = {"a": theirs.table_wise(ranks - 1), "b": theirs.row_wise(), "c": theirs.row_wise()}
+    placed = theirs.construct_module_sharding_plan(
+        model.get_submodule(PATH), usual | layouts, None, ranks, ranks, "cpu"
+    )
+    return ShardingPlan({PATH: placed})
+
+
+def under_torchrec(model, plan, **options):
+    """Return the model under TorchRec's wrapper, with the weights that it has now."""
+    from torchrec.distributed import DistributedModelParallel
+
+    from benchmarks.sides import copy_into_torchrec
+
+    weights = {name: value.clone() for name, value in model.state_dict().items()}
+    wrapped = DistributedModelParallel(model, device=CPU, plan=plan, **options)
+    copy_into_torchrec(weights, wrapped)
+    return wrapped
