@@ -4,7 +4,7 @@ RANKS ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint check-install benchmark
 
 demo: $(VENV)/.run
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
@@ -17,6 +17,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check-install:
+	PYTHON=$(PYTHON) .ci/check-install
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.training $(ARGS)

@@ -10,6 +10,8 @@ setup(
     description="Sharded embedding tables for PyTorch: the plan changes speed, never the result",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
+    license="MIT",
+    license_files=["LICENSE"],
     packages=find_packages(include=[*PACKAGES, *(f"{name}.*" for name in PACKAGES)]),
     package_data={name: ["py.typed"] for name in PACKAGES},
     python_requires=">=3.11",

@@ -3,18 +3,19 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
+from pathlib import Path
 from unittest import mock
 
-import next_item
 import pytest
 import serve_quantized
 
 from sharding import checkpoint
 from sharding.checkpoint.reading import Checkpoint
 from tests.support.models import ROOT, SHARED, torchrun
-from tests.support.ranks import Group
 
 RATINGS = SHARED / "data/ml-latest-small/ratings.csv"
 
@@ -35,7 +36,34 @@ def test_movielens_is_learned(tmp_path):
     assert "610 users" in run_example(tmp_path, "--data", RATINGS, "--steps", 700)
 
 
-def test_generated_histories_are_learned_the_same_by_a_job_that_was_killed(tmp_path):
+def lose_a_worker(tmp_path, *options):
+    """Run under two agents, kill a worker after the first save, and return what was printed."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    command += ["--max-restarts=3", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    command += [f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test", "examples/next_item.py"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    with (tmp_path / "log").open("a") as log:
+        streams = {"stdout": log, "stderr": log, "cwd": ROOT, "env": environment}
+        agents = [subprocess.Popen([*command, *options], **streams) for _ in range(2)]
+    try:
+        while not checkpoint.exists(options[-1]):
+            assert [agent.poll() for agent in agents] == [None, None]
+            time.sleep(0.05)
+        children = Path(f"/proc/{agents[1].pid}/task").glob("*/children")
+        (worker,) = (pid for file in children for pid in file.read_text().split())
+        os.kill(int(worker), signal.SIGKILL)
+        assert [agent.wait(120) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+        print(text := (tmp_path / "log").read_text())
+    return text
+
+
+def test_generated_histories_are_learned_the_same_by_a_job_that_lost_a_worker(tmp_path):
     def arguments(name):
         return "--steps", "200", "--checkpoint", str(tmp_path / name)
 
@@ -43,17 +71,7 @@ def test_generated_histories_are_learned_the_same_by_a_job_that_was_killed(tmp_p
         with Checkpoint(tmp_path / name) as saved:
             return [chunk.digests for t in saved.manifest.tensors.values() for chunk in t.chunks]
 
-    def die_after_one_save():
-        def save_and_die(*args, **kwargs):
-            save(*args, **kwargs)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-        save, checkpoint.save, sys.argv = checkpoint.save, save_and_die, ["", *arguments("stopped")]
-        next_item.main()
-
-    with Group(2) as group:
-        assert group.outcomes(die_after_one_save) == [("died", None)] * 2
-    assert "at step 100 of 200" in run_example(tmp_path, *arguments("stopped"))
+    assert "at step 100 of 200" in lose_a_worker(tmp_path, *arguments("stopped"))
     text = run_example(tmp_path, *arguments("whole"))
     for part in ("generated histories", "tables.item", "table bytes per rank", "recommendations"):
         assert part in text

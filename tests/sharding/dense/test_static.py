@@ -166,7 +166,7 @@ def test_fused_tables_and_a_sharded_optimizer_go_through_every_mode(rank):
     }
     with pytest.raises(InputError, match="lacks feature 'tag'"):
         static(bad if rank > 1 else inputs, labels)
-    with pytest.raises(RuntimeError, match="computing the loss failed on rank [23]"):
+    with pytest.raises(RuntimeError, match=r"computing the loss failed on rank [23]"):
         static(inputs, labels[:3] if rank > 1 else labels)
     with pytest.raises(InputError, match="work on one batch together"):
         static(inputs, labels + rank)

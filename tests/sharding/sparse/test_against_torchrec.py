@@ -38,12 +38,9 @@ def facts(value):
         return [(key, facts(each)) for key, each in pairs]
     if value is None or isinstance(value, torch.Tensor):
         return value if value is None else (value.dtype, value.tolist())
-    keyed = (
-        [value.keys(), value.keys() and value.stride(), value.offset_per_key()]
-        if hasattr(value, "keys")
-        else []
-    )
-    lengths = [value.lengths().tolist(), value.offsets().tolist()]
+    keyed = [value.keys(), value.stride(), value.offset_per_key()] if hasattr(value, "keys") else []
+    # Of a batch with no keys, TorchRec may give no offsets at all.
+    lengths = [value.lengths().tolist(), value.offsets().tolist() or [0]]
     return keyed, lengths, facts([value.values(), value.weights_or_none()])
 
 

@@ -1,0 +1,87 @@
+import gzip
+
+import pytest
+from clicks import MISSING, NAMES, read_clicks
+from ratings import DataError
+
+FIRST = ["1", "260", "-2", "", *["7"] * 10, "12e45678", "00000abc", "", *["68fd1e64"] * 23]
+SECOND = ["0", *[""] * 13, *["0000000f"] * 24, "", ""]
+EXPECTED = [
+    [1, 260, -2, 0, *[7] * 10, 0x12E45678, 0xABC, MISSING, *[0x68FD1E64] * 23],
+    [0, *[0] * 13, *[15] * 24, MISSING, MISSING],
+]
+
+
+def text(rows, separator="\t", end="\n"):
+    return "".join(separator.join(row) + end for row in rows)
+
+
+def records(*paths, wants=lambda _: True):
+    return [
+        [int(label), *counts.tolist(), *categories.tolist()]
+        for batch in read_clicks(paths, 3, wants)
+        for label, counts, categories in zip(*batch, strict=True)
+    ]
+
+
+FLOATS = ["1", "260.0", "-2.0", *FIRST[3:]]
+FORMS = {
+    "tabs": text([FIRST, SECOND]).encode(),
+    "no last line end": text([FIRST, SECOND])[:-1].encode(),
+    "trimmed tabs": text([FIRST, SECOND[:-2]]).encode(),
+    "gzip": gzip.compress(text([FIRST, SECOND]).encode()),
+    "commas": text([NAMES, FLOATS, SECOND], ",").encode(),
+    "spreadsheet": text([["Clicks"], NAMES, FIRST, [""] * 40, SECOND], ";", "\r\n").encode(
+        "utf-16"
+    ),
+    "quoted": text([[f'"{cell}"' for cell in row] for row in (NAMES, FIRST, SECOND)], ",").encode(
+        "utf-8-sig"
+    ),
+    "reordered, with an index": text(
+        [[n, *row[::-1]] for n, row in zip(["", "0", "1"], (NAMES, FIRST, SECOND), strict=True)],
+        ",",
+    ).encode(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_records(form, tmp_path):
+    (path := tmp_path / "clicks").write_bytes(FORMS[form])
+    assert records(path) == EXPECTED
+
+
+def test_records_are_numbered_across_files(tmp_path):
+    (path := tmp_path / "clicks").write_bytes(FORMS["commas"])
+    assert records(path, path, path, wants=lambda number: number % 3 == 1) == EXPECTED[::-1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (text([["2", *FIRST[1:]]]), "label '2' is not 0 or 1"),
+        (text([["1", "2.5", *FIRST[2:]]]), "I1 '2.5' is not a plain whole number"),
+        (text([[*FIRST[:14], "1.2E+45679", *FIRST[15:]]]), "C1 .*a spreadsheet"),
+        (text([[*FIRST, "1"]]), "41 fields, not 40"),
+        (text([FIRST[:20]], end=""), "20 fields, not 40"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_line_is_named_by_file_and_number(line, message, tmp_path):
+    (path := tmp_path / "day_0").write_text(text([FIRST, SECOND]) + line)
+    with pytest.raises(DataError, match=f"day_0, line 3: .*{message}"):
+        records(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "does not look like Criteo"),
+        (text([["click", *NAMES[1:]], FIRST]).encode(), "line 1: a header must name label"),
+        (FORMS["gzip"][:-12], "cannot read"),
+    ],
+    ids=range(3),
+)
+def test_a_file_of_another_kind_is_refused(content, message, tmp_path):
+    (path := tmp_path / "clicks").write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        records(path)
