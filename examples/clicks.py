@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ratings import READ_ERRORS, DataError, open_text, split_line
+from ratings import READ_ERRORS, DataError, is_comment, open_text, split_line
 
 COUNTS, CATEGORIES = 13, 26
 NAMES = ["label", *(f"I{n + 1}" for n in range(COUNTS)), *(f"C{n + 1}" for n in range(CATEGORIES))]
@@ -17,7 +17,7 @@ _SEPARATORS = ("\t", ",", ";", "|")
 _LINES_BEFORE_DATA = 20
 _CATEGORY = re.compile(r"[0-9a-fA-F]{1,8}")
 _COUNT = re.compile(r"[-+]?\d+([.,]00?)?")
-_GROUPED_COUNT = re.compile(r"-?\d{1,3}((,\d{3})+|(\s\d{3})+|(\.\d{3}){2,})")
+_GROUPED_COUNT = re.compile(r"(-?\d{1,3}(?:(?:[,\s]\d{3})+|(?:\.\d{3}){2,}))(?:[.,]00?)?")
 
 
 class Clicks(NamedTuple):
@@ -61,7 +61,7 @@ def _records(path: Path) -> Iterator[Callable[[], list[int]]]:
             start, separator, columns, width = _find_table(path, opening)
             header = opening[start - 1] if start else None
             for number, line in enumerate(chain(opening[start:], file), start + 1):
-                if line.strip(f' \r\n"{separator}') and not line.startswith("#") and line != header:
+                if line.strip(f' \r\n"{separator}') and not is_comment(line) and line != header:
                     yield lambda n=number, text=line: _parse(
                         path, n, text, separator, columns, width
                     )  # type: ignore[misc]
@@ -77,7 +77,7 @@ def _find_table(path: Path, lines: list[str]) -> tuple[int, str, list[int], int]
         cells = [re.sub(r"[\W_]", "", cell.lower()) for cell in split_line(line, separator)]
         if all(cells.count(name) == 1 for name in wanted):
             return index + 1, separator, [cells.index(name) for name in wanted], len(cells)
-        if len(cells) > COUNTS and any(cells) and not line.startswith("#"):
+        if len(cells) > COUNTS and any(cells) and not is_comment(line):
             if cells[0].isdigit():
                 return index, separator, list(range(len(NAMES))), len(NAMES)
             if sum(map(bool, cells)) > COUNTS:
@@ -118,8 +118,8 @@ def _count(name: str, text: str) -> int:
         return 0
     if _COUNT.fullmatch(text):
         value = int(text.replace(",", ".").partition(".")[0])
-    elif _GROUPED_COUNT.fullmatch(text):
-        value = int(re.sub(r"[^-\d]", "", text))
+    elif grouped := _GROUPED_COUNT.fullmatch(text):
+        value = int(re.sub(r"[^-\d]", "", grouped[1]))
     else:
         raise ValueError(f"its {name} {text!r} is not a plain whole number")
     return int(math.copysign(min(abs(value), 2**53), value))

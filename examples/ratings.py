@@ -94,7 +94,7 @@ def _read_ratings(path: Path) -> Iterator[tuple[int, int, float]]:
         width = None
         for number, line in enumerate(chain(opening[start:], file), start + 1):
             cells = split_line(line, separator)
-            if not any(cells) or line.startswith("#"):
+            if not any(cells) or is_comment(line):
                 continue
             width = width or len(cells)
             try:
@@ -135,6 +135,11 @@ def split_line(line: str, separator: str) -> list[str]:
     else:
         cells = line.split(None if separator == " " else separator)
     return [cell.strip() for cell in cells]
+
+
+def is_comment(line: str) -> bool:
+    """Whether a line begins with a "#" that is not a spreadsheet's error, such as "#DIV/0!"."""
+    return line.startswith("#") and not re.match("#[A-Z]+[/!?]", line)
 
 
 def _whole(name: str, text: str) -> int:

@@ -58,7 +58,7 @@ def test_records_are_numbered_across_files(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (text([["2", *FIRST[1:]]]), "label '2' is not 0 or 1"),
+        (text([["#DIV/0!", *FIRST[1:]]]), "label '#DIV/0!' is not 0 or 1"),
         (text([["1", "2.5", *FIRST[2:]]]), "I1 '2.5' is not a plain whole number"),
         (text([[*FIRST[:14], "1.2E+45679", *FIRST[15:]]]), "C1 .*a spreadsheet"),
         (text([[*FIRST, "1"]]), "41 fields, not 40"),
