@@ -11,7 +11,7 @@ demo: $(VENV)/.run
 		--nproc-per-node $(RANKS) examples/next_item.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

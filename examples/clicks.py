@@ -59,9 +59,13 @@ def _records(path: Path) -> Iterator[Callable[[], list[int]]]:
         with open_text(path) as file:
             opening = list(islice(file, _LINES_BEFORE_DATA))
             start, separator, columns, width = _find_table(path, opening)
-            header = opening[start - 1] if start else None
+            header = opening[start - 1] if start else None  # It comes again in joined files.
             for number, line in enumerate(chain(opening[start:], file), start + 1):
-                if line.strip(f' \r\n"{separator}') and not is_comment(line) and line != header:
+                if (
+                    line.strip(f' \r\n"{separator}')
+                    and not is_comment(line)
+                    and line.lstrip("\ufeff") != header
+                ):
                     yield lambda n=number, text=line: _parse(
                         path, n, text, separator, columns, width
                     )  # type: ignore[misc]
@@ -77,14 +81,13 @@ def _find_table(path: Path, lines: list[str]) -> tuple[int, str, list[int], int]
         cells = [re.sub(r"[\W_]", "", cell.lower()) for cell in split_line(line, separator)]
         if all(cells.count(name) == 1 for name in wanted):
             return index + 1, separator, [cells.index(name) for name in wanted], len(cells)
-        if len(cells) > COUNTS and any(cells) and not is_comment(line):
-            if cells[0].isdigit():
-                return index, separator, list(range(len(NAMES))), len(NAMES)
-            if sum(map(bool, cells)) > COUNTS:
-                raise DataError(
-                    f"{path}, line {index + 1}: a header must name label, I1 to I13 and C1 to C26 "
-                    f"once each, and a record must begin with its label, 0 or 1"
-                )
+        if len(cells) > 1 and cells[0].isdigit() and line[0] in '01"\t ':
+            return index, separator, list(range(len(NAMES))), len(NAMES)
+        if sum(map(bool, cells)) > COUNTS and not is_comment(line):
+            raise DataError(
+                f"{path}, line {index + 1}: a header must name label, I1 to I13 and C1 to C26 "
+                f"once each, and a record must begin with its label, 0 or 1"
+            )
     raise DataError(
         f"{path} does not look like Criteo's clicks: a line needs a label, 13 integers and 26 hex "
         f"categories, with tabs or commas between them"
@@ -95,12 +98,11 @@ def _parse(
     path: Path, number: int, line: str, separator: str, columns: list[int], width: int
 ) -> list[int]:
     cells = split_line(line, separator)
-    # Editors trim the tabs of empty last cells. A line that was cut short lacks its line end.
-    if separator == "\t" and line.endswith("\n") and len(cells) > COUNTS and len(cells[-1]) == 8:
-        cells += [""] * (width - len(cells))
     try:
         if len(cells) <= max(columns) or any(cells[width:]):
-            raise ValueError(f"it has {len(cells)} fields, not {width}")
+            raise ValueError(f"it has {len(cells)} fields, not {width} (empty last ones count)")
+        if not line.endswith("\n") and 0 < len(cells[-1]) < 8 and columns[-1] == len(cells) - 1:
+            raise ValueError("the file ends within its last category")
         label, *rest = (cells[column] for column in columns)
         if label not in ("0", "1") and not re.fullmatch(r"[01][.,]0+", label):
             raise ValueError(f"its label {label!r} is not 0 or 1")

@@ -1,6 +1,6 @@
 """Plans for embedding tables. Pure: it needs no torch, no process group and no weights."""
 
-from planner.constraints import ParameterConstraints
+from planner.constraints import ParameterConstraints, ShardingType
 from planner.errors import PlannerError
 from planner.files import read_tables
 from planner.ids import IdStatistics
@@ -32,6 +32,7 @@ __all__ = [
     "Profile",
     "Shard",
     "ShardingPlan",
+    "ShardingType",
     "Topology",
     "column_wise",
     "construct_module_sharding_plan",

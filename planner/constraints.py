@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from enum import StrEnum
 from numbers import Real
 
 from planner.errors import PlannerError, require_count, suggest
@@ -14,6 +15,7 @@ SHARDING_TYPES = (
     *("table_row_wise", "table_column_wise", "data_parallel"),
 )
 
+ShardingType = StrEnum("ShardingType", {name.upper(): name for name in SHARDING_TYPES})  # type: ignore[misc]
 
 _WAYS_OUT = {
     **dict.fromkeys(["compute_kernels", "cache_params"], "for a cached table, give cache_ratio"),
@@ -28,7 +30,10 @@ _WAYS_OUT = {
 }
 
 
-@torchrec_options(**_WAYS_OUT)
+@torchrec_options(
+    "compute_kernels min_partition pooling_factors num_poolings batch_sizes is_weighted",
+    **_WAYS_OUT,
+)
 @dataclass(frozen=True, slots=True)
 class ParameterConstraints:
     """Limits and hints for one table.

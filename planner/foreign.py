@@ -1,5 +1,6 @@
 """Reading TorchRec's options, sharders and values by duck typing, so that it is never imported."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, TypeVar
@@ -40,14 +41,26 @@ def refuse_options(subject: str, given: Mapping[str, Any], ways_out: Mapping[str
             raise PlannerError(f"{subject} does not support {name}={value!r:.80}; {way_out}")
 
 
-def torchrec_options(**ways_out: str) -> Callable[[T], T]:
-    """Let a function or class take TorchRec's keywords, to ignore them or refuse them by name."""
+def torchrec_options(order: str = "", /, **ways_out: str) -> Callable[[T], T]:
+    """Let a function or class take TorchRec's keywords, to ignore them or refuse them by name.
+
+    Args:
+        order: The names of the arguments that TorchRec takes by position, after the target's own.
+    """
 
     def decorate(target: Any) -> Any:
         function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
 
+        parameters = inspect.signature(function).parameters.values()
+        own, later = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters), order.split()
+
         @wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
+            if own < len(args) <= own + len(later):
+                args, kwargs = (
+                    args[:own],
+                    dict(**dict(zip(later, args[own:], strict=False)), **kwargs),
+                )
             theirs = {name: kwargs.pop(name) for name in ways_out if name in kwargs}
             refuse_options(target.__name__, theirs, ways_out)
             return function(*args, **kwargs)
@@ -72,6 +85,7 @@ def fused_params(sharders: Sequence[Any] | None, *, pooled: bool) -> dict[str, A
         if not any(name.endswith("Sharder") for name in known):
             raise PlannerError(f"sharders must be such as {wanted}(), got {subject}")
         if wanted not in known:
+            found = _merged(found, _params_within(sharder, known, pooled=pooled), subject)
             continue
         added = [k for k in kinds if k.__name__ not in known]
         for method in ("sharding_types", "compute_kernels", "shardable_parameters", "shard"):
@@ -82,8 +96,28 @@ def fused_params(sharders: Sequence[Any] | None, *, pooled: bool) -> dict[str, A
                 )
         codecs = getattr(sharder, "qcomm_codecs_registry", None) or None
         refuse_options(subject, {"qcomm_codecs_registry": codecs}, {})
-        found = dict(sharder.fused_params or {})
+        found = _merged(found, sharder.fused_params or {}, subject)
     return found
+
+
+def _params_within(sharder: Any, kinds: Sequence[str], *, pooled: bool) -> Mapping[str, Any]:
+    """Return what a sharder of some other module asks for the collection inside that module."""
+    inner = [each for each in vars(sharder).values() if is_torchrec(each, "BaseEmbeddingSharder")]
+    is_elsewhere = {"EmbeddingBagCollectionSharder", "EmbeddingCollectionSharder"} & set(kinds)
+    if not (inner or is_elsewhere or "Quant" in kinds[0]):
+        params = getattr(sharder, "fused_params", None) or None
+        way_out = "give them to EmbeddingBagCollectionSharder or EmbeddingCollectionSharder"
+        refuse_options(kinds[0], {"fused_params": params}, {"fused_params": way_out})
+    return fused_params(inner, pooled=pooled)
+
+
+def _merged(found: dict[str, Any], params: Mapping[str, Any], subject: str) -> dict[str, Any]:
+    if found and params and found != params:
+        raise PlannerError(
+            f"{subject} has other fused_params than an earlier sharder for the same kind of "
+            f"collection; give each collection its own with apply_optimizer_in_backward"
+        )
+    return found or dict(params)
 
 
 def fused_optimizer_name(params: Mapping[str, Any]) -> str | None:

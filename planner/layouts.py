@@ -40,7 +40,7 @@ _KERNEL = {"compute_kernel": "for a cached table, give cache_ratio"}
 _ONE_DEVICE = "all shards lie on the job's devices; for host memory give cache_ratio"
 
 
-@torchrec_options(device=_ONE_DEVICE, **_KERNEL)
+@torchrec_options("device compute_kernel", device=_ONE_DEVICE, **_KERNEL)
 def table_wise(rank: int, *, route: Route = "rows", cache_ratio: float | None = None) -> Layout:
     """Put the whole table on one rank."""
     return Layout(
@@ -48,7 +48,12 @@ def table_wise(rank: int, *, route: Route = "rows", cache_ratio: float | None = 
     )
 
 
-@torchrec_options(sizes_placement="give sizes", num_buckets="give sizes", **_KERNEL)
+@torchrec_options(
+    "sizes_placement compute_kernel num_buckets",
+    sizes_placement="give sizes",
+    num_buckets="give sizes",
+    **_KERNEL,
+)
 def row_wise(
     *,
     ranks: Sequence[int] | None = None,
@@ -64,7 +69,7 @@ def row_wise(
     return Layout(cut, route, cache_ratio)
 
 
-@torchrec_options(device_types=_ONE_DEVICE, **_KERNEL)
+@torchrec_options("compute_kernel device_types", device_types=_ONE_DEVICE, **_KERNEL)
 def column_wise(
     ranks: Sequence[int] | None = None,
     size_per_rank: Sequence[int] | None = None,

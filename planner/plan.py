@@ -126,6 +126,10 @@ class ShardingPlan(Mapping[str, ModulePlan]):
         """The same mapping, under TorchRec's name for it."""
         return self
 
+    def get_plan_for_module(self, module_path: str) -> ModulePlan | None:
+        """Return a collection's plan, or `None` if there is none at that path."""
+        return self.get(module_path)
+
     def check_covers(self, tables: Sequence[Table], world_size: int) -> None:
         """Raise unless this plan places exactly `tables` on `world_size` ranks."""
         paths = list(dict.fromkeys(table.path for table in tables))

@@ -38,6 +38,7 @@ _RUNTIMES = ("shardwise", "torchrec")
 
 
 @torchrec_options(
+    "enumerator storage_reservation proposer partitioner performance_model stats constraints debug",
     storage_reservation="give reserve, a share of each rank's memory",
     performance_model="give a profile",
     plan_loader="use ShardingPlan.from_json",

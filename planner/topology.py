@@ -15,6 +15,7 @@ _DEFAULT_MEMORY_BYTES = {"cpu": 128 * 2**30, "cuda": 32 * 2**30}
 
 
 @torchrec_options(
+    "ssd_cap local_world_size pod_size",
     ssd_cap="on 'cpu' give disk_cap",
     pod_size="give local_world_size",
     **dict.fromkeys(

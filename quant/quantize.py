@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from planner.discovery import table_configs
-from planner.foreign import torchrec_options
+from planner.foreign import IGNORED, torchrec_options
 from planner.tables import DataType
 from quant.codec import check_bounds, encode
 from quant.modules import (
@@ -33,8 +33,9 @@ Tables = Sequence[tuple[TableTag, Tensor]]
 
 
 @torchrec_options(
+    "quantization_mapping per_table_weight_dtype fp_weight_dtype quantization_dtype output_dtype",
     quantization_mapping="all collections are quantized; see per_table_weight_dtype",
-    fp_weight_dtype="give per_table_weight_dtype",
+    fp_weight_dtype=IGNORED,
 )
 def quantize_inference_model(
     model: Model,

@@ -25,7 +25,12 @@ Model = TypeVar("Model", bound=nn.Module)
 _UNCOPIED = tuple(name for name in SHARDING_TYPES if name != "data_parallel")
 
 
-@torchrec_options(sharding_device=IGNORED, sharders=IGNORED, ddr_cap="give device_memory_size")
+@torchrec_options(
+    "sharding_device sharders device_memory_size constraints ddr_cap sharding_plan",
+    sharding_device=IGNORED,
+    sharders=IGNORED,
+    ddr_cap="give device_memory_size",
+)
 def shard_quant_model(
     model: Model,
     world_size: int | None = None,
@@ -47,7 +52,7 @@ def shard_quant_model(
         sharding_plan: Defaults to the planner's choice, for which the later arguments are.
         device_memory_size: Each rank's bytes. Defaults to what its device has.
     """
-    sharding_plan = own_plan(sharding_plan, model, world_size or 1)
+    sharding_plan = own_plan(sharding_plan, model, world_size)
     if not isinstance(sharding_plan, ShardingPlan | None):
         raise TypeError(f"sharding_plan must be a ShardingPlan, got {type(sharding_plan).__name__}")
     if sharding_plan is not None and (constraints or device_memory_size or batch_size):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from planner.errors import suggest
+from planner.foreign import is_torchrec
 from planner.tables import DataType
 from sharding.modules.configs import FLOAT_DTYPES
 
@@ -34,6 +35,7 @@ def as_data_type(width: Any) -> DataType:
     """Return the type that a torch dtype, a `DataType` or a name such as "int4" stands for."""
     if isinstance(width, DataType):
         return width
+    width = width.name if is_torchrec(width, "DataType") else width
     if isinstance(width, torch.dtype) and width in _BY_DTYPE:
         return _BY_DTYPE[width]
     if isinstance(width, str) and width.upper() in DataType.__members__:

@@ -39,6 +39,7 @@ from sharding.wrapping.weights import fill_tables, materialise_dense
 
 
 @torchrec_options(
+    "data_parallel_wrapper model_tracker_configs",
     data_parallel_wrapper="give find_unused_parameters, or init_data_parallel=False",
     model_tracker_configs=FEATURE_OMITTED,
 )
@@ -103,8 +104,16 @@ class DistributedModelParallel(nn.Module):
         name_parameters(dict(self.module.named_parameters()))
         self._watch_tables()
         # In a list, so that the model's parameters are not registered a second time.
-        self._data_parallel = self._replicate(find_unused_parameters) if init_data_parallel else []
+        self._data_parallel = list[DistributedDataParallel]()
         self._dense_no_sync: Callable[[], Any] = nullcontext
+        self._finds_unused = find_unused_parameters
+        if init_data_parallel:
+            self.init_data_parallel()
+
+    def init_data_parallel(self) -> None:
+        """Put the dense parameters under DDP, unless they are, or are on a mesh. Collective."""
+        if not self._data_parallel and self._dense_no_sync is nullcontext:
+            self._data_parallel = self._replicate(self._finds_unused)
 
     def _shard(
         self, module: nn.Module, plan: Any, dense: Mapping[str, bool], **options: Any

@@ -1,4 +1,4 @@
-"""Planning within the layouts that TorchRec runs, and runs to the unsharded model's result.
+"""Planning within the layouts that TorchRec runs, and trains as the unsharded tables would.
 
 They are few, so each table in turn takes the best of them beside the others.
 """

@@ -80,6 +80,11 @@ def _twin(path: str, source: Any) -> Collection:
         holder = holders[tag.config.name]
         options = {name: getattr(holder, name) for name in _HOLDER_OPTIONS}
         refuse_options(f"table {tag.config.name!r} of {what}", options, {})
+        if getattr(holder, "mode", None) != getattr(own, "mode", None):
+            raise ValueError(
+                f"table {tag.config.name!r} of {what} has mode={holder.mode!r}, but its config "
+                f"says {own.mode!r}; make them agree"
+            )
         if gradient_hooks(holder.weight):
             raise ValueError(hook_refusal(tag))
         if not holder.weight.is_meta:
@@ -111,6 +116,9 @@ def _fuse(collection: Collection, source: Any, shared: Mapping[str, Any]) -> Non
             continue
         kind = kinds[0] if kinds else getattr(optimizers, str(name))
         options = _options(shared) | _options(original._optimizer_kwargs[0] if kinds else {})
+        # FBGEMM has one list of options, and each optimizer reads only its own.
+        for option in {"SGD": ("eps", "betas"), "Adam": ()}.get(kind.__name__, ("betas",)):
+            options.pop(option, None)
         if source is not None or not kinds:
             # What TorchRec's fused tables get from FBGEMM, whatever the class's own defaults.
             options = {"lr": 0.01} | ({} if kind.__name__ == "SGD" else {"eps": 1e-8}) | options

@@ -19,9 +19,16 @@ _WAYS_OUT = {
 }
 
 
-def own_plan(plan: Any, model: nn.Module, world_size: int) -> Any:
+def own_plan(plan: Any, model: nn.Module, world_size: int | None) -> Any:
     """Return a plan that is TorchRec's as ours, and anything else as it is."""
-    return read_plan(plan, model, world_size) if is_torchrec(plan) else plan
+    if not is_torchrec(plan):
+        return plan
+    if world_size is None:
+        tables = (
+            table for module in getattr(plan, "plan", {}).values() for table in module.values()
+        )
+        world_size = 1 + max((rank for table in tables for rank in table.ranks or ()), default=0)
+    return read_plan(plan, model, world_size)
 
 
 def read_plan(plan: Any, model: nn.Module, world_size: int) -> ShardingPlan:

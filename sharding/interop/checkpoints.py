@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -129,13 +131,23 @@ def _find_prefix(path: object, saved: Mapping[str, Any], contents: Contents) -> 
     return either[0] if either else ""
 
 
+def _state_keys(load: _Load, name: str, contents: Contents) -> dict[str, str]:
+    """Return a parameter's keys by entry. They end in `state.[<optimizer>.]<name>.<entry>`."""
+    longer = [other for other in contents.state if other.endswith(f".{name}")]
+    pattern, keys = re.compile(rf"(?:.*\.)?state\.((?:.*\.)?{re.escape(name)})\.(.+)"), {}
+    for key in (key for key in load.saved if name in key):
+        found = pattern.fullmatch(key)
+        if found and not any(f".{found[1]}".endswith(f".{other}") for other in longer):
+            load.require(key, found[2] not in keys, "is one of two states for its parameter")
+            keys[found[2]] = key
+    return keys
+
+
 def _add_state(
     load: _Load, named: NamedGroup, name: str, contents: Contents, *, is_optional: bool
 ) -> None:
-    """Find a parameter's state, which TorchRec keeps under `state.<name>.<entry>`."""
     param, optimizer, tag = named.params[name], named.optimizer, contents.tags.get(name)
-    marker = f".state.{name}."
-    keys = {f".{key}".partition(marker)[2]: key for key in load.saved if marker in f".{key}"}
+    keys = _state_keys(load, name, contents)
     if not keys:
         is_stateless = named.kind == "SGD" and not named.group.get("momentum")
         is_fine = is_optional or is_stateless or not param.requires_grad
@@ -156,11 +168,16 @@ def _add_state(
     else:
         # FBGEMM's name for Adagrad's sums; replicated tables have the optimizer's own.
         key = keys.get(f"{tag.config.name}.momentum1", keys.get("sum", ""))
+        if not key:
+            warnings.warn(
+                f"TorchRec left the replicated table {tag.config.name!r} to its dense optimizer, "
+                f"whose state {list(keys)} is not loaded",
+                stacklevel=1,
+            )
+            return
         is_adagrad = isinstance(optimizer, TableOptimizer) and named.kind.endswith("Adagrad")
         problem = f"has state {list(keys)}, which {named.kind} cannot take; pass optimizer=False"
-        load.require(
-            name, is_adagrad and bool(key) and not any("2" in e[-1] for e in keys), problem
-        )
+        load.require(name, is_adagrad and f"{tag.config.name}.momentum2" not in keys, problem)
         state = make_state(param, optimizer._method(named.group), named.group)  # type: ignore[attr-defined]
         target, size = whole_state(param, state["sum"]), load.saved[key].size
         rows = tag.config.num_embeddings

@@ -6,7 +6,9 @@ from torch import nn
 
 from planner import PlannerError, ShardingPlan
 from planner.discovery import describe_model
+from planner.foreign import is_torchrec
 from planner.placement import TablePlan
+from planner.plan import ModulePlan
 from planner.search.restricted import COLUMN_MULTIPLE
 from planner.topology import running_topology
 from sharding.adopting.plans import read_plan
@@ -56,10 +58,25 @@ def to_torchrec_plan(
 
     return types.ShardingPlan(
         {
-            path: types.EmbeddingModuleShardingPlan({n: sharding(t) for n, t in module.items()})
+            _their_path(model, path, module): types.EmbeddingModuleShardingPlan(
+                {n: sharding(t) for n, t in module.items()}
+            )
             for path, module in plan.items()
         }
     )
+
+
+def _their_path(model: nn.Module, path: str, plan: ModulePlan) -> str:
+    """TorchRec trains position weights only if the plan names the module around the collection."""
+    parent = path.rpartition(".")[0]
+    if not is_torchrec(model.get_submodule(parent), "FeatureProcessedEmbeddingBagCollection"):
+        return path
+    if split := [table.name for table in plan.tables if table.sharding_type == "row_wise"]:
+        raise PlannerError(
+            f"table {split[0]!r} has a feature processor, so it is not exported row-wise; give it "
+            f"ParameterConstraints(sharding_types=['table_wise', 'column_wise'])"
+        )
+    return parent
 
 
 def _boxes(table: TablePlan, world_size: int) -> tuple[str, list[tuple[int, list[int], list[int]]]]:

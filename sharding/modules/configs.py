@@ -51,6 +51,11 @@ class TableConfig:
         require_count(f"{table}: num_embeddings", self.num_embeddings)
         require_count(f"{table}: embedding_dim", self.embedding_dim)
         self.num_embeddings, self.embedding_dim = int(self.num_embeddings), int(self.embedding_dim)
+        for name, choices in (("data_type", DataType), ("pooling", PoolingType)):
+            if is_torchrec(given := getattr(self, name, None), choices.__name__):
+                if given.name not in choices.__members__:  # type: ignore[union-attr]
+                    raise ValueError(f"{table} does not support {name}={given.name}")  # type: ignore[union-attr]
+                setattr(self, name, choices[given.name])  # type: ignore[union-attr]
         if not isinstance(self.data_type, DataType):
             raise ValueError(f"{table}: data_type must be a DataType, got {self.data_type!r}")
         if isinstance(self.feature_names, str):
@@ -75,6 +80,10 @@ class TableConfig:
                     f"leave padding out of the jagged input instead"
                 )
             self.padding_idx %= self.num_embeddings
+
+    def num_features(self) -> int:
+        """Return how many features are listed."""
+        return len(self.feature_names)
 
 
 @dataclass
@@ -137,11 +146,6 @@ def _own_config(theirs: Any, kind: type[TableConfig]) -> TableConfig:
     given, table = dict(vars(theirs)), f"table {theirs.name!r}"
     own = {each.name: given.pop(each.name) for each in fields(kind) if each.name in given}
     refuse_options(table, given, {"use_virtual_table": "use hash_ids in shardwise's config"})
-    for name, choices in (("data_type", DataType), ("pooling", PoolingType)):
-        if name in own:
-            if own[name].name not in choices.__members__:
-                raise ValueError(f"{table} does not support {name}={own[name].name}")
-            own[name] = choices[own[name].name]
     init = own["init_fn"]
     if getattr(init, "func", None) is torch.nn.init.uniform_ and set(init.keywords) == {"a", "b"}:
         # TorchRec's default, which ours matches without building whole rows.

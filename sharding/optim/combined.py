@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from planner.foreign import is_torchrec
+from sharding.optim.keyed import KeyedView
 
 
 class CombinedOptimizer(Optimizer):
@@ -93,6 +94,6 @@ def plain_optimizers(given: Any) -> list[Any]:
         return [each for part in given for each in plain_optimizers(part)]
     if isinstance(given, CombinedOptimizer) or is_torchrec(given, "CombinedOptimizer"):
         return plain_optimizers([_unpacked(each) for each in given.optimizers])
-    if is_torchrec(given, "KeyedOptimizerWrapper"):
+    if isinstance(given, KeyedView) or is_torchrec(given, "KeyedOptimizerWrapper"):
         return plain_optimizers(given._optimizer)
     return [] if given is None else [given]

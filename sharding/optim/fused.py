@@ -53,6 +53,9 @@ class FusedOptimizer(TableOptimizer):
 
     It has a parameter group for each call of `apply_optimizer_in_backward`. Backward does the
     updates, so `step()` only marks a step for learning-rate schedulers.
+
+    Attributes:
+        keyed: This optimizer, for TorchRec's wrappers of optimizers.
     """
 
     def __init__(self, tables: Sequence[tuple[Tensor, TableTag]] = ()) -> None:
@@ -60,7 +63,7 @@ class FusedOptimizer(TableOptimizer):
         self.is_deferring = False
         self.idle_watch: IdleWatch | None = None
         self._group_numbers: dict[Tensor, int] = {}
-        self._keyed = KeyedView(self)
+        self.keyed = KeyedView(self)
         self.add_tables(tables)
 
     def add_tables(self, tables: Sequence[tuple[Tensor, TableTag]]) -> None:
@@ -101,7 +104,7 @@ class FusedOptimizer(TableOptimizer):
 
     def __getitem__(self, place: int) -> Any:
         """Unpack as `(name, optimizer)`, the one form in which TorchRec combines another's."""
-        return ("", self._keyed)[place]
+        return ("", self.keyed)[place]
 
     @contextmanager
     def deferring(self) -> Iterator[None]:

@@ -70,7 +70,8 @@ def _fusable_tag(weight: Tensor) -> TableTag:
     if tag is None:
         raise ValueError(
             f"a parameter of shape {list(weight.shape)} is not a collection's table. DDP averages "
-            f"dense gradients only when backward ends, so give it to an ordinary optimizer"
+            f"dense gradients only when backward ends, so give it to an ordinary optimizer. For a "
+            f"table of TorchRec's, use its apply_optimizer_in_backward, or a sharder's fused_params"
         )
     table = f"table {tag.config.name!r}"
     if cache_of(weight) and not (tag.placement and tag.placement.cache_ratio):

@@ -13,8 +13,12 @@ class KeyedView:
     """Has the attributes of TorchRec's `KeyedOptimizer`, with state that knows its place."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._shown = weakref.proxy(optimizer), dict[Tensor, dict[str, Any]]()
+        self._owner, self._shown = weakref.ref(optimizer), dict[Tensor, dict[str, Any]]()
         self.defaults = {"_save_param_groups": False}
+
+    @property
+    def _optimizer(self) -> Any:
+        return self._owner()
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("step", "zero_grad", "param_groups"):

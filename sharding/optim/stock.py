@@ -46,6 +46,12 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             tag = tag_of(param)
             if not tag or not (tag.placement or cache_of(param)) or param.grad is None:
                 continue
+            if kind.__name__ in ("Adam", "AdamW", "RMSprop") and param.grad.is_sparse:
+                raise RuntimeError(
+                    f"torch.optim.{kind.__name__} does not support sparse gradients, such as those "
+                    f"of table {tag.config.name!r}; give the tables to an optimizer from "
+                    f"sharding.optim, or to apply_optimizer_in_backward before wrapping"
+                )
             if param.itemsize == 2:
                 problem = "it would keep its state in 16 bits, and round small steps away"
             elif group.get("momentum"):

@@ -67,7 +67,8 @@ def materialise_dense(model: nn.Module, device: torch.device) -> None:
     filled = {id(t) for _, t in _tensors(model, recurse=True) if not t.is_meta and not tag_of(t)}
 
     def visit(module: nn.Module, path: str) -> None:
-        if not isinstance(module, Collection):
+        # A container of parameters cannot know their first values, but the module around it does.
+        if not isinstance(module, Collection) and not (path and _is_container(module)):
             for name, child in module.named_children():
                 visit(child, f"{path}.{name}" if path else name)
             _materialise(module, path, device, filled)
@@ -106,5 +107,13 @@ def _materialise(module: nn.Module, path: str, device: torch.device, filled: set
             )
 
 
+def _is_container(module: nn.Module) -> bool:
+    is_plain = not hasattr(module, "reset_parameters") and not list(module.children())
+    return is_plain and isinstance(module, nn.ParameterDict | nn.ParameterList)
+
+
 def _tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, Tensor]]:
-    return [*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse)]
+    found = [*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse)]
+    for name, child in () if recurse else module.named_children():
+        found += child.named_parameters(name) if _is_container(child) else ()
+    return found

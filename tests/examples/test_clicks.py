@@ -28,7 +28,7 @@ FLOATS = ["1", "260.0", "-2.0", *FIRST[3:]]
 FORMS = {
     "tabs": text([FIRST, SECOND]).encode(),
     "no last line end": text([FIRST, SECOND])[:-1].encode(),
-    "trimmed tabs": text([FIRST, SECOND[:-2]]).encode(),
+    "joined": b"".join(text([NAMES, row], ",").encode("utf-8-sig") for row in (FIRST, SECOND)),
     "gzip": gzip.compress(text([FIRST, SECOND]).encode()),
     "commas": text([NAMES, FLOATS, SECOND], ",").encode(),
     "spreadsheet": text([["Clicks"], NAMES, FIRST, [""] * 40, SECOND], ";", "\r\n").encode(
@@ -62,9 +62,10 @@ def test_records_are_numbered_across_files(tmp_path):
         (text([["1", "2.5", *FIRST[2:]]]), "I1 '2.5' is not a plain whole number"),
         (text([[*FIRST[:14], "1.2E+45679", *FIRST[15:]]]), "C1 .*a spreadsheet"),
         (text([[*FIRST, "1"]]), "41 fields, not 40"),
-        (text([FIRST[:20]], end=""), "20 fields, not 40"),
+        (text([FIRST[:20]]), "20 fields, not 40"),
+        (text([FIRST])[:-4], "the file ends within its last category"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_line_is_named_by_file_and_number(line, message, tmp_path):
     (path := tmp_path / "day_0").write_text(text([FIRST, SECOND]) + line)
@@ -78,8 +79,9 @@ def test_a_bad_line_is_named_by_file_and_number(line, message, tmp_path):
         (b"", "does not look like Criteo"),
         (text([["click", *NAMES[1:]], FIRST]).encode(), "line 1: a header must name label"),
         (FORMS["gzip"][:-12], "cannot read"),
+        (text([FIRST[:3], FIRST]).encode(), "line 1: .*3 fields"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_file_of_another_kind_is_refused(content, message, tmp_path):
     (path := tmp_path / "clicks").write_bytes(content)

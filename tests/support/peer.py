@@ -29,6 +29,21 @@ def dlrm(optimizer=None, device="cpu", **options):
     return DLRM(collection, 3, [16, 8], [16, 1])
 
 
+def position_weighted(device="cpu"):
+    import torchrec
+    from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+    from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+
+    tables, device = (
+        [torchrec.EmbeddingBagConfig(30, 8, name) for name in ROWS],
+        torch.device(device),
+    )
+    return FeatureProcessedEmbeddingBagCollection(
+        torchrec.EmbeddingBagCollection(tables, True, device),
+        PositionWeightedModuleCollection(dict.fromkeys(ROWS, 3), device),
+    )
+
+
 def clicks(seed):
     import torchrec
 
@@ -53,16 +68,19 @@ def train(model, optimizer, seeds):
     return torch.stack(losses).detach()
 
 
-def combined(model, library=None):
+def combined(model, library=None, *, is_named=False):
     """Return the optimizer of a usual TorchRec script, made of TorchRec's parts or of ours."""
     from torchrec.optim import keyed, optimizers
 
     wrappers, filters = (library, library) if library else (keyed, optimizers)
     dense = dict(filters.in_backward_optimizer_filter(model.named_parameters()))
-    assert not any("embedding_bags" in name for name in dense)
+    assert not any("embedding_bags.b" in name for name in dense)
     wrapper = wrappers.KeyedOptimizerWrapper(
         dense, lambda params: torch.optim.Adam(params, 0.01, eps=1e-3)
     )
+    if is_named:
+        fused = getattr(model.fused_optimizer, "keyed", model.fused_optimizer)
+        return wrappers.CombinedOptimizer([("sparse", fused), ("dense", wrapper)])
     return wrappers.CombinedOptimizer([model.fused_optimizer, wrapper])
 
 

@@ -84,9 +84,9 @@ def test_the_bytes_priced_are_the_bytes_exchanged(rank, kind):
             if loss.requires_grad:
                 loss.backward()
         moved = [None] * dist.get_world_size()
-        dist.all_gather_object(
-            moved, sum(call.args[0].numel() + call.args[1].numel() for call in spy.mock_calls)
-        )
+        # The first exchange is all header, as long as any collection on these ranks has needed.
+        sizes = [call.args[0].numel() + call.args[1].numel() for call in spy.mock_calls[1:]]
+        dist.all_gather_object(moved, sum(sizes))
         planner = EmbeddingShardingPlanner(
             batch_size=1500,
             statistics=measure_ids(model, [batch]),

@@ -21,6 +21,7 @@ from tests.support.peer import (
     combined,
     dlrm,
     needs_torchrec,
+    position_weighted,
     their_plan,
     train,
     under_torchrec,
@@ -59,7 +60,10 @@ def test_fused_params_of_either_librarys_sharder_train_as_in_torchrec(rank, is_o
     )
     kind = sharding.EmbeddingBagCollectionSharder if is_ours else EmbeddingBagCollectionSharder
     env = sharding.ShardingEnv.from_process_group(dist.group.WORLD)
-    ours = DistributedModelParallel(dlrm(), env=env, sharders=[kind(fused_params=params)])
+    ours = DistributedModelParallel(
+        dlrm(), env=env, sharders=[kind(fused_params=params)], init_data_parallel=False
+    )
+    ours.init_data_parallel()
     optimizer = combined(ours, sharding.optim if is_ours else None)
     dense = [param for name, param in theirs.named_parameters() if PATH not in name]
     expected = train(theirs, torch.optim.Adam(dense, 0.01, eps=1e-3), range(4))
@@ -121,9 +125,9 @@ def test_results_are_torchrecs_own_types(rank, route):
     if route in ("wrapped", "both"):
         model = DistributedModelParallel(model).module
     if route != "wrapped":
-        quantize_inference_model(model, quantization_dtype=torch.float32)
+        quantize_inference_model(model, None, None, torch.qint8, torchrec.DataType.FP32)
     if route == "one process":
-        shard_quant_model(model, 2, "cpu", sharding_device="cpu", sharders=[])
+        shard_quant_model(model, 2, "cpu", "cpu", [])
     pooled, rows = model.bags(features), model.sequences(features)
     if route != "quantized":
         pooled, rows = pooled.wait(), rows.wait()
@@ -157,15 +161,20 @@ def test_uneven_epochs_and_meta_tables_work_and_a_batch_size_by_key_is_refused(r
 
 
 def test_a_collection_within_torchrecs_position_weighting_is_sharded_and_trained():
-    import torchrec
-    from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-    from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+    from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 
-    tables = [torchrec.EmbeddingBagConfig(30, 8, name) for name in "abc"]
-    plain = FeatureProcessedEmbeddingBagCollection(
-        torchrec.EmbeddingBagCollection(tables, is_weighted=True),
-        PositionWeightedModuleCollection(dict.fromkeys("abc", 3)),
+    inner = EmbeddingBagCollectionSharder({"learning_rate": 0.5, "eps": 1e-3})
+    sharders = [
+        FeatureProcessedEmbeddingBagCollectionSharder(inner),
+        EmbeddingBagCollectionSharder(),
+    ]
+    on_meta, plain = (
+        DistributedModelParallel(position_weighted("meta"), sharders=sharders),
+        position_weighted(),
     )
+    assert on_meta.fused_optimizer.param_groups[0]["lr"] == 0.5
+    assert on_meta.state_dict()["_feature_processors.position_weights.a"].tolist() == [1] * 3
     model = DistributedModelParallel(copy.deepcopy(plain))
     for each in (plain, model):
         each(clicks(0)[1]).values().sin().sum().backward()
@@ -202,6 +211,8 @@ def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_as_it_was
         (lambda m: setattr(bags(m).embedding_bags["a"], "max_norm", 1.0), {}, "max_norm=1.0"),
         (lambda m: setattr(m, "listed", [bags(m)]), {}, "would keep the unsharded tables"),
         (lambda m: bags(m).register_forward_hook(print), {}, "a hook"),
+        (lambda m: setattr(bags(m).embedding_bags["a"], "mode", "mean"), {}, "mode='mean'"),
+        (id, {"sharders": [Sharder({"lr": 1}), Sharder({"lr": 2})]}, "other fused_params"),
         (lamb, {}, "LAMB.* cannot run in backward"),
         (quantize, {}, "holds a float collection"),
         (id, {"sharders": [Sharder({"optimizer": "lamb"})]}, "optimizer='lamb'"),

@@ -20,6 +20,8 @@ from tests.support.ranks import on_ranks
 @on_ranks(2)
 def test_the_fit_finds_the_constants_that_made_the_timings(rank):
     probes = list(build_probes(Topology(2, "cpu"), torch.device("cpu"), None, 0.1))
+    if rank:
+        return  # Building the probes takes all ranks, and fitting only the first.
     start = replace(Profile.load("cpu"), sources={})
     changed = {
         name: 4 * getattr(start, name) for name in ("port_byte_s", "gradient_s", "split_id_s")
@@ -35,20 +37,15 @@ def test_the_fit_finds_the_constants_that_made_the_timings(rank):
     assert fitted.sources["link_byte_s"] == "assumed"
 
 
-@on_ranks(2, 4)
-def test_the_link_is_timed_where_there_are_several_hosts(rank):
-    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"):
-        profile = calibrate(rounds=1, scale=0.01)
-    is_new = profile.link_byte_s != Profile.load("cpu").link_byte_s
-    assert is_new == (profile.sources["link_byte_s"] == "measured") == (dist.get_world_size() == 4)
-
-
-@on_ranks(1, 2)
-def test_every_rank_gets_the_same_profile_and_keeps_its_generator(rank):
+@on_ranks(1, 4)
+def test_every_rank_gets_one_profile_with_the_exchanges_and_links_that_there_are(rank):
     state, profiles = torch.get_rng_state(), [None] * dist.get_world_size()
-    dist.all_gather_object(profiles, calibrate(rounds=1, scale=0.01))
-    assert profiles == profiles[:1] * len(profiles)
-    assert profiles[0].sources["exchange_s"] == ("measured" if len(profiles) > 1 else "assumed")
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"):
+        dist.all_gather_object(profiles, profile := calibrate(rounds=1, scale=0.01))
+    assert profiles == [profile] * len(profiles)
+    is_new = profile.link_byte_s != Profile.load("cpu").link_byte_s
+    assert is_new == (profile.sources["link_byte_s"] == "measured") == (len(profiles) == 4)
+    assert profile.sources["exchange_s"] == ("measured" if len(profiles) > 1 else "assumed")
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -61,4 +58,8 @@ def test_a_bad_argument_on_one_rank_raises_on_both(rank):
 def test_the_command_saves_a_profile(tmp_path):
     options = ["--out", tmp_path / "p.json", "--rounds=1", "--scale=0.01", "--device=cpu"]
     text = torchrun("-m", "--", "sharding.calibration", *options)
-    assert str(Profile.load(tmp_path / "p.json")) in text
+    assert str(profile := Profile.load(tmp_path / "p.json")) in text
+    assert (profile.sources["exchange_s"], profile.sources["link_byte_s"]) == (
+        "measured",
+        "assumed",
+    )

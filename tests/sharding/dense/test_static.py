@@ -61,8 +61,9 @@ def test_compiled_steps_match_one_process_and_id_counts_compile_nothing(rank, st
     with torch.compiler.set_stance("fail_on_recompile"):
         for most in (0, 1, 9):
             static(*samples(0, rank // 2, most=most))
-    # One after each collection, one for the whole block and one for the head.
-    assert 3 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs <= 4
+    # One after each collection, one for the whole block and one for the head; under
+    # `fully_shard`, one more for the copy of a layer's output.
+    assert 3 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs <= 4 + (stage == 3)
 
 
 class OnJagged(nn.Module):

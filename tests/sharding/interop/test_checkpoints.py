@@ -27,7 +27,7 @@ pytestmark = needs_torchrec
 def save_from_torchrec(folder, kind, **layouts):
     model = dlrm(kind, lr=0.1)
     model = under_torchrec(model, their_plan(model, **layouts))
-    optimizer = combined(model)
+    optimizer = combined(model, is_named=kind == "Adagrad")
     train(model, optimizer, range(3))
     dcp.save({"model": model.state_dict(), "optim": optimizer.state_dict()}, checkpoint_id=folder)
     return model, optimizer
@@ -38,7 +38,9 @@ def save_from_torchrec(folder, kind, **layouts):
 def test_training_goes_on_from_torchrecs_checkpoint_to_its_losses(rank, kind, tmp_path):
     theirs = save_from_torchrec(tmp_path, kind)
     model = DistributedModelParallel(dlrm(kind, "meta", lr=0.1))
-    optimizer = combined(model, sharding.optim)
+    optimizer = (
+        combined(model, is_named=True) if kind == "Adagrad" else combined(model, sharding.optim)
+    )
     load_torchrec_checkpoint(tmp_path, model, optimizer)
     assert_close(train(model, optimizer, range(3, 6)), train(*theirs, range(3, 6)))
 
@@ -57,6 +59,27 @@ def test_the_sums_of_column_shards_become_each_rows(rank, tmp_path):
     assert_close(
         model.fused_optimizer.state[model.get_parameter(name)]["sum"], expected.chunk(2)[rank]
     )
+
+
+@on_ranks(2)
+def test_a_table_that_torchrec_left_to_the_dense_optimizer_loses_only_its_own_state(rank, tmp_path):
+    from torchrec.distributed.sharding_plan import data_parallel
+
+    model = dlrm("Adagrad", lr=0.1)
+    theirs = under_torchrec(model, their_plan(model, a=data_parallel()))
+    train(theirs, optimizer := combined(theirs), range(2))
+    dcp.save(
+        {"model": theirs.state_dict(), "optim": optimizer.state_dict()}, checkpoint_id=tmp_path
+    )
+    model = dlrm("Adagrad", lr=0.1)
+    model = DistributedModelParallel(model, plan=their_plan(model, a=data_parallel()))
+    with pytest.warns(UserWarning, match="replicated table 'a'"):
+        load_torchrec_checkpoint(tmp_path, model, combined(model))
+    assert [bool(each["sum"].any()) for each in model.fused_optimizer.state.values()] == [
+        False,
+        True,
+        True,
+    ]
 
 
 def test_one_process_loads_it_and_what_does_not_fit_changes_nothing(tmp_path):

@@ -15,6 +15,7 @@ from tests.support.peer import (
     combined,
     dlrm,
     needs_torchrec,
+    position_weighted,
     their_plan,
     train,
     under_torchrec,
@@ -61,6 +62,21 @@ def test_torchrec_runs_an_exported_plan_of_sequences(rank):
     features = clicks(rank)[1]
     for key, rows in theirs.module.tables(features).wait().items():
         assert_close(rows.values(), plain.tables(features)[key].values())
+
+
+@on_ranks(2)
+def test_torchrec_trains_position_weights_under_an_exported_plan(rank):
+    model = nn.ModuleDict({"weighted": position_weighted()})
+    plan = EmbeddingShardingPlanner(runtime="torchrec").plan(model)
+    exported = to_torchrec_plan(plan, model, device_type="cpu")
+    assert list(from_torchrec_plan(exported, model)) == list(plan)
+    theirs = under_torchrec(model, exported)
+    theirs.module.weighted(clicks(rank)[1]).values().sum().backward()
+    for name, table in plan["weighted._embedding_bag_collection"].items():
+        weights = [
+            p for n, p in theirs.named_parameters() if n.endswith(f"position_weights.{name}")
+        ]
+        assert rank != table.shards[0].rank or weights[0].grad.any()
 
 
 def large(rows):
@@ -136,7 +152,10 @@ def test_copies_and_caches_in_torchrecs_plan_become_ours(rank):
 def test_the_planner_takes_torchrecs_arguments_or_refuses_them_by_name():
     model, sharder = large([100]), EmbeddingBagCollectionSharder({"optimizer": "adam"})
     assert EmbeddingShardingPlanner().plan(model, [sharder]).optimizer == "Adam"
-    layouts = {"t0": ours.table_wise(1, compute_kernel="fused")}
+    layouts = {"t0": ours.table_wise(1, None, "fused")}
+    limits = ParameterConstraints([ours.ShardingType.ROW_WISE.value], ["fused"], 8)
+    assert limits == ParameterConstraints(["row_wise"], min_partition=8)
+    assert Topology(4, "cuda", None, None, None, 2).local_world_size == 2
     assert ours.construct_module_sharding_plan(model, layouts, sharder, 2, 2, "cpu").world_size == 2
     for call, message in [
         (
