@@ -94,7 +94,6 @@ class LocalCollection(nn.Module):
         self.train(source.training)
         nothing = torch.zeros(0, dtype=torch.int64, device="cpu")
         keys = dict.fromkeys(each.feature for each in source._lookups)
-        self._is_torchrec = source._is_torchrec
         self._no_samples = KeyedJaggedTensor(list(keys), nothing, lengths=nothing)
 
     @property
@@ -130,14 +129,12 @@ class LocalCollection(nn.Module):
 
     def _sites_for_one_call(self) -> list[Site]:
         """Return the ranks' sites, with mailboxes and call numbers of their own."""
-        sites = []
-        for rank, peers in zip(
-            self._ranks, local_peers([r.device for r in self._ranks]), strict=True
-        ):
+        sites, devices = [], [rank.device for rank in self._ranks]
+        everyone = local_peers(devices, [rank._site.peers.buffers for rank in self._ranks])
+        for rank, peers in zip(self._ranks, everyone, strict=True):
             rank._site.addresses()
             sites.append(site := copy.copy(rank._site))
-            peers.buffers, peers.most_tiles = site.peers.buffers, site.peers.most_tiles
-            site.peers = peers
+            peers.most_tiles, site.peers = site.peers.most_tiles, peers
         return sites
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

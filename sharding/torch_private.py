@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from datetime import timedelta
 from itertools import islice
@@ -60,6 +61,11 @@ def under_activation_checkpoint() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     packs_for_checkpoint = hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
     return packs_for_checkpoint or backward_id() is not None
+
+
+def profiled(name: str) -> AbstractContextManager[Any]:
+    """Return a range for `torch.profiler`. Unlike `record_function`, it is free when none runs."""
+    return torch._C._profiler._RecordFunctionFast(name)
 
 
 def version_of(tensor: Tensor) -> int:

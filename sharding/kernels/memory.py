@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 _CACHE_LINE_BYTES = 64
 _HUGE_PAGE_BYTES = 2 * 2**20
 # Below this the C allocator keeps freed memory by itself.
-_POOLED_BYTES = 64 * 2**10
+POOLED_BYTES = 64 * 2**10
 _IDLE_TAKES = 512
 _NUMPY_TYPES = {torch.uint8: np.uint8, torch.int32: np.int32, torch.float32: np.float32}
 
@@ -49,10 +50,15 @@ class Buffers:
 
     Large fresh CPU memory costs a page fault every 4 KiB, which is more than the lookups cost.
     CUDA's own allocator already keeps freed memory.
+
+    Args:
+        source: Returns new CPU memory of at least some bytes, on a cache line.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(
+        self, device: torch.device, source: Callable[[int], NDArray[np.uint8]] = _aligned_bytes
+    ) -> None:
+        self._device, self._source, self._pools = device, source, device.type == "cpu"
         self._blocks: list[_Block] = []
         self._takes = 0
         self._lock = threading.Lock()
@@ -60,21 +66,21 @@ class Buffers:
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return a tensor that stays valid for as long as it, or any view of it, is alive."""
         size = math.prod(shape) * dtype.itemsize
-        if size < _POOLED_BYTES or self._device.type != "cpu":
+        if size < POOLED_BYTES or not self._pools:
             return torch.empty(shape, dtype=dtype, device=self._device)
         with self._lock:
             self._takes += 1
+            if self._takes % _IDLE_TAKES == 0:
+                self._blocks = [b for b in self._blocks if b.last_take > self._takes - _IDLE_TAKES]
             block = self._free_block(size)
             # The slack lets the next batch, which is rarely the same size, fit too.
-            memory = block.memory if block else _aligned_bytes(size + size // 8)
+            memory = block.memory if block else self._source(size + size // 8)
             # The tensor's storage keeps this array alive, so the array's death frees the block.
             array: NDArray[np.generic] = np.ndarray(shape, _NUMPY_TYPES[dtype], buffer=memory)
             if block:
                 block.user, block.last_take = weakref.ref(array), self._takes
             else:
                 self._blocks.append(_Block(memory, weakref.ref(array), self._takes))
-            if self._takes % _IDLE_TAKES == 0:
-                self._blocks = [b for b in self._blocks if b.last_take > self._takes - _IDLE_TAKES]
         return torch.from_numpy(array)
 
     def _free_block(self, size: int) -> _Block | None:

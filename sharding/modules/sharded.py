@@ -50,6 +50,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
         optimizer: FusedOptimizer | None,
         state_room_bytes: tuple[int, ...],
         cache_dir: str | os.PathLike[str] | None = None,
+        wire_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         stores, tags = {}, []
@@ -80,6 +81,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
             optimizer=optimizer,
             pooled=hasattr(source, "is_weighted"),
             weighted=getattr(source, "_is_weighted", False),
+            wire_dtype=wire_dtype,
         )
         self._need_indices: bool = getattr(source, "_need_indices", False)
         self._output_dtype, self._is_torchrec = source._output_dtype, source._is_torchrec

@@ -30,18 +30,19 @@ def cached_rows(
 ) -> Iterator[tuple[int, CachedStore, Records, Ints]]:
     """Yield each cached table's number, its store, its jobs, and the rows that they read."""
     site = requests.site
+    parts = [requests.inbox.part(rank) for rank in site.peers.others if requests.inbox.sizes[rank]]
     sources = [
         (tensor.data_ptr(), tensor.cpu().numpy().reshape(-1).view(np.int32))
-        for tensor in (requests.inbox, requests.routed.words)
+        for tensor in (*parts, requests.routed.words)
     ]
     edges = np.searchsorted(site.wiring.lookup_job_tables, np.arange(len(site.stores) + 1)).tolist()
     places = np.stack([jobs[name] for name in ("ids", "count", "first_row")], axis=1).tolist()
     for table, store in site.cached.items():
-        parts = [
+        rows = [
             words[(address - start) // 4 :][:count] + np.int64(first_row)
             for address, count, first_row in places[edges[table] : edges[table + 1]]
             for start, words in sources
             if count and 0 <= address - start < words.nbytes
         ]
-        if parts:
-            yield table, store, jobs[edges[table] : edges[table + 1]], np.concatenate(parts)
+        if rows:
+            yield table, store, jobs[edges[table] : edges[table + 1]], np.concatenate(rows)

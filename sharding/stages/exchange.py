@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -16,7 +17,7 @@ T = TypeVar("T")
 # With a core a rank, a small Gloo exchange averaged 0.7 ms when slept on, 0.17 ms when polled.
 # Polling for 5 ms made small steps a tenth slower: only an idle core takes over a waiting thread.
 _POLL_S = 0.001
-_STAGE_RULE = (
+STAGE_RULE = (
     "Every rank must call the same collections in the same order, and all or none must call "
     "backward; for ranks with different numbers of batches use sharding.pad_batches"
 )
@@ -74,6 +75,22 @@ class Exchange:
         return wait
 
 
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Make the threads that start in the block wait for a core, rather than seize one.
+
+    With every core busy, a Gloo thread that interrupts the holder of its lock spins for a whole
+    time slice: between bursts of work a small exchange averaged 0.6 ms, and with this 0.15 ms.
+    """
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                # A thread inherits the policy of the one that starts it.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def _poll(work: dist.Work) -> None:
     """Wait a little while without sleeping, offering the core to Gloo's threads."""
     if hasattr(os, "sched_yield"):
@@ -89,7 +106,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def failure(what: str, error: Exception, rule: str = _STAGE_RULE) -> ExchangeError:
+def failure(what: str, error: Exception, rule: str = STAGE_RULE) -> ExchangeError:
     """Return the error for a collective that did not complete."""
     return ExchangeError(
         f"{what} failed: a rank has died, or did not arrive within the timeout. {rule}. "

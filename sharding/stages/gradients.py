@@ -10,19 +10,25 @@ from torch import Tensor
 from sharding.kernels.jobs import Flags, Ints, Jobs
 from sharding.modules.tags import TableTag
 from sharding.optim.tables import on_slots
+from sharding.stages.post import Box
 
 if TYPE_CHECKING:
     from sharding.stages.site import Site
 
 
 class Contribution(NamedTuple):
-    """One call's gradient of one rank's pieces, as jobs sorted by table."""
+    """One call's gradient of one rank's pieces, as jobs sorted by table.
+
+    Attributes:
+        boxes: Those that the jobs read. Once they die, their memory is used again.
+    """
 
     site: "Site"
     jobs: Jobs
     tables: Ints
     trained: Flags
     defers: bool
+    boxes: Sequence[Box]
 
 
 def deliver(contributions: Sequence[Contribution]) -> None:

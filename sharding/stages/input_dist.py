@@ -1,5 +1,6 @@
 """Stage one: check the ids, and send each to the ranks whose rows hold it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,14 +9,16 @@ import torch
 from torch import Tensor
 
 from sharding.errors import InputError
-from sharding.kernels.jobs import JOB, Flags, Jobs, Records
+from sharding.kernels.jobs import JOB, Flags, Ints, Jobs, Records
 from sharding.kernels.routing import Batch, Routed
 from sharding.modules.inputs import check_ids, read_batch
 from sharding.stages import schedule
 from sharding.stages.agreement import Mode, refuse_unsupported, shared_error
 from sharding.stages.exchange import Pending
 from sharding.stages.means import mean_divisors
+from sharding.stages.post import Box
 from sharding.stages.site import Site
+from sharding.torch_private import profiled
 
 # The header of the sizes exchange. The ranks must agree on all fields from _COLLECTION on.
 _FAILED, _CLOSED_CALLS, _COLLECTION, _CALL, _MODE = range(5)
@@ -23,12 +26,13 @@ _HEADER_WORDS = 5
 
 
 class Traffic(NamedTuple):
-    """A `schedule.TRAFFIC` record for each of some tiles, and each rank's bytes of each buffer."""
+    """A `schedule.TRAFFIC` record for each of some tiles, and each rank's bytes of each box."""
 
     tiles: Records
     request_bytes: list[int]
     result_bytes: list[int]
     gradient_bytes: list[int]
+    raw_result_bytes: list[int]
 
 
 class Requests(NamedTuple):
@@ -47,7 +51,7 @@ class Requests(NamedTuple):
     divisors: list[Tensor]
     asked: Traffic
     served: Traffic
-    inbox: Tensor
+    inbox: Box
 
 
 class _Prepared(NamedTuple):
@@ -55,62 +59,87 @@ class _Prepared(NamedTuple):
     routed: Routed
     divisors: list[Tensor]
     asked: Traffic
-    outbox: Tensor
+    outbox: Box
 
 
 def input_dist(site: Site, features: Any) -> Pending[Requests]:
     """Start a call. A bad input on any rank raises on all of them, from `wait()`. Collective."""
-    peers, wiring, mode, what = (
-        site.peers,
-        site.wiring,
-        Mode.now(site),
-        f"input_dist of {site.name}",
-    )
-    try:
-        prepared, error = _prepare(site, features, mode), None
-    except Exception as raised:
-        prepared, error = None, raised
+    sizes = send_sizes(site, features)
+    return Pending(lambda: sizes.wait().wait())
 
-    number, reported, closed = peers.ledger.begin_call()
-    header = [int(prepared is None), closed, site.number, number, mode.digest]
+
+def send_sizes(site: Site, features: Any) -> Pending[Pending[Requests]]:
+    """Do `input_dist` in two waits: the first is for the sizes, and sets the ids on their way."""
+    peers, wiring, post = site.peers, site.wiring, site.peers.id_post
+    with profiled("shardwise.route"):
+        mode, what = Mode.now(site), f"input_dist of {site.name}"
+        try:
+            prepared, error = _prepare(site, features, mode), None
+        except Exception as raised:
+            prepared, error = None, raised
+
+    with profiled("shardwise.ids"):
+        number, reported, closed = peers.ledger.begin_call()
+        loan = post.lend(prepared.outbox if prepared else post.pack([0] * peers.world_size), number)
+        header = [int(prepared is None), closed, site.number, number, mode.digest]
+        counts = prepared.asked.tiles if prepared else np.zeros(0, schedule.TRAFFIC)
+        wait = _exchange_sizes(site, [*header, *loan.note], counts, what)
+
+    def send_ids() -> Pending[Requests]:
+        with profiled("shardwise.ids"):
+            messages = wait()
+            headers, notes_end = messages[:, :_HEADER_WORDS].tolist(), len(header) + post.note_words
+            if prepared is None or any(
+                other[_FAILED] or other[_COLLECTION:] != header[_COLLECTION:] for other in headers
+            ):
+                raise shared_error(site, mode, error)
+            tiles = np.zeros(len(wiring.served), schedule.TRAFFIC)
+            schedule.read_sizes(wiring.served, tiles, messages, notes_end)
+            served = _laid_out(site, wiring.served, tiles, mode)
+            notes = messages[:, _HEADER_WORDS:notes_end]
+            wait_for_ids = post.fetch(loan, notes, served.request_bytes, what)
+            peers.ledger.forget(reported, [closed, *(other[_CLOSED_CALLS] for other in headers)])
+        batch, routed, divisors, asked, _ = prepared
+
+        def finish() -> Requests:
+            with profiled("shardwise.ids"):
+                inbox = wait_for_ids()
+            return Requests(site, number, mode, batch, routed, divisors, asked, served, inbox)
+
+        return Pending(finish)
+
+    return Pending(send_ids)
+
+
+def _exchange_sizes(
+    site: Site, header: list[int], counts: Records, what: str
+) -> Callable[[], Ints]:
+    """Send each rank the header and its tiles' counts; return what waits for theirs, one a row."""
+    peers = site.peers
     # Messages are as long as any collection's, so that ranks calling different ones can be told.
-    words = [_HEADER_WORDS + 2 * tiles for tiles in peers.most_tiles]
+    words = [len(header) + 2 * tiles for tiles in peers.most_tiles]
     own_words, words[peers.rank] = words[peers.rank], 0
+    if peers.world_size == 1:
+        return lambda: np.empty((0, own_words), dtype=np.int64)
     message = np.zeros(sum(words), dtype=np.int64)
-    counts = prepared.asked.tiles if prepared else np.zeros(0, schedule.TRAFFIC)
-    schedule.write_sizes(wiring.asked, counts, np.array(header), np.array(words), message)
+    schedule.write_sizes(site.wiring.asked, counts, np.array(header), np.array(words), message)
     outbox = torch.from_numpy(message.view(np.uint8)).to(peers.device)
     inbox = outbox.new_empty(8 * own_words * (peers.world_size - 1))
     in_bytes = [8 * own_words * (rank != peers.rank) for rank in range(peers.world_size)]
     wait = peers.ids.start(outbox, [8 * count for count in words], inbox, in_bytes, what)
 
-    def finish() -> Requests:
+    def finish() -> Ints:
         wait()
-        messages = inbox.cpu().numpy().view(np.int64).reshape(-1, own_words)
-        headers = messages[:, :_HEADER_WORDS].tolist()
-        if prepared is None or any(
-            other[_FAILED] or other[_COLLECTION:] != header[_COLLECTION:] for other in headers
-        ):
-            raise shared_error(site, mode, error)
-        tiles = np.zeros(len(wiring.served), schedule.TRAFFIC)
-        schedule.read_sizes(wiring.served, tiles, messages, _HEADER_WORDS)
-        served = _laid_out(site, wiring.served, tiles, mode)
-        requests = peers.buffers.take((sum(served.request_bytes),), torch.uint8)
-        sent = (prepared.outbox, prepared.asked.request_bytes)
-        wait_for_ids = peers.ids.start(*sent, requests, served.request_bytes, what)
-        peers.ledger.forget(reported, [closed, *(other[_CLOSED_CALLS] for other in headers)])
-        wait_for_ids()
-        batch, routed, divisors, asked, _ = prepared
-        return Requests(site, number, mode, batch, routed, divisors, asked, served, requests)
+        return inbox.cpu().numpy().view(np.int64).reshape(-1, own_words)
 
-    return Pending(finish)
+    return finish
 
 
 def _prepare(site: Site, features: Any, mode: Mode) -> _Prepared:
     """Do all of the stage that needs no other rank, and so all that can fail on this one alone."""
     refuse_unsupported(site, mode)
     site.addresses()
-    wiring, buffers, device = site.wiring, site.peers.buffers, site.peers.device
+    wiring, device = site.wiring, site.peers.device
     batch = read_batch(features, site.lookups, device, pooled=site.pooled, weighted=site.weighted)
     routable = batch
     if batch.weights is not None and batch.weights.requires_grad and mode.with_gradients:
@@ -126,10 +155,10 @@ def _prepare(site: Site, features: Any, mode: Mode) -> _Prepared:
     tiles = np.zeros(len(wiring.asked), schedule.TRAFFIC)
     schedule.count_requests(wiring.asked, tiles, routed.summary, pools)
     asked = _laid_out(site, wiring.asked, tiles, mode)
-    outbox = buffers.take((sum(asked.request_bytes),), torch.uint8)
+    outbox = site.peers.id_post.pack(asked.request_bytes)
     jobs = np.zeros(3 * len(tiles), JOB)
-    schedule.request_jobs(jobs, wiring.asked, tiles, routed.summary, outbox.data_ptr())
-    site.kernels.read(Jobs(jobs, (routed.words, outbox)))
+    schedule.request_jobs(jobs, wiring.asked, tiles, routed.summary, outbox.places)
+    site.kernels.read(Jobs(jobs, (routed.words, outbox.tensors[0])))
     return _Prepared(batch, routed, mean_divisors(site, batch), asked, outbox)
 
 
@@ -143,6 +172,6 @@ def route_or_raise(site: Site, batch: Batch, deduplicated: Flags) -> Routed:
 
 
 def _laid_out(site: Site, tiles: Records, counts: Records, mode: Mode) -> Traffic:
-    rank_bytes = np.zeros((3, site.peers.world_size), dtype=np.int64)
+    rank_bytes = np.zeros((4, site.peers.world_size), dtype=np.int64)
     schedule.lay_out(tiles, counts, mode.trained, site.weighted, rank_bytes)
     return Traffic(counts, *rank_bytes.tolist())

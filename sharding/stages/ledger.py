@@ -16,7 +16,12 @@ import torch
 from torch import Tensor
 
 from sharding.stages.gradients import Contribution, deliver
-from sharding.torch_private import after_backward, backward_reaches, backward_retains_graph
+from sharding.torch_private import (
+    after_backward,
+    backward_reaches,
+    backward_retains_graph,
+    profiled,
+)
 
 _USED, _OPEN = 1, 2
 # The sizes exchange has one int64 to say which recorded calls a rank has finished with.
@@ -149,7 +154,8 @@ class Ledger:
                 call.gradients = None
                 if not anywhere & _OPEN:
                     del self._calls[call.adjoint.number]
-            deliver(contributions)
+            with profiled("shardwise.update"):
+                deliver(contributions)
 
 
 class _Outputs(torch.autograd.Function):

@@ -13,7 +13,10 @@ from sharding.stages import schedule
 from sharding.stages.caching import cached_rows, point_at_slots
 from sharding.stages.input_dist import Requests, route_or_raise
 from sharding.stages.means import divide_means, mean_divisors
+from sharding.stages.narrowing import pack_values
+from sharding.stages.post import Box
 from sharding.stages.site import Site
+from sharding.torch_private import profiled
 
 # Past this many runs of columns, one call that zeroes everything is quicker.
 _MOST_ZEROED_RUNS = 16
@@ -32,7 +35,7 @@ class Results(NamedTuple):
     outputs: list[Tensor]
     matrices: Ints
     adds: Flags
-    outbox: Tensor
+    outbox: Box
 
 
 def lookup(site: Site, requests: Requests) -> Results:
@@ -43,18 +46,20 @@ def lookup(site: Site, requests: Requests) -> Results:
             f"input_dist of {site.name} ran with gradients off but lookup with gradients on, so "
             f"its tables would not train; run all stages in one mode"
         )
-    batch, routed = requests.batch, requests.routed
-    outputs, adds = _take_outputs(site, batch, routed)
-    matrices = locate(site, outputs, pooled=batch.pooled)
-    outbox = site.peers.buffers.take((sum(requests.served.result_bytes),), torch.uint8)
-    jobs = _list_jobs(requests, matrices, adds, outbox.data_ptr())
-    tables: Sequence[Tensor] = site.weights
-    if site.cached:
-        whole = (weight for n, weight in enumerate(tables) if n not in site.cached)
-        tables = [*whole, *point_at_slots(requests, jobs)]
-    site.kernels.read(Jobs(jobs, (*tables, requests.inbox, routed.words, outbox, *outputs)))
-    for store in site.cached.values():
-        store._cache.end_lookup()
+    with profiled("shardwise.lookup"):
+        batch, routed = requests.batch, requests.routed
+        outputs, adds = _take_outputs(site, batch, routed)
+        matrices = locate(site, outputs, pooled=batch.pooled)
+        outbox = pack_values(site, requests.served.result_bytes)
+        jobs = _list_jobs(requests, matrices, adds, outbox.places)
+        tables: Sequence[Tensor] = site.weights
+        if site.cached:
+            whole = (weight for n, weight in enumerate(tables) if n not in site.cached)
+            tables = [*whole, *point_at_slots(requests, jobs)]
+        boxes = (*requests.inbox.tensors, outbox.tensors[0])
+        site.kernels.read(Jobs(jobs, (*tables, *boxes, routed.words, *outputs)))
+        for store in site.cached.values():
+            store._cache.end_lookup()
     return Results(requests, outputs, matrices, adds, outbox)
 
 
@@ -62,7 +67,8 @@ def prefetch(site: Site, requests: Requests) -> None:
     """Start bringing into the caches the rows that `lookup` will read for these requests."""
     _check_origin(site, requests)
     nowhere = np.zeros((2, len(site.lookups)), dtype=np.int64)
-    jobs = _list_jobs(requests, nowhere, np.zeros(len(site.lookups), bool), 0)
+    no_outbox = np.zeros(site.peers.world_size, dtype=np.int64)
+    jobs = _list_jobs(requests, nowhere, np.zeros(len(site.lookups), bool), no_outbox)
     for _, store, _, rows in cached_rows(requests, jobs):
         store._prefetch(rows)
 
@@ -74,8 +80,8 @@ def _check_origin(site: Site, requests: Requests) -> None:
         raise TypeError(f"lookup of {site.name} takes the result of its own input_dist(...).wait()")
 
 
-def _list_jobs(requests: Requests, matrices: Ints, adds: Flags, outbox: int) -> Records:
-    site, boxes = requests.site, (requests.inbox.data_ptr(), outbox)
+def _list_jobs(requests: Requests, matrices: Ints, adds: Flags, outbox: Ints) -> Records:
+    site, boxes = requests.site, (requests.inbox.places, outbox)
     wiring, tables = site.wiring, site.addresses()
     jobs = np.zeros(len(wiring.served) + len(wiring.local), JOB)
     schedule.answer_jobs(jobs, wiring.served, requests.served.tiles, tables, site.weighted, *boxes)

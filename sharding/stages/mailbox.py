@@ -8,8 +8,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from sharding.kernels.memory import Buffers
 from sharding.stages.exchange import Exchange, as_bytes
 from sharding.stages.peers import Peers
+from sharding.stages.post import Post
 
 T = TypeVar("T")
 
@@ -46,12 +48,14 @@ class LocalPeers(Peers):
         return [value]
 
 
-def local_peers(devices: Sequence[torch.device]) -> list[Peers]:
-    """Return a rank on each device, joined by mailboxes that nothing else uses."""
+def local_peers(devices: Sequence[torch.device], buffers: Sequence[Buffers] = ()) -> list[Peers]:
+    """Return a rank on each device, with any `buffers`, joined by mailboxes of their own."""
     posted: defaultdict[tuple[int, int], deque[Tensor]] = defaultdict(deque)
     everyone: list[Peers] = [LocalPeers(None, device, None) for device in devices]
     for rank, peers in enumerate(everyone):
         peers.rank, peers.world_size = rank, len(devices)
         peers.ids = peers.results = Mailbox(None, rank, posted)
+        peers.buffers = buffers[rank] if buffers else peers.buffers
+        peers.id_post = peers.result_post = Post(peers.ids, peers.buffers)
         peers.most_tiles = [0] * len(devices)
     return everyone

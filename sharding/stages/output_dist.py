@@ -1,8 +1,7 @@
 """Stage three: send the results back and assemble them. Its adjoint carries the gradients."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple
+from operator import add
 
 import numpy as np
 import torch
@@ -12,10 +11,13 @@ from sharding.kernels.jobs import JOB, Ints, Jobs
 from sharding.stages import schedule
 from sharding.stages.exchange import Pending
 from sharding.stages.gradients import Contribution
-from sharding.stages.input_dist import Requests, Traffic
+from sharding.stages.input_dist import Requests
 from sharding.stages.lookup import Results, locate
 from sharding.stages.means import divide_means
+from sharding.stages.narrowing import Sizes, pack_values, send_values
+from sharding.stages.post import Box
 from sharding.stages.site import Site
+from sharding.torch_private import profiled
 
 
 def output_dist(site: Site, results: Results) -> Pending[Sequence[Tensor]]:
@@ -27,53 +29,31 @@ def output_dist(site: Site, results: Results) -> Pending[Sequence[Tensor]]:
     requests, outputs, matrices, adds, outbox = results
     peers, wiring, asked, routed = site.peers, site.wiring, requests.asked, requests.routed
     trains = torch.is_grad_enabled() and requests.mode.trains
-    inbox = peers.buffers.take((sum(asked.result_bytes),), torch.uint8)
-    wait = peers.results.start(
-        outbox,
-        requests.served.result_bytes,
-        inbox,
-        asked.result_bytes,
-        f"output_dist of {site.name}",
-    )
-    jobs = np.zeros(len(wiring.remote), JOB)
-    schedule.result_jobs(
-        jobs, wiring.remote, asked.tiles, routed.summary, matrices, inbox.data_ptr(), adds
-    )
+    with profiled("shardwise.results"):
+        sent, received = (
+            Sizes(t.result_bytes, t.raw_result_bytes) for t in (requests.served, asked)
+        )
+        what = f"output_dist of {site.name}"
+        wait = send_values(site, outbox, sent, received, requests.number, what)
 
     def finish() -> Sequence[Tensor]:
-        wait()
-        site.kernels.read(Jobs(jobs, (inbox, routed.words, *outputs)))
-        divide_means(site, outputs[0], requests.divisors)
-        if not trains:
-            return outputs
-        flowing = [True] if requests.batch.pooled else requests.mode.trained[wiring.lookup_table]
-        weights = [weight for weight in site.weights if weight.requires_grad]
-        return peers.ledger.record(_Adjoint(requests), outputs, flowing, weights)
+        with profiled("shardwise.results"):
+            inbox = wait()
+        with profiled("shardwise.assemble"):
+            jobs, tiles = np.zeros(len(wiring.remote), JOB), (wiring.asked, asked.tiles)
+            schedule.result_jobs(
+                jobs, wiring.remote, *tiles, routed.summary, matrices, inbox.places, adds
+            )
+            site.kernels.read(Jobs(jobs, (*inbox.tensors, routed.words, *outputs)))
+            divide_means(site, outputs[0], requests.divisors)
+            if not trains:
+                return outputs
+            trained = requests.mode.trained
+            flowing = [True] if requests.batch.pooled else trained[wiring.lookup_table]
+            weights = [weight for weight in site.weights if weight.requires_grad]
+            return peers.ledger.record(_Adjoint(requests), outputs, flowing, weights)
 
     return Pending(finish)
-
-
-class _Box(NamedTuple):
-    """A buffer of gradient rows, in which every other rank's part opens with a header."""
-
-    buffer: Tensor
-    rank_bytes: list[int]
-    header_bytes: int
-
-    @classmethod
-    def take(cls, site: Site, traffic: Traffic, header: bytes) -> "_Box":
-        extra = len(header) + -len(header) % schedule.ALIGNMENT_BYTES
-        sizes = [size + extra for size in traffic.gradient_bytes]
-        sizes[site.peers.rank] = 0
-        return cls(site.peers.buffers.take((sum(sizes),), torch.uint8), sizes, extra)
-
-    @property
-    def place(self) -> tuple[int, int]:
-        return self.buffer.data_ptr(), self.header_bytes
-
-    def headers(self, size: int) -> list[Tensor]:
-        parts = zip(accumulate(self.rank_bytes, initial=0), self.rank_bytes, strict=False)
-        return [self.buffer[start : start + size] for start, length in parts if length and size]
 
 
 class _Adjoint:
@@ -86,24 +66,31 @@ class _Adjoint:
         self, gradients: Sequence[Tensor | None] | None, header: bytes
     ) -> tuple[Contribution, list[bytes]]:
         """Return what reaches this rank's pieces, and the other ranks' headers. Collective."""
-        requests, site = self.requests, self.site
+        requests, site, others = self.requests, self.site, self.site.peers.others
         site.refuse_if_retired()
-        outbox, inbox = (
-            _Box.take(site, each, header) for each in (requests.asked, requests.served)
-        )
-        dense = self._as_matrices(gradients)
-        matrices = locate(site, dense, pooled=requests.batch.pooled)
-        self._fill(outbox, dense, matrices)
-        if parts := outbox.headers(len(header)):
-            note = torch.frombuffer(bytearray(header), dtype=torch.uint8).to(site.peers.device)
-            for part in parts:
-                part.copy_(note)
-        what = f"the gradient exchange of {site.name}"
-        wait = site.peers.results.start(*outbox[:2], *inbox[:2], what)
-        contribution = self._contribution(dense, matrices, outbox, inbox)
-        wait()
-        parts = inbox.headers(len(header))
-        return contribution, list(map(bytes, torch.stack(parts).tolist())) if parts else []
+        with profiled("shardwise.spread"):
+            # Every other rank's part opens with the header.
+            skipped = len(header) + -len(header) % schedule.ALIGNMENT_BYTES
+            raw = [skipped * (rank != site.peers.rank) for rank in range(site.peers.world_size)]
+            sent, received = (
+                Sizes(list(map(add, raw, traffic.gradient_bytes)), raw)
+                for traffic in (requests.asked, requests.served)
+            )
+            outbox, dense = pack_values(site, sent.whole), self._as_matrices(gradients)
+            matrices = locate(site, dense, pooled=requests.batch.pooled)
+            if others:
+                self._fill(outbox, skipped, dense, matrices)
+        with profiled("shardwise.gradients"):
+            if others and header:
+                note = torch.frombuffer(bytearray(header), dtype=torch.uint8).to(site.peers.device)
+                for rank in others:
+                    outbox.part(rank, len(header)).copy_(note)
+            what = f"the gradient exchange of {site.name}"
+            inbox = send_values(site, outbox, sent, received, -self.number, what)()
+            parts = [inbox.part(rank, len(header)) for rank in others if header]
+            headers = list(map(bytes, torch.stack(parts).tolist())) if parts else []
+        with profiled("shardwise.update"):
+            return self._contribution(dense, matrices, outbox, inbox, skipped), headers
 
     def _as_matrices(self, gradients: Sequence[Tensor | None] | None) -> list[Tensor]:
         """Return FP32 gradients with contiguous rows. Equal rows (zeros, say) are stored once."""
@@ -122,38 +109,41 @@ class _Adjoint:
             matrices.append(gradient)
         return matrices
 
-    def _fill(self, outbox: _Box, gradients: list[Tensor], matrices: Ints) -> None:
+    def _fill(self, outbox: Box, skipped: int, gradients: list[Tensor], matrices: Ints) -> None:
         """Write a gradient row for each result row that this rank received."""
         site, wiring, routed = self.site, self.site.wiring, self.requests.routed
         asked, trained = (wiring.asked, self.requests.asked.tiles), self.requests.mode.trained
-        jobs = np.zeros(len(wiring.returned), JOB)
+        jobs, places = np.zeros(len(wiring.returned), JOB), outbox.places + skipped
         schedule.returned_jobs(
-            jobs, wiring.returned, *asked, routed.summary, matrices, trained, outbox.place
+            jobs, wiring.returned, *asked, routed.summary, matrices, trained, places
         )
-        site.kernels.spread(Jobs(jobs, (outbox.buffer.zero_(), routed.words, *gradients)))
+        site.kernels.spread(Jobs(jobs, (outbox.whole.zero_(), routed.words, *gradients)))
         if wiring.has_replicas and site.peers.world_size > 2:
             jobs = np.zeros(len(wiring.asked), JOB)
-            schedule.replica_jobs(jobs, *asked, outbox.place)
-            site.kernels.read(Jobs(jobs, (outbox.buffer,)))
+            schedule.replica_jobs(jobs, *asked, places)
+            site.kernels.read(Jobs(jobs, outbox.tensors[:1]))
 
     def _contribution(
-        self, gradients: list[Tensor], matrices: Ints, outbox: _Box, inbox: _Box
+        self, gradients: list[Tensor], matrices: Ints, outbox: Box, inbox: Box, skipped: int
     ) -> Contribution:
         """Return the jobs whose adjoints add up to this call's gradient of this rank's pieces."""
         requests, site, wiring = self.requests, self.site, self.site.wiring
         jobs, routed = np.zeros(len(wiring.update_tables), JOB), requests.routed
         joined = self._join_own_columns(gradients, matrices)
         served = (wiring.served, requests.served.tiles)
-        schedule.received_jobs(jobs, *served, site.weighted, requests.inbox.data_ptr(), inbox.place)
+        schedule.received_jobs(
+            jobs, *served, site.weighted, requests.inbox.places, inbox.places + skipped
+        )
         adds = np.zeros(len(site.lookups), bool)
         schedule.own_jobs(jobs, wiring.kept, routed.summary, matrices, site.addresses(), adds)
         if wiring.has_replicas:
             asked = (wiring.asked, requests.asked.tiles)
-            schedule.own_replica_jobs(jobs, *asked, routed.summary, outbox.place)
-        memory = (outbox.buffer, inbox.buffer, requests.inbox, routed.words, *gradients, *joined)
+            schedule.own_replica_jobs(jobs, *asked, routed.summary, outbox.places + skipped)
+        boxes = (outbox, inbox, requests.inbox)
+        memory = [routed.words, *gradients, *joined, *(t for box in boxes for t in box.tensors)]
         mode = requests.mode
         return Contribution(
-            site, Jobs(jobs, memory), wiring.update_tables, mode.trained, mode.defers
+            site, Jobs(jobs, memory), wiring.update_tables, mode.trained, mode.defers, boxes
         )
 
     def _join_own_columns(self, gradients: list[Tensor], matrices: Ints) -> list[Tensor]:

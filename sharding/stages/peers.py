@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import TypeVar
 
@@ -10,8 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharding.kernels.memory import Buffers
-from sharding.stages.exchange import Exchange, as_bytes, failure
+from sharding.stages.exchange import Exchange, as_bytes, failure, patient_threads
 from sharding.stages.ledger import Ledger
+from sharding.stages.lending import SharedPost
+from sharding.stages.post import Post
+from sharding.stages.segments import join_segments
 from sharding.stages.sharing import gather, together
 from sharding.torch_private import timeout_of
 
@@ -22,6 +26,7 @@ class Peers:
     """Process groups for ids, for results and for DDP, so that the three can overlap.
 
     Attributes:
+        id_post: Carries the stages' requests; `result_post`, their results and gradients.
         collections: The name of every collection made so far; its position is its number.
         most_tiles: For each rank, the most tiles that it holds of any one collection.
     """
@@ -32,13 +37,20 @@ class Peers:
         self.device = device
         self.rank = 0 if parent is None else parent.rank()
         self.world_size = 1 if parent is None else parent.size()
-        groups = [_twin(parent, device, timeout) for _ in range(3)]
+        is_on_cpu = parent is not None and device.type == "cpu"
+        with patient_threads() if is_on_cpu else nullcontext():
+            groups = [_twin(parent, device, timeout) for _ in range(3)]
         self.ids, self.results, self.dense_group = (
             Exchange(groups[0]),
             Exchange(groups[1]),
             groups[2],
         )
         self.buffers = Buffers(device)
+        shared = join_segments(groups[0]) if is_on_cpu and groups[0] else None
+        self.id_post, self.result_post = (
+            SharedPost(exchange, self.buffers, *shared) if shared else Post(exchange, self.buffers)
+            for exchange in (self.ids, self.results)
+        )
         self.ledger = Ledger()
         self.collections: list[str] = []
         self.most_tiles = [0] * self.world_size

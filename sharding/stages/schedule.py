@@ -5,7 +5,7 @@ sum a bag comes back. Any other is distinct ids, and their stored rows come back
 FP32 gradient row is returned for each result row. Both ends derive the layout from the counts.
 
 `routed` is `Routed.summary`, and `matrices` is `[2, lookups]`: the address and row stride of each
-lookup's output, or of its gradient.
+lookup's output, or of its gradient. An inbox or an outbox is the address of each rank's part.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from sharding.kernels.jobs import BYTES, FP32, record_type
 from sharding.kernels.routing import DISTINCT, IDS, OFFSETS, PLACES, SLOTS, WEIGHTS
 
 ALIGNMENT_BYTES = 64
-# One record a tile. `request`, `result` and `gradient` are where its part of each buffer begins.
+# One record a tile. `request`, `result` and `gradient` count from its rank's part of each box.
 TRAFFIC = record_type("ids", "bags", "rows", "request", "result", "result_stride", "gradient")
 
 
@@ -57,35 +57,38 @@ def read_sizes(tiles: Any, traffic: Any, messages: Any, header_words: int) -> No
 
 @host_kernel
 def lay_out(tiles: Any, traffic: Any, trained: Any, weighted: bool, rank_bytes: Any) -> None:
-    """Place each tile's request, result and gradient in its buffer, each on a cache line.
+    """Place each tile's request, result and gradient in its rank's parts, each on a cache line.
 
-    `rank_bytes`, `[3, ranks]`, gets each rank's share of the three buffers.
+    `rank_bytes`, `[4, ranks]`, gets the sizes of the three parts, and then that of the results
+    that are not FP32, which come first.
     """
-    request = result = gradient = 0
     for index in range(len(tiles)):
         tile, own = tiles[index], traffic[index]
-        own.request, own.result, own.gradient = request, result, gradient
         own.rows, own.result_stride, words = own.ids, tile.row_bytes, own.ids
         if own.bags:
             own.rows, own.result_stride = own.bags, 4 * tile.width
             words += own.bags + 1 + (own.ids if weighted else 0)
-        request += _aligned(4 * words)
-        if not tile.replicated:
-            result += _aligned(own.rows * own.result_stride)
+        own.request, own.gradient = rank_bytes[0, tile.peer], rank_bytes[2, tile.peer]
+        rank_bytes[0, tile.peer] += _aligned(4 * words)
         if trained[tile.table]:
-            gradient += _aligned(own.rows * 4 * tile.width)
-        rank_bytes[0, tile.peer] += request - own.request
-        rank_bytes[1, tile.peer] += result - own.result
-        rank_bytes[2, tile.peer] += gradient - own.gradient
+            rank_bytes[2, tile.peer] += _aligned(own.rows * 4 * tile.width)
+    for wants_fp32 in range(2):
+        for index in range(len(tiles)):
+            tile, own = tiles[index], traffic[index]
+            if not tile.replicated and (own.bags > 0 or tile.encoding == FP32) == wants_fp32:
+                own.result = rank_bytes[1, tile.peer]
+                rank_bytes[1, tile.peer] += _aligned(own.rows * own.result_stride)
+                if not wants_fp32:
+                    rank_bytes[3, tile.peer] = rank_bytes[1, tile.peer]
 
 
 @host_kernel
-def request_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, outbox: int) -> None:
+def request_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, outbox: Any) -> None:
     """Write the three jobs a tile that copy the routed ids into the requests' buffer."""
     _, _, cell_ids, cell_bags, band_distinct, weighted = routed
     for index in range(len(tiles)):
         tile, own = tiles[index], traffic[index]
-        start, first_id = outbox + own.request, cell_ids[tile.first_cell]
+        start, first_id = outbox[tile.peer] + own.request, cell_ids[tile.first_cell]
         if not own.bags:
             _copy(
                 jobs[3 * index], start, _word(routed, DISTINCT, band_distinct[tile.band]), own.ids
@@ -101,7 +104,7 @@ def request_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, outbox: int) 
 
 @host_kernel
 def answer_jobs(
-    jobs: Any, tiles: Any, traffic: Any, tables: Any, weighted: bool, inbox: int, outbox: int
+    jobs: Any, tiles: Any, traffic: Any, tables: Any, weighted: bool, inbox: Any, outbox: Any
 ) -> None:
     """Write the jobs that answer the other ranks' requests from the pieces at `tables`."""
     for index in range(len(tiles)):
@@ -115,7 +118,7 @@ def answer_jobs(
             tile.row_bytes,
             tile.encoding,
         )
-        job.target, job.target_stride = outbox + own.result, own.result_stride
+        job.target, job.target_stride = outbox[tile.peer] + own.result, own.result_stride
         if not own.bags:
             job.encoding, job.width = BYTES, tile.row_bytes
 
@@ -134,14 +137,22 @@ def own_jobs(
 
 @host_kernel
 def result_jobs(
-    jobs: Any, deliveries: Any, traffic: Any, routed: Any, matrices: Any, inbox: int, adds: Any
+    jobs: Any,
+    deliveries: Any,
+    tiles: Any,
+    traffic: Any,
+    routed: Any,
+    matrices: Any,
+    inbox: Any,
+    adds: Any,
 ) -> None:
     """Write the jobs that assemble the other ranks' results into the outputs."""
     for index in range(len(deliveries)):
-        job, own = jobs[index], traffic[deliveries[index].tile]
-        job.source, job.source_stride = inbox + own.result, own.result_stride
-        job.add = adds[deliveries[index].lookup]
-        _read_result(job, deliveries[index], own, routed, matrices)
+        job, delivery = jobs[index], deliveries[index]
+        tile, own = tiles[delivery.tile], traffic[delivery.tile]
+        job.source, job.source_stride = inbox[tile.peer] + own.result, own.result_stride
+        job.add = adds[delivery.lookup]
+        _read_result(job, delivery, own, routed, matrices)
 
 
 @host_kernel
@@ -155,12 +166,12 @@ def returned_jobs(
     trained: Any,
     outbox: Any,
 ) -> None:
-    """Write the jobs whose adjoints fill the gradients' buffer: (address, header bytes)."""
+    """Write the jobs whose adjoints fill the gradients' outbox."""
     for index in range(len(deliveries)):
         job, delivery = jobs[index], deliveries[index]
         tile, own = tiles[delivery.tile], traffic[delivery.tile]
         if trained[delivery.table]:
-            job.source, job.source_stride = _gradient(tile, own, outbox), 4 * tile.width
+            job.source, job.source_stride = outbox[tile.peer] + own.gradient, 4 * tile.width
             _read_result(job, delivery, own, routed, matrices)
 
 
@@ -170,19 +181,19 @@ def replica_jobs(jobs: Any, tiles: Any, traffic: Any, outbox: Any) -> None:
     for index in range(len(tiles)):
         tile, own, original = tiles[index], traffic[index], tiles[index].original
         if original != index:
-            source = _gradient(tiles[original], traffic[original], outbox)
-            _copy(jobs[index], _gradient(tile, own, outbox), source, own.rows * tile.width)
+            source = outbox[tiles[original].peer] + traffic[original].gradient
+            _copy(jobs[index], outbox[tile.peer] + own.gradient, source, own.rows * tile.width)
 
 
 @host_kernel
 def received_jobs(
-    jobs: Any, tiles: Any, traffic: Any, weighted: bool, requests: int, inbox: Any
+    jobs: Any, tiles: Any, traffic: Any, weighted: bool, requests: Any, inbox: Any
 ) -> None:
     """Write the jobs whose adjoints are the other ranks' gradients of this rank's pieces."""
     for index in range(len(tiles)):
         tile, job = tiles[index], jobs[tiles[index].update_slot]
         _read_request(job, tile, traffic[index], weighted, requests)
-        job.target, job.target_stride = _gradient(tile, traffic[index], inbox), 4 * tile.width
+        job.target, job.target_stride = inbox[tile.peer] + traffic[index].gradient, 4 * tile.width
 
 
 @host_kernel
@@ -202,7 +213,7 @@ def own_replica_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, outbox: A
                 own.ids,
             )
             job.first_row, job.width = tile.first_row, tile.width
-            job.target, job.target_stride = _gradient(tile, own, outbox), 4 * tile.width
+            job.target, job.target_stride = outbox[tile.peer] + own.gradient, 4 * tile.width
 
 
 @host_routine
@@ -216,19 +227,13 @@ def _word(routed: Any, row: int, index: int) -> int:
 
 
 @host_routine
-def _gradient(tile: Any, traffic: Any, buffer: Any) -> int:
-    """Return where a tile's gradient rows lie. Every other rank's part opens with a header."""
-    return buffer[0] + buffer[1] * (tile.peer_number + 1) + traffic.gradient
-
-
-@host_routine
 def _copy(job: Any, target: int, source: int, words: int) -> None:
     job.source, job.target, job.encoding, job.width = source, target, BYTES, 4 * words
     job.count = job.bags = min(words, 1)
 
 
 @host_routine
-def _read_request(job: Any, tile: Any, traffic: Any, weighted: bool, inbox: int) -> None:
+def _read_request(job: Any, tile: Any, traffic: Any, weighted: bool, inbox: Any) -> None:
     """Point a job at the bags of one request."""
     job.first_row, job.width, job.count, job.bags = (
         tile.first_row,
@@ -236,7 +241,7 @@ def _read_request(job: Any, tile: Any, traffic: Any, weighted: bool, inbox: int)
         traffic.ids,
         traffic.rows,
     )
-    job.ids = inbox + traffic.request
+    job.ids = inbox[tile.peer] + traffic.request
     job.offsets = job.ids + 4 * traffic.ids
     if weighted and traffic.bags:
         job.weights = job.offsets + 4 * (traffic.bags + 1)

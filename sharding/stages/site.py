@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import nn
 
 from planner.placement import Shard, TablePlan
@@ -24,6 +25,7 @@ class Site:
 
     Attributes:
         mean_runs: Neighbouring averaged lookups of one dim, as (first lookup, count).
+        wire_dtype: The 16-bit type, if any, in which FP32 results and gradients travel.
     """
 
     def __init__(
@@ -39,10 +41,11 @@ class Site:
         optimizer: FusedOptimizer | None,
         pooled: bool,
         weighted: bool,
+        wire_dtype: torch.dtype | None = None,
     ) -> None:
         self.path, self.configs, self.lookups, self.plan = path, configs, lookups, plan
         self.stores, self.tags, self.peers, self._optimizer = stores, tags, peers, optimizer
-        self.pooled, self.weighted = pooled, weighted
+        self.pooled, self.weighted, self.wire_dtype = pooled, weighted, wire_dtype
         self.name = f"collection {path!r}" if path else "the collection"
         self.kernels = select_kernels(peers.device)
         self.wiring = Wiring(configs, lookups, plan, peers.rank)

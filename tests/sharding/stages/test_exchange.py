@@ -29,7 +29,7 @@ def collectives(count, layouts, route, pooled, kind):
 @on_ranks(2, 4)
 @pytest.mark.parametrize(("pooled", "route"), [(True, "rows"), (True, "bags"), (False, "rows")])
 def test_collectives_do_not_grow_with_tables_or_layouts(rank, pooled, route):
-    step = ["c10d::alltoall_base_"] * 4
+    step = ["c10d::alltoall_base_"] * 3
     for count, layouts in [(1, ["table_wise"]), (40, ["row_wise"]), (9, LAYOUTS), (45, LAYOUTS)]:
         assert collectives(count, layouts, route, pooled, SGD) == step
     # Row-wise Adagrad over column shards adds one exchange of norms, for all tables together.
