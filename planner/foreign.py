@@ -10,6 +10,7 @@ from planner.errors import PlannerError
 T = TypeVar("T")
 IGNORED = ""
 FEATURE_OMITTED = "leave it out"
+USE_WIRE_DTYPE = "give DistributedModelParallel wire_dtype=torch.bfloat16 or torch.float16"
 
 _FUSED_OPTIMIZERS = {
     **dict.fromkeys(["sgd", "exact_sgd"], "SGD"),
@@ -95,7 +96,9 @@ def fused_params(sharders: Sequence[Any] | None, *, pooled: bool) -> dict[str, A
                     f"limit the layouts with ParameterConstraints"
                 )
         codecs = getattr(sharder, "qcomm_codecs_registry", None) or None
-        refuse_options(subject, {"qcomm_codecs_registry": codecs}, {})
+        refuse_options(
+            subject, {"qcomm_codecs_registry": codecs}, {"qcomm_codecs_registry": USE_WIRE_DTYPE}
+        )
         found = _merged(found, sharder.fused_params or {}, subject)
     return found
 

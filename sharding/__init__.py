@@ -18,6 +18,7 @@ from sharding.modules.freq_aware import FreqAwareEmbeddingBag
 from sharding.modules.parallel_freq_aware import ParallelFreqAwareEmbeddingBag
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
+from sharding.train_pipeline import TrainPipelineSparseDist
 
 __all__ = [
     "CacheError",
@@ -39,6 +40,7 @@ __all__ = [
     "ParallelFreqAwareEmbeddingBag",
     "PoolingType",
     "ShardingEnv",
+    "TrainPipelineSparseDist",
     "find_caches",
     "full_state_dict",
     "pad_batches",

@@ -64,6 +64,8 @@ class DistributedModelParallel(nn.Module):
             the process group's.
         cache_dir: Where cached tables keep their scratch files, on CPU. Giving it also lets the
             default plan cache the tables that do not fit.
+        wire_dtype: `torch.bfloat16` or `torch.float16` halves the FP32 results and gradients that
+            pass between ranks. What travels is then rounded, so results depend on the plan.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class DistributedModelParallel(nn.Module):
         find_unused_parameters: bool = False,
         timeout: timedelta | float | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        wire_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if not init_parameters:
@@ -100,7 +103,7 @@ class DistributedModelParallel(nn.Module):
                 "find_unused_parameters": find_unused_parameters,
             }
             own, plan = peers.together(adopt, "wrapping")
-            self._shard(own, plan, dense, **options)
+            self._shard(own, plan, dense, wire_dtype, **options)
         name_parameters(dict(self.module.named_parameters()))
         self._watch_tables()
         # In a list, so that the model's parameters are not registered a second time.
@@ -116,14 +119,25 @@ class DistributedModelParallel(nn.Module):
             self._data_parallel = self._replicate(self._finds_unused)
 
     def _shard(
-        self, module: nn.Module, plan: Any, dense: Mapping[str, bool], **options: Any
+        self,
+        module: nn.Module,
+        plan: Any,
+        dense: Mapping[str, bool],
+        wire_dtype: torch.dtype | None,
+        **options: Any,
     ) -> None:
         """Agree on the model and its plan, and put sharded collections in it. Collective."""
         peers, optimizer, cache_dir = self._peers, options["optimizer"], options["cache_dir"]
+        narrow = None if wire_dtype is torch.float32 else wire_dtype
 
         def inspect() -> dict[str, str]:
             if not isinstance(plan, ShardingPlan | None):
                 raise TypeError(f"plan must be a ShardingPlan, got {type(plan).__name__}")
+            if wire_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+                raise ValueError(
+                    f"wire_dtype must be torch.float32, torch.bfloat16 or torch.float16, got "
+                    f"{wire_dtype!r}"
+                )
             collections.update(check_model(module))
             if peers.others and (lone := lone_bags(module)):
                 raise ValueError(
@@ -140,6 +154,7 @@ class DistributedModelParallel(nn.Module):
             told = {
                 "optimizer": optimizer and optimizer_name(optimizer),
                 "cache_dir": cache_dir and "given",
+                "wire_dtype": narrow,
             }
             return describe_job(module, collections, plan, **options | told, **dense)
 
@@ -147,7 +162,8 @@ class DistributedModelParallel(nn.Module):
         refuse_differences(peers.gather(peers.together(inspect, "wrapping"), "wrapping"))
         self.plan = settle_plan(module, plan, peers, **options)
         self.fused_optimizer = FusedOptimizer()
-        sharded = peers.together(lambda: self._build(module, collections, cache_dir), "wrapping")
+        shared = {"cache_dir": cache_dir, "wire_dtype": narrow}
+        sharded = peers.together(lambda: self._build(module, collections, **shared), "wrapping")
         fill_tables(list(sharded.items()), peers)
         for source, replacement in sharded.items():
             replacement._site.enrol()
@@ -261,15 +277,13 @@ class DistributedModelParallel(nn.Module):
         return super()._apply(fn, recurse)
 
     def _build(
-        self, model: nn.Module, collections: Mapping[str, Any], cache_dir: Any
+        self, model: nn.Module, collections: Mapping[str, Any], **options: Any
     ) -> dict[Any, Any]:
         """Allocate all that this rank will hold, and return each collection's sharded form."""
         room = state_room_bytes(self.plan.estimate)
         shared = {"peers": self._peers, "optimizer": self.fused_optimizer, "state_room_bytes": room}
         sharded = {
-            source: shard_collection(
-                source, path=path, plan=self.plan[path], cache_dir=cache_dir, **shared
-            )
+            source: shard_collection(source, path=path, plan=self.plan[path], **options, **shared)
             for path, source in collections.items()
         }
         sites = [collection._site for collection in sharded.values()]

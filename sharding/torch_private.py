@@ -1,5 +1,6 @@
 """Every private PyTorch hook that the library uses. Its test fails when one of them changes."""
 
+import ctypes
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -56,6 +57,11 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return [*before.values(), *after.values()]
 
 
+def count_gradient_hooks(tensor: Tensor) -> int:
+    """Return the length of `gradient_hooks`, quickly."""
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
 def under_activation_checkpoint() -> bool:
     """Whether this call will be run again during backward, or is being run again now."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
@@ -66,6 +72,19 @@ def under_activation_checkpoint() -> bool:
 def profiled(name: str) -> AbstractContextManager[Any]:
     """Return a range for `torch.profiler`. Unlike `record_function`, it is free when none runs."""
     return torch._C._profiler._RecordFunctionFast(name)
+
+
+def openmp_parallel() -> Callable[..., Any] | None:
+    """Return `GOMP_parallel` of the OpenMP runtime that torch has loaded, if it has one."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+def sparing_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method of torch's optimizers, which no longer imports the compiler to hide from it.
+
+    That import takes a second and 70 MiB.
+    """
+    return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from planner.foreign import FEATURE_OMITTED, IGNORED, torchrec_options
+from planner.foreign import IGNORED, USE_WIRE_DTYPE, torchrec_options
 
-_options = torchrec_options(qcomm_codecs_registry=FEATURE_OMITTED, use_index_dedup=IGNORED)
+_options = torchrec_options(qcomm_codecs_registry=USE_WIRE_DTYPE, use_index_dedup=IGNORED)
 
 
 @_options

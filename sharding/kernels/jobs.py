@@ -5,7 +5,7 @@ A job pools bags of source rows into target rows::
     target[places[b]] (+)= sum(weights[i] * source[ids[i], column : column + width]
                                for i in range(offsets[b], offsets[b + 1]))
 
-Without `ids` the rows are read in order, and without `places` the bags are written in order.
+Without `ids` the rows are read in order, and without `places`, which ascend, so are the bags.
 No bag is empty, so a job with as many bags as ids needs no `offsets`. They count from their first.
 A whole collection's work is one table of jobs, so a stage is one kernel call.
 """

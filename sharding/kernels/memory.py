@@ -1,9 +1,11 @@
 """Memory for tables and for each step's buffers."""
 
 import math
+import mmap
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,10 +33,18 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 
 def _aligned_bytes(size: int) -> NDArray[np.uint8]:
-    # NumPy asks the kernel for huge pages for every array of 4 MiB or more.
-    alignment = _HUGE_PAGE_BYTES if size >= _HUGE_PAGE_BYTES else _CACHE_LINE_BYTES
-    raw = np.empty(size + alignment, dtype=np.uint8)
-    start = -raw.ctypes.data % alignment
+    if size < _HUGE_PAGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        raw = np.empty(size + _CACHE_LINE_BYTES, dtype=np.uint8)
+        return raw[-raw.ctypes.data % _CACHE_LINE_BYTES :][:size]
+    try:
+        pages = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size / 2**30:.2f} GiB: {error}") from None
+    raw = np.frombuffer(pages, np.uint8)
+    start = -raw.ctypes.data % _HUGE_PAGE_BYTES
+    with suppress(OSError):
+        # A huge page for the last, partial one would waste 1 MiB a table.
+        pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
     return raw[start : start + size]
 
 

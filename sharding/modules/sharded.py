@@ -68,6 +68,8 @@ class ShardedCollection(nn.Module, Generic[Output]):
             adopt_table(store, tags[-1], trains=weight.requires_grad)
             stores[config.name] = store
         self._cache_dir = cache_dir
+        # Set by a pipeline, while it runs the model.
+        self._look_up_early: Callable[[Any], Results | None] | None = None
         self.add_module(source._HOLDERS, nn.ModuleDict(stores))
         self.train(source.training)
         self._site = Site(
@@ -128,7 +130,8 @@ class ShardedCollection(nn.Module, Generic[Output]):
         return run_eagerly(self._forward, features)
 
     def _forward(self, features: KeyedJaggedTensor) -> Output:
-        return self.output_dist(self.lookup(self.input_dist(features).wait())).wait()
+        results = self._look_up_early(features) if self._look_up_early else None
+        return self.output_dist(results or self.lookup(self.input_dist(features).wait())).wait()
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> Output:
         raise NotImplementedError

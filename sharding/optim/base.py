@@ -23,6 +23,7 @@ from sharding.optim.tables import (
     prepare_update,
     refuse_dense_options,
 )
+from sharding.torch_private import sparing_compiler
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -40,7 +41,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters. A sharded table's state is made now, or refused if it would not fit."""
-        super().add_param_group(param_group)
+        sparing_compiler(torch.optim.Optimizer.add_param_group)(self, param_group)
         group = self.param_groups[-1]
         try:
             _check_options(group)
@@ -67,6 +68,10 @@ class TableOptimizer(torch.optim.Optimizer):
                 self._step_tables()
                 self._step_dense()
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients, or fill them with zeros."""
+        sparing_compiler(torch.optim.Optimizer.zero_grad)(self, set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state by parameter name, with the same keys on every rank.

@@ -10,7 +10,7 @@ from sharding.errors import InputError
 from sharding.kernels.jobs import Flags
 from sharding.modules.tags import hook_refusal
 from sharding.stages.site import Site
-from sharding.torch_private import gradient_hooks, under_activation_checkpoint
+from sharding.torch_private import count_gradient_hooks, under_activation_checkpoint
 
 
 class Mode(NamedTuple):
@@ -47,10 +47,9 @@ def refuse_unsupported(site: Site, mode: Mode) -> None:
             "activation checkpointing would repeat the collection's exchanges during backward; "
             "call the collection outside checkpoint() and pass its output in"
         )
-    for weight, tag in zip(site.weights, site.tags, strict=True):
-        # The first is the table's own, which refuses a loss on the weight itself.
-        if mode.trains and len(gradient_hooks(weight)) > 1:
-            raise RuntimeError(hook_refusal(tag))
+    # The first is the table's own, which refuses a loss on the weight itself.
+    if mode.trains and max(hooks := list(map(count_gradient_hooks, site.weights))) > 1:
+        raise RuntimeError(hook_refusal(site.tags[hooks.index(max(hooks))]))
     kind = site.peers.device.type
     if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
         for tag, trains in zip(site.tags, mode.trained, strict=True):

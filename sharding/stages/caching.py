@@ -35,7 +35,7 @@ def cached_rows(
         (tensor.data_ptr(), tensor.cpu().numpy().reshape(-1).view(np.int32))
         for tensor in (*parts, requests.routed.words)
     ]
-    edges = np.searchsorted(site.wiring.lookup_job_tables, np.arange(len(site.stores) + 1)).tolist()
+    edges = site.wiring.lookup_edges
     places = np.stack([jobs[name] for name in ("ids", "count", "first_row")], axis=1).tolist()
     for table, store in site.cached.items():
         rows = [

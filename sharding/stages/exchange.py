@@ -14,9 +14,9 @@ from torch import Tensor
 from sharding.errors import ExchangeError
 
 T = TypeVar("T")
-# With a core a rank, a small Gloo exchange averaged 0.7 ms when slept on, 0.17 ms when polled.
-# Polling for 5 ms made small steps a tenth slower: only an idle core takes over a waiting thread.
-_POLL_S = 0.001
+# With a core a rank, a small step took 3.3 ms when its exchanges were slept on, 2.3 ms when they
+# were polled for 1 ms, and 2.15 ms from 3 ms on.
+_POLL_S = 0.003
 STAGE_RULE = (
     "Every rank must call the same collections in the same order, and all or none must call "
     "backward; for ranks with different numbers of batches use sharding.pad_batches"

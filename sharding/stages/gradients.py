@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sharding.kernels.jobs import Flags, Ints, Jobs
+from sharding.kernels.jobs import Flags, Jobs
 from sharding.modules.tags import TableTag
 from sharding.optim.tables import on_slots
 from sharding.stages.post import Box
@@ -20,12 +20,13 @@ class Contribution(NamedTuple):
     """One call's gradient of one rank's pieces, as jobs sorted by table.
 
     Attributes:
+        edges: Where each table's jobs begin, and then where the last one's end.
         boxes: Those that the jobs read. Once they die, their memory is used again.
     """
 
     site: "Site"
     jobs: Jobs
-    tables: Ints
+    edges: list[int]
     trained: Flags
     defers: bool
     boxes: Sequence[Box]
@@ -44,13 +45,18 @@ def deliver(contributions: Sequence[Contribution]) -> None:
 def _merged(calls: Sequence[Contribution]) -> Contribution:
     if len(calls) == 1:
         return calls[0]
-    kept = [call.trained[call.tables] for call in calls]
-    tables = np.concatenate([call.tables[mask] for call, mask in zip(calls, kept, strict=True)])
-    jobs = np.concatenate([call.jobs.records[mask] for call, mask in zip(calls, kept, strict=True)])
-    order = np.argsort(tables, kind="stable")
+    parts, edges = [calls[0].jobs.records[:0]], [0]
+    for table in range(len(calls[0].trained)):
+        own = [
+            c.jobs.records[c.edges[table] : c.edges[table + 1]] for c in calls if c.trained[table]
+        ]
+        parts += own
+        edges.append(edges[-1] + sum(map(len, own)))
     return calls[0]._replace(
-        jobs=Jobs(jobs[order], [buffer for call in calls for buffer in call.jobs.buffers]),
-        tables=tables[order],
+        jobs=Jobs(
+            np.concatenate(parts), [buffer for call in calls for buffer in call.jobs.buffers]
+        ),
+        edges=edges,
         trained=np.any([call.trained for call in calls], axis=0),
     )
 
@@ -58,9 +64,8 @@ def _merged(calls: Sequence[Contribution]) -> Contribution:
 def _deliver_to(site: "Site", gradient: Contribution, defers: bool) -> None:
     # The loss is the mean of the ranks' losses, as under DDP.
     scale, buffers, jobs = 1 / site.peers.world_size, site.peers.buffers, gradient.jobs
-    edges = np.searchsorted(gradient.tables, np.arange(len(site.weights) + 1)).tolist()
-    at_once = []
-    for table in np.flatnonzero(gradient.trained).tolist():
+    edges, at_once = gradient.edges, []
+    for table in gradient.trained.nonzero()[0].tolist():
         weight, tag = site.weights[table], site.tags[table]
         start, stop = edges[table], edges[table + 1]
         if table in site.cached:
@@ -77,7 +82,7 @@ def _deliver_to(site: "Site", gradient: Contribution, defers: bool) -> None:
     advanced = site.optimizer.advance([(site.weights[t], site.tags[t]) for t in at_once])
     held = {table: update for table, update in zip(at_once, advanced, strict=True) if update}
     if whole := {table: update for table, update in held.items() if table not in site.cached}:
-        bounds = np.array([edges[table : table + 2] for table in whole], dtype=np.int64)
+        bounds = np.array([(edges[table], edges[table + 1]) for table in whole])
         site.kernels.sum_and_update(list(whole.values()), jobs, bounds, scale, buffers)
     for table in (table for table in site.cached if table in held):
         own = Jobs(jobs.records[edges[table] : edges[table + 1]], jobs.buffers)

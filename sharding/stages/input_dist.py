@@ -73,10 +73,13 @@ def send_sizes(site: Site, features: Any) -> Pending[Pending[Requests]]:
     peers, wiring, post = site.peers, site.wiring, site.peers.id_post
     with profiled("shardwise.route"):
         mode, what = Mode.now(site), f"input_dist of {site.name}"
+        # An error is taken out to be raised, or its traceback would keep this call's loan alive.
+        errors: list[Exception] = []
         try:
-            prepared, error = _prepare(site, features, mode), None
-        except Exception as raised:
-            prepared, error = None, raised
+            prepared = _prepare(site, features, mode)
+        except Exception as error:
+            prepared = None
+            errors.append(error)
 
     with profiled("shardwise.ids"):
         number, reported, closed = peers.ledger.begin_call()
@@ -92,7 +95,7 @@ def send_sizes(site: Site, features: Any) -> Pending[Pending[Requests]]:
             if prepared is None or any(
                 other[_FAILED] or other[_COLLECTION:] != header[_COLLECTION:] for other in headers
             ):
-                raise shared_error(site, mode, error)
+                raise shared_error(site, mode, errors.pop() if errors else None)
             tiles = np.zeros(len(wiring.served), schedule.TRAFFIC)
             schedule.read_sizes(wiring.served, tiles, messages, notes_end)
             served = _laid_out(site, wiring.served, tiles, mode)
@@ -123,14 +126,21 @@ def _exchange_sizes(
         return lambda: np.empty((0, own_words), dtype=np.int64)
     message = np.zeros(sum(words), dtype=np.int64)
     schedule.write_sizes(site.wiring.asked, counts, np.array(header), np.array(words), message)
-    outbox = torch.from_numpy(message.view(np.uint8)).to(peers.device)
-    inbox = outbox.new_empty(8 * own_words * (peers.world_size - 1))
+    outbox = torch.from_numpy(message.view(np.uint8))
+    messages = np.empty((peers.world_size - 1, own_words), dtype=np.int64)
+    inbox = torch.from_numpy(messages.reshape(-1).view(np.uint8))
+    if not peers.is_on_cpu:
+        outbox, inbox = outbox.to(peers.device), torch.empty_like(inbox, device=peers.device)
     in_bytes = [8 * own_words * (rank != peers.rank) for rank in range(peers.world_size)]
     wait = peers.ids.start(outbox, [8 * count for count in words], inbox, in_bytes, what)
 
     def finish() -> Ints:
         wait()
-        return inbox.cpu().numpy().view(np.int64).reshape(-1, own_words)
+        return (
+            messages
+            if peers.is_on_cpu
+            else inbox.cpu().numpy().view(np.int64).reshape(-1, own_words)
+        )
 
     return finish
 

@@ -7,6 +7,7 @@ sender's outbox is, and which of the earlier exchanges the sender may still read
 import logging
 import weakref
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,13 @@ _TAG, _EDGES = 0, 1 + _HELD
 _NO_ROOM = -1
 
 
+class _Notes(NamedTuple):
+    """A note for each other rank, or from each, in two views."""
+
+    words: Ints
+    bytes: Tensor
+
+
 class SharedPost(Post):
     """Lends outboxes that lie in shared memory. If any rank's does not fit, all send as usual."""
 
@@ -43,6 +51,7 @@ class SharedPost(Post):
         self._exchanges, self._has_warned = 0, False
         self._reading: dict[int, weakref.ref[Loan]] = {}
         self._lent: dict[int, Box] = {}
+        self._spare: list[tuple[_Notes, _Notes]] = []
 
     def pack(self, sizes: list[int]) -> Box:
         self._segment.give_back()
@@ -61,13 +70,15 @@ class SharedPost(Post):
 
     def send(self, outbox: Box, in_bytes: list[int], tag: int, what: str) -> Callable[[], Box]:
         loan, sizes = self.lend(outbox, tag), self._note_bytes
-        sent = np.array([loan.note] * len(self._others), dtype=np.int64)
-        notes = np.empty_like(sent)
-        wait = self._exchange.start(_as_tensor(sent), sizes, _as_tensor(notes), sizes, what)
+        sent, received = self._spare.pop() if self._spare else (self._notes(), self._notes())
+        sent.words[:] = loan.note
+        wait = self._exchange.start(sent.bytes, sizes, received.bytes, sizes, what)
 
         def finish() -> Box:
             wait()
-            return self.fetch(loan, notes, in_bytes, what)()
+            wait_for_inbox = self.fetch(loan, received.words, in_bytes, what)
+            self._spare.append((sent, received))
+            return wait_for_inbox()
 
         return finish
 
@@ -106,6 +117,6 @@ class SharedPost(Post):
         inbox.loan = loan
         return lambda: inbox
 
-
-def _as_tensor(words: Ints) -> Tensor:
-    return torch.from_numpy(words.reshape(-1).view(np.uint8))
+    def _notes(self) -> _Notes:
+        words = np.empty((len(self._others), self.note_words), dtype=np.int64)
+        return _Notes(words, torch.from_numpy(words.reshape(-1).view(np.uint8)))

@@ -81,14 +81,10 @@ class _Adjoint:
             if others:
                 self._fill(outbox, skipped, dense, matrices)
         with profiled("shardwise.gradients"):
-            if others and header:
-                note = torch.frombuffer(bytearray(header), dtype=torch.uint8).to(site.peers.device)
-                for rank in others:
-                    outbox.part(rank, len(header)).copy_(note)
+            outbox.write_headers(others, header)
             what = f"the gradient exchange of {site.name}"
             inbox = send_values(site, outbox, sent, received, -self.number, what)()
-            parts = [inbox.part(rank, len(header)) for rank in others if header]
-            headers = list(map(bytes, torch.stack(parts).tolist())) if parts else []
+            headers = inbox.read_headers(others, len(header))
         with profiled("shardwise.update"):
             return self._contribution(dense, matrices, outbox, inbox, skipped), headers
 
@@ -128,7 +124,7 @@ class _Adjoint:
     ) -> Contribution:
         """Return the jobs whose adjoints add up to this call's gradient of this rank's pieces."""
         requests, site, wiring = self.requests, self.site, self.site.wiring
-        jobs, routed = np.zeros(len(wiring.update_tables), JOB), requests.routed
+        jobs, routed = np.zeros(wiring.update_edges[-1], JOB), requests.routed
         joined = self._join_own_columns(gradients, matrices)
         served = (wiring.served, requests.served.tiles)
         schedule.received_jobs(
@@ -143,7 +139,7 @@ class _Adjoint:
         memory = [routed.words, *gradients, *joined, *(t for box in boxes for t in box.tensors)]
         mode = requests.mode
         return Contribution(
-            site, Jobs(jobs, memory), wiring.update_tables, mode.trained, mode.defers, boxes
+            site, Jobs(jobs, memory), wiring.update_edges, mode.trained, mode.defers, boxes
         )
 
     def _join_own_columns(self, gradients: list[Tensor], matrices: Ints) -> list[Tensor]:

@@ -34,11 +34,11 @@ class Peers:
     def __init__(
         self, parent: dist.ProcessGroup | None, device: torch.device, timeout: timedelta | None
     ) -> None:
-        self.device = device
+        self.device, self.is_on_cpu = device, device.type == "cpu"
         self.rank = 0 if parent is None else parent.rank()
         self.world_size = 1 if parent is None else parent.size()
-        is_on_cpu = parent is not None and device.type == "cpu"
-        with patient_threads() if is_on_cpu else nullcontext():
+        has_gloo = parent is not None and self.is_on_cpu
+        with patient_threads() if has_gloo else nullcontext():
             groups = [_twin(parent, device, timeout) for _ in range(3)]
         self.ids, self.results, self.dense_group = (
             Exchange(groups[0]),
@@ -46,7 +46,7 @@ class Peers:
             groups[2],
         )
         self.buffers = Buffers(device)
-        shared = join_segments(groups[0]) if is_on_cpu and groups[0] else None
+        shared = join_segments(groups[0]) if has_gloo and groups[0] else None
         self.id_post, self.result_post = (
             SharedPost(exchange, self.buffers, *shared) if shared else Post(exchange, self.buffers)
             for exchange in (self.ids, self.results)

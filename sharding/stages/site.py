@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from planner.placement import Shard, TablePlan
 from planner.plan import ModulePlan
@@ -96,7 +96,7 @@ class Site:
     def addresses(self) -> Ints:
         """Return where each table's piece lies, having checked that it is still a piece."""
         weights = [store._parameters["weight"] for store in self.stores]
-        seen = [weight.data_ptr() for weight in self.weights] + list(map(id, weights))
+        seen = [*map(Tensor.data_ptr, self.weights), *map(id, weights)]
         # One attribute holds both, so that another thread never finds half of a change.
         if self._seen is None or seen != self._seen[0]:
             for store, tag in zip(self.stores, self.tags, strict=True):

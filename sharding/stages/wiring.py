@@ -63,7 +63,8 @@ class Wiring:
         kept: Deliveries whose gradients stay here: for each lookup, the whole width of each of
             this rank's unreplicated tiles.
         split_pieces: This rank's pieces that have several column ranges, by table.
-        update_tables: The table of each job of the update; `lookup_job_tables`, of the lookup.
+        update_edges: Where each table's jobs begin in the update, and then where the last one's
+            end; `lookup_edges`, in the lookup.
     """
 
     def __init__(
@@ -154,16 +155,17 @@ class Wiring:
         the ranks' gradients in the same order.
         """
 
-        def slots(*own_tables: Ints) -> tuple[Ints, list[Ints]]:
+        def slots(*own_tables: Ints) -> tuple[list[int], list[Ints]]:
             parts = [self.served["table"], *own_tables]
             tables = np.concatenate(parts)
             askers = np.append(self.served["peer"], np.full(len(tables) - len(self.served), rank))
             order = np.lexsort((askers, tables))
-            return tables[order], np.split(order.argsort(), np.cumsum([len(p) for p in parts[:-1]]))
+            edges = np.searchsorted(tables[order], np.arange(len(self.bands.tables) + 1)).tolist()
+            return edges, np.split(order.argsort(), np.cumsum([len(p) for p in parts[:-1]]))
 
-        self.lookup_job_tables, parts = slots(self.local["table"])
+        self.lookup_edges, parts = slots(self.local["table"])
         self.served["lookup_slot"], self.local["slot"] = parts
-        self.update_tables, parts = slots(self.kept["table"], self.asked["table"][originals])
+        self.update_edges, parts = slots(self.kept["table"], self.asked["table"][originals])
         self.served["update_slot"], self.kept["slot"], self.asked["update_slot"][originals] = parts
 
 

@@ -3,12 +3,15 @@
 import functools
 import inspect
 import multiprocessing
+import os
 import tempfile
 import time
 import traceback
 import warnings
+from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import cloudpickle
 import pytest
@@ -98,6 +101,13 @@ def on_ranks(*sizes):
         return pytest.mark.parametrize("world_size", sizes)(test)
 
     return decorate
+
+
+@contextmanager
+def own_peers(shared_mib):
+    """Yield the wrapper's options that make new peers, which may share so much memory."""
+    with mock.patch.dict(os.environ, SHARDWISE_SHARED_MIB=str(shared_mib)):
+        yield {"process_group": dist.new_group(timeout=timedelta(seconds=TIMEOUT_S))}
 
 
 def close_groups():

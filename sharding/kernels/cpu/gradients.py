@@ -1,5 +1,6 @@
 """Group a piece's gradients by row, and sum each group, on CPU."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from sharding.kernels.cpu.simd import (
     store_fp32,
     zeros,
 )
+from sharding.kernels.cpu.threads import in_parts
 from sharding.kernels.jobs import Jobs
 from sharding.kernels.memory import Buffers
 
@@ -30,6 +32,9 @@ ROWS, ENDS, ADDRESSES, FACTORS, _ENTRY_ADDRESSES, _ENTRY_FACTORS = range(6)
 SCRATCH_ROWS = 6
 # The counts of a wider digit would not stay in the first-level cache.
 _DIGIT_BITS = 11
+# Threads share out a piece's rows by a hash below this, which is alike for the 16 rows whose
+# row-wise state may share a cache line.
+WINDOW = 2**16
 
 
 def sum_by_row(jobs: Jobs, scale: float, buffers: Buffers) -> tuple[Tensor, Tensor]:
@@ -37,9 +42,10 @@ def sum_by_row(jobs: Jobs, scale: float, buffers: Buffers) -> tuple[Tensor, Tens
     columns = int(records["count"].sum()) + AHEAD + 1
     scratch = buffers.take((SCRATCH_ROWS, 8 * columns), torch.uint8)
     where = (scratch.data_ptr(), 8 * columns)
-    count, weighted = group(records, where)
+    count, weighted = group(records, where, (0, WINDOW))
     sums = buffers.take((count, int(records["width"][0])), torch.float32)
-    _sum_groups(where, count, weighted, scale, sums.data_ptr(), sums.shape[1])
+    work = partial(_sum_groups, where, count, weighted, scale, sums.data_ptr(), sums.shape[1])
+    in_parts(work, lambda: columns * sums.shape[1])
     return scratch[ROWS].view(torch.int64)[:count].clone(), sums
 
 
@@ -50,10 +56,11 @@ def row_of(scratch: Any, row: int) -> int:
 
 
 @kernel
-def group(jobs: Any, scratch: Any) -> Any:
+def group(jobs: Any, scratch: Any, window: Any) -> Any:
     """Sort the jobs' entries by row, stably. Return the row count, and whether any is weighted.
 
     `scratch` is the address and row stride of a matrix with `AHEAD + 1` more columns than entries.
+    Only the rows whose hash lies in `window`, a half-open part of `[0, WINDOW)`, are kept.
     """
     total, weighted = 0, False
     for job in jobs:
@@ -63,25 +70,23 @@ def group(jobs: Any, scratch: Any) -> Any:
     shift = _bit_length(total)
     keys, addresses = int64_at(row_of(scratch, ROWS)), int64_at(row_of(scratch, _ENTRY_ADDRESSES))
     factors = float32_at(row_of(scratch, _ENTRY_FACTORS))
-    base, all_bits = 0, 0
+    low, extent = window[0], np.uint64(window[1] - window[0])
+    total, all_bits, keeps_all = 0, 0, extent == WINDOW
     for job in jobs:
         ids, first_row, weights = job.ids, job.first_row, job.weights
+        target, target_stride, places = job.target, job.target_stride, job.places
         offsets, entry = job.offsets if job.count > job.bags else 0, 0
         for bag in range(job.bags):
-            address, end = (
-                job.target + pick(job.places, bag) * job.target_stride,
-                bag_end(offsets, bag),
-            )
+            address, end = target + pick(places, bag) * target_stride, bag_end(offsets, bag)
             while entry < end:
                 row = first_row + int32_at(ids)[entry]
                 all_bits |= row
-                keys[base + entry] = (row << shift) | (base + entry)
-                addresses[base + entry] = address
+                keys[total], addresses[total] = (row << shift) | total, address
+                if weighted:
+                    factors[total] = float32_at(weights)[entry] if weights else 1
+                hashed = (row >> 4) * 40_503 & WINDOW - 1
+                total += int(keeps_all or np.uint64(hashed - low) < extent)
                 entry += 1
-        if weighted:
-            for entry in range(job.count):
-                factors[base + entry] = float32_at(weights)[entry] if weights else 1
-        base += job.count
 
     ordered = _radix_sort(row_of(scratch, ROWS), row_of(scratch, ENDS), total, shift, all_bits)
     rows, ends = int64_at(row_of(scratch, ROWS)), int64_at(row_of(scratch, ENDS))
@@ -160,10 +165,18 @@ def _sum_columns(
 
 @kernel
 def _sum_groups(
-    scratch: Any, count: int, weighted: bool, scale: float, out: int, width: int
+    scratch: Any,
+    count: int,
+    weighted: bool,
+    scale: float,
+    out: int,
+    width: int,
+    part: int,
+    parts: int,
 ) -> None:
-    start = 0
-    for index in range(count):
+    first = count * part // parts
+    start = int64_at(row_of(scratch, ENDS))[first - 1] if first else 0
+    for index in range(first, count * (part + 1) // parts):
         end = int64_at(row_of(scratch, ENDS))[index]
         sum_group(
             scratch, (start, end), weighted, np.float32(scale), out + 4 * width * index, width

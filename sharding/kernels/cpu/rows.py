@@ -1,5 +1,6 @@
 """Jobs on CPU: pool rows into their targets, and spread gradients back."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ from sharding.kernels.cpu.simd import (
     stream_fp32,
     zeros,
 )
-from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, INT4, INT8, Jobs
+from sharding.kernels.cpu.threads import in_parts
+from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, INT4, INT8, Jobs, Records
 
 # How many rows ahead to start loading. Enough to cover a read from memory.
 AHEAD = 12
@@ -38,11 +40,16 @@ _STREAMED_BYTES = 8 * 2**20
 
 
 def read(jobs: Jobs) -> None:
-    _read(jobs.records)
+    in_parts(partial(_read, jobs.records), partial(values_moved, jobs.records))
 
 
 def spread(jobs: Jobs) -> None:
-    _spread(jobs.records)
+    in_parts(partial(_spread, jobs.records), partial(values_moved, jobs.records))
+
+
+def values_moved(jobs: Records) -> int:
+    """Return about how many numbers some jobs read."""
+    return int(jobs["count"] @ (jobs["width"] >> 2 * (jobs["encoding"] == BYTES)))
 
 
 @inline
@@ -86,20 +93,27 @@ def load_row(like: Any, encoding: int, row: int, stride: int, column: int) -> An
 
 
 @kernel
-def _read(jobs: Any) -> None:
-    written = 0
+def _read(jobs: Any, part: int, parts: int) -> None:
+    written = added_rows = 0
     for job in jobs:
         written += 4 * job.bags * job.width * (job.encoding != BYTES)
+        if job.add and job.bags:
+            added_rows = max(added_rows, pick(job.places, job.bags - 1) + 1)
     for job in jobs:
+        start, stop = job.bags * part // parts, job.bags * (part + 1) // parts
+        if job.add and parts > 1:
+            # Several jobs may add to one row, and must all do so in the same part.
+            start = _first_bag_from(job, added_rows * part // parts)
+            stop = _first_bag_from(job, added_rows * (part + 1) // parts)
         if job.encoding == BYTES:
-            _copy(job)
+            _copy(job, start, stop)
             continue
         if written >= _STREAMED_BYTES and _can_stream(job):
-            _stream(job)
+            _stream(job, start, stop)
             continue
         run = max(_RUN_IDS * job.bags // max(job.count, 1), 1)
-        for first in range(0, job.bags, run):
-            bags, done = (first, min(first + run, job.bags)), 0
+        for first in range(start, stop, run):
+            bags, done = (first, min(first + run, stop)), 0
             while done < job.width and (job.column + done) * BITS[job.encoding] % 8:
                 done = _pool(zeros(1), job, bags, done)
             while done + 64 <= job.width:
@@ -112,6 +126,16 @@ def _read(jobs: Any) -> None:
                 done = _pool(zeros(1), job, bags, done)
 
 
+@routine
+def _first_bag_from(job: Any, row: int) -> int:
+    """Return the first of a job's bags whose target row is not before `row`."""
+    low, high = 0, job.bags
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if pick(job.places, middle) < row else (low, middle)
+    return low
+
+
 @inline
 def _can_stream(job: Any) -> bool:
     """Whether a job only decodes rows, from whole bytes into whole cache lines."""
@@ -120,13 +144,13 @@ def _can_stream(job: Any) -> bool:
 
 
 @routine
-def _stream(job: Any) -> None:
+def _stream(job: Any, start: int, stop: int) -> None:
     stride, encoding, column, width = job.source_stride, job.encoding, job.column, job.width
     source, ids, last = job.source + job.first_row * stride, job.ids, job.bags - 1
     target, target_stride, places = job.target, job.target_stride, job.places
     first_byte, read_bytes = BITS[encoding] * column // 8, BITS[encoding] * width // 8
     read_bytes += 4 * (encoding >= INT8)
-    for bag in range(job.bags):
+    for bag in range(start, stop):
         prefetch_bytes(source + pick(ids, min(bag + AHEAD, last)) * stride + first_byte, read_bytes)
         row, out, done = (
             source + pick(ids, bag) * stride,
@@ -143,14 +167,14 @@ def _stream(job: Any) -> None:
 
 
 @routine
-def _copy(job: Any) -> None:
+def _copy(job: Any, start: int, stop: int) -> None:
     stride, width, ids, last = job.source_stride, job.width, job.ids, job.bags - 1
     source, target, target_stride = (
         job.source + job.first_row * stride,
         job.target,
         job.target_stride,
     )
-    for bag in range(job.bags):
+    for bag in range(start, stop):
         if ids:
             prefetch_bytes(source + int32_at(ids)[min(bag + AHEAD, last)] * stride, width)
         copy_bytes(target + bag * target_stride, source + pick(ids, bag) * stride, width)
@@ -204,8 +228,17 @@ def _pool(like: Any, job: Any, bags: Any, done: int) -> int:
 
 
 @kernel
-def _spread(jobs: Any) -> None:
+def _spread(jobs: Any, part: int, parts: int) -> None:
+    total, before, owner, previous = 1, 0, 0, 0
     for job in jobs:
+        total += job.count
+    for job in jobs:
+        # Jobs that add to the same rows have one source and are neighbours, so one part has all.
+        if job.source != previous:
+            owner, previous = before * parts // total, job.source
+        before += job.count
+        if owner != part:
+            continue
         stride, width, ids, weights = job.source_stride, job.width, job.ids, job.weights
         source, last = job.source + 4 * job.column, job.count - 1
         target, target_stride, places = job.target, job.target_stride, job.places

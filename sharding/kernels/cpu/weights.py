@@ -14,12 +14,13 @@ from sharding.kernels.cpu.gradients import (
     ENDS,
     ROWS,
     SCRATCH_ROWS,
+    WINDOW,
     group,
     row_of,
     sum_group,
 )
 from sharding.kernels.cpu.hashing import uniform
-from sharding.kernels.cpu.rows import AHEAD, add_scaled, load_row, prefetch_bytes
+from sharding.kernels.cpu.rows import AHEAD, add_scaled, load_row, prefetch_bytes, values_moved
 from sharding.kernels.cpu.simd import (
     first_lane,
     float32_at,
@@ -33,11 +34,14 @@ from sharding.kernels.cpu.simd import (
     uint16_at,
     zeros,
 )
+from sharding.kernels.cpu.threads import in_parts
 from sharding.kernels.jobs import BF16, FP16, FP32, Ints, Jobs
 from sharding.kernels.memory import Buffers
 from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, Rule, Update
 
 _ENCODINGS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
+# Sorting an entry takes about as long as summing this many of its values.
+_SORTING_VALUES = 32
 _PIECE_FIELDS = (
     *("weight", "encoding", "width", "state", "second_state"),
     *("padding_row", "noise_key", "first_row", "columns", "dim", "slot_rows"),
@@ -51,7 +55,13 @@ _UPDATE = np.dtype(
 def fill_uniform(
     out: Tensor, key: int, rows: Tensor, columns: Tensor, dim: int, span: tuple[float, float]
 ) -> None:
-    _fill_uniform(out.numpy(), key, rows.numpy(), columns.numpy(), dim, span[0], span[1] - span[0])
+    values, numbers, places = out.numpy(), rows.numpy(), columns.numpy()
+
+    def fill(part: int, parts: int) -> None:
+        own = slice(len(values) * part // parts, len(values) * (part + 1) // parts)
+        _fill_uniform(values[own], key, numbers[own], places, dim, span[0], span[1] - span[0])
+
+    in_parts(fill, out.numel)
 
 
 def update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor | None) -> None:
@@ -62,18 +72,27 @@ def update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor
     scratch[ENDS] = np.arange(1, scratch.shape[1] + 1)
     scratch[ADDRESSES] = gradients.data_ptr() + (scratch[ENDS] - 1) * 4 * gradients.shape[1]
     squares = 0 if mean_squares is None else mean_squares.data_ptr()
-    where = (scratch.ctypes.data, scratch.strides[0])
-    _update_groups(_records([update]), 0, where, count, False, 1.0, squares)
+    where, records = (scratch.ctypes.data, scratch.strides[0]), _records([update])
+
+    def apply(part: int, parts: int) -> None:
+        groups = (count * part // parts, count * (part + 1) // parts)
+        _update_groups(records, 0, where, groups, False, 1.0, squares)
+
+    in_parts(apply, gradients.numel)
 
 
 def sum_and_update(
     updates: Sequence[Update], jobs: Jobs, bounds: Ints, scale: float, buffers: Buffers
 ) -> None:
-    records = jobs.records
-    entries = np.append(0, records["count"].cumsum())[bounds]
-    stride = 8 * (int((entries[:, 1] - entries[:, 0]).max()) + AHEAD + 1)
-    scratch = buffers.take((SCRATCH_ROWS, stride), torch.uint8)
-    _sum_and_update(_records(updates), records, bounds, scale, (scratch.data_ptr(), stride))
+    records, rules, entries = jobs.records, _records(updates), np.empty(len(bounds), np.int64)
+    stride = 8 * (_count_entries(records, bounds, entries) + AHEAD + 1)
+
+    def apply(part: int, parts: int) -> None:
+        scratch = buffers.take((SCRATCH_ROWS, stride), torch.uint8)
+        where = (scratch.data_ptr(), stride)
+        _sum_and_update(rules, records, bounds, entries, scale, where, part, parts)
+
+    in_parts(apply, lambda: values_moved(records))
 
 
 def _records(updates: Sequence[Update]) -> NDArray[np.void]:
@@ -110,15 +129,47 @@ def _fill_uniform(
 
 
 @kernel
-def _sum_and_update(updates: Any, jobs: Any, bounds: Any, scale: float, scratch: Any) -> None:
+def _count_entries(jobs: Any, bounds: Any, entries: Any) -> int:
+    """Write the number of entries of each piece, and return the largest."""
+    most = 0
+    for index in range(len(bounds)):
+        entries[index] = 0
+        for job in range(bounds[index, 0], bounds[index, 1]):
+            entries[index] += jobs[job].count
+        most = max(most, entries[index])
+    return most
+
+
+@kernel
+def _sum_and_update(
+    updates: Any,
+    jobs: Any,
+    bounds: Any,
+    entries: Any,
+    scale: float,
+    scratch: Any,
+    part: int,
+    parts: int,
+) -> None:
+    """Update one stretch of the pieces laid end to end, each as long as its work."""
+    total = before = 0
     for index in range(len(updates)):
-        count, weighted = group(jobs[bounds[index, 0] : bounds[index, 1]], scratch)
-        _update_groups(updates, index, scratch, count, weighted, scale, np.int64(0))
+        total += entries[index] * (updates[index].width + _SORTING_VALUES)
+    start, stop = total * part // parts, total * (part + 1) // parts
+    for index in range(len(updates)):
+        length = entries[index] * (updates[index].width + _SORTING_VALUES)
+        low, high = max(start - before, 0), min(stop - before, length)
+        before += length
+        if low < high:
+            window = (WINDOW * low // length, WINDOW * high // length)
+            count, weighted = group(jobs[bounds[index, 0] : bounds[index, 1]], scratch, window)
+            groups = (np.int64(0), count)
+            _update_groups(updates, index, scratch, groups, weighted, scale, np.int64(0))
 
 
 @kernel
 def _update_groups(
-    updates: Any, index: int, scratch: Any, count: int, weighted: bool, scale: float, squares: int
+    updates: Any, index: int, scratch: Any, groups: Any, weighted: bool, scale: float, squares: int
 ) -> None:
     """Sum each row's gradients and apply them at once, while the sum is in the nearest cache."""
     rule = updates[index]
@@ -139,8 +190,8 @@ def _update_groups(
     work = np.empty((2, width), dtype=np.float32)
     change = np.int64(work.ctypes.data)
     rows, ends = int64_at(row_of(scratch, ROWS)), int64_at(row_of(scratch, ENDS))
-    for position in range(count):
-        row, ahead = rows[position], rows[min(position + AHEAD // 2, count - 1)]
+    for position in range(groups[0], groups[1]):
+        row, ahead = rows[position], rows[min(position + AHEAD // 2, groups[1] - 1)]
         prefetch_bytes(weight + ahead * stride, stride)
         if kind == ROW_WISE_ADAGRAD:
             prefetch(state + 4 * ahead)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 import pytest
@@ -10,31 +11,57 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
-from sharding.optim import SGD, RowWiseAdagrad
+from sharding.optim import SGD, RowWiseAdagrad, apply_optimizer_in_backward
+from sharding.stages.exchange import patient_threads
 from tests.support.models import LAYOUTS, T, batch, collection, shard, total, trainer
-from tests.support.ranks import Group, on_ranks
+from tests.support.ranks import Group, on_ranks, own_peers
 
 
-def collectives(count, layouts, route, pooled, kind):
-    """Return the name of every collective that one training step of `count` tables issues."""
+def trace_step(count, layouts, route, pooled, kind, **options):
+    """Return the name of every event in one training step of `count` tables."""
     values = {f"t{index}": torch.ones(9, 8) for index in range(count)}
-    plan = [dict(zip(values, cycle(layouts))), route]
-    model, _ = trainer(collection(pooled, **values), plan, kind, True)
+    source = collection(pooled, **values)
+    apply_optimizer_in_backward(kind, source.parameters(), {})
+    model = shard(source, dict(zip(values, cycle(layouts))), route, **options)
     bags = batch(**{name: [[0, 8], [4]] for name in values})
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         total(model(bags)).backward()
-    return [event.name for event in trace.events() if event.name.startswith("c10d::")]
+    return [event.name for event in trace.events()]
 
 
 @on_ranks(2, 4)
 @pytest.mark.parametrize(("pooled", "route"), [(True, "rows"), (True, "bags"), (False, "rows")])
-def test_collectives_do_not_grow_with_tables_or_layouts(rank, pooled, route):
-    step = ["c10d::alltoall_base_"] * 3
-    for count, layouts in [(1, ["table_wise"]), (40, ["row_wise"]), (9, LAYOUTS), (45, LAYOUTS)]:
-        assert collectives(count, layouts, route, pooled, SGD) == step
-    # Row-wise Adagrad over column shards adds one exchange of norms, for all tables together.
-    for count in (9, 45):
-        assert collectives(count, LAYOUTS, route, pooled, RowWiseAdagrad) == step + step[:1]
+@pytest.mark.parametrize("shared_mib", [0, 64])
+def test_collectives_do_not_grow_with_tables_or_layouts(rank, pooled, route, shared_mib):
+    def collectives(count, layouts, kind):
+        names = trace_step(count, layouts, route, pooled, kind, **options)
+        return [name for name in names if name.startswith("c10d::")]
+
+    # Ids in shared memory need no exchange besides that of their sizes.
+    step = ["c10d::alltoall_base_"] * (3 if shared_mib and hasattr(os, "memfd_create") else 4)
+    with own_peers(shared_mib) as options:
+        for shape in [(1, ["table_wise"]), (40, ["row_wise"]), (9, LAYOUTS), (45, LAYOUTS)]:
+            assert collectives(*shape, SGD) == step
+        # Row-wise Adagrad over column shards adds one exchange of norms, for all tables together.
+        for count in (9, 45):
+            assert collectives(count, LAYOUTS, RowWiseAdagrad) == step + step[:1]
+
+
+@on_ranks(2)
+def test_the_profiler_sees_each_stage(rank):
+    names = trace_step(2, ["row_wise"], "rows", True, SGD)
+    stages = [name.removeprefix("shardwise.") for name in names if name.startswith("shardwise.")]
+    expected = "route ids lookup results assemble spread gradients update"
+    assert " ".join(dict.fromkeys(stages)) == expected
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has the policy")
+def test_only_threads_that_start_in_the_block_are_patient():
+    with ThreadPoolExecutor(1) as pool:
+        with patient_threads():
+            pool.submit(int)
+        assert pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
 def _lose_a_rank(stage):

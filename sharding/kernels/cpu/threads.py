@@ -1,0 +1,44 @@
+"""Running the parts of a kernel on torch's own threads.
+
+A second pool would fight for the cores with OpenMP's, which spins between torch's operators. No
+kernel lets its parts share a sum, so results do not depend on the number of threads.
+"""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+
+from sharding.torch_private import openmp_parallel
+
+# Handing out work takes about 30 us, in which one thread moves this many values.
+_LEAST_PART_VALUES = 2**17
+# Parts are claimed as threads come free, which evens out parts that cost more than they seem.
+_PARTS_A_THREAD = 2
+
+_TASK = ctypes.CFUNCTYPE(None, ctypes.py_object)
+_call = _TASK(lambda task: task())
+_parallel = openmp_parallel()
+
+
+def in_parts(work: Callable[[int, int], object], values: Callable[[], int]) -> None:
+    """Call `work(part, parts)` for each of as many parts as suit about `values()` numbers moved."""
+    threads = torch.get_num_threads() if _parallel else 1
+    parts = min(_PARTS_A_THREAD * threads, values() // _LEAST_PART_VALUES) if threads > 1 else 1
+    if parts < 2 or _parallel is None:
+        work(0, 1)
+        return
+    unclaimed, errors = iter(range(parts)), list[BaseException]()
+
+    def claim() -> None:
+        try:
+            for part in unclaimed:
+                work(part, parts)
+        except BaseException as error:
+            errors.append(error)
+
+    _parallel(_call, ctypes.py_object(claim), ctypes.c_uint(threads), ctypes.c_uint(0))
+    # A signal can end a thread's turn before it has begun.
+    claim()
+    if errors:
+        raise errors[0]
