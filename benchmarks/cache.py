@@ -8,49 +8,23 @@ import os
 import shutil
 import tempfile
 import time
-from itertools import pairwise
 from statistics import mean, median
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import planner
 import sharding
+from benchmarks.dlrm import DENSE_FEATURES, DLRM
 from benchmarks.launch import launch, memory_mib, print_table
 from benchmarks.sides import shardwise_model
 from benchmarks.workloads import WORKLOADS, Workload, make_batches
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 
-DENSE_FEATURES = 13
 BLOCK_STEPS = 8
-
-
-class DLRM(nn.Module):
-    """The layers of the model for Criteo Terabyte, over a workload's tables."""
-
-    def __init__(self, workload: Workload) -> None:
-        super().__init__()
-        self.sparse, count = shardwise_model(workload), len(workload.rows) + 1
-        self.bottom = _mlp(DENSE_FEATURES, 512, 256, workload.dim)
-        self.top = _mlp(workload.dim + count * (count - 1) // 2, 512, 512, 256, 1)[:-1]
-        self._pairs = tuple(torch.triu_indices(count, count, 1))
-
-    def forward(self, dense: Tensor, features: Any) -> Tensor:
-        """Return each sample's logit."""
-        first = self.bottom(dense)
-        vectors = torch.cat([first, self.sparse(features).values()], dim=1)
-        vectors = vectors.view(len(first), -1, first.shape[1])
-        products = torch.bmm(vectors, vectors.transpose(1, 2))[:, *self._pairs]
-        return self.top(torch.cat([first, products], dim=1))[:, 0]
-
-
-def _mlp(*sizes: int) -> nn.Sequential:
-    pairs = pairwise(sizes)
-    return nn.Sequential(*(each for pair in pairs for each in (nn.Linear(*pair), nn.ReLU())))
 
 
 class Trainer:
@@ -72,8 +46,7 @@ class Trainer:
         dist.barrier()
         start = time.perf_counter()
         features = sharding.KeyedJaggedTensor(self._workload.names, ids, lengths=lengths)
-        logits = self.model(self._dense, features)
-        loss = F.binary_cross_entropy_with_logits(logits, (ids[: len(logits)] % 2).float())
+        loss, _ = self.model((self._dense, features))
         loss.backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -116,7 +89,10 @@ def make_cold(folder: str) -> None:
 def time_dlrm(folder: str, warm_steps: int, blocks: int) -> dict[str, Any]:
     """Return the step seconds of both copies, in turns, warm and then cold. No batch repeats."""
     workload, trainers = WORKLOADS["one-hot"], []
-    model, count = DLRM(workload), warm_steps + (blocks + 3) * BLOCK_STEPS
+    model, count = (
+        DLRM(workload, shardwise_model(workload)),
+        warm_steps + (blocks + 3) * BLOCK_STEPS,
+    )
     for ratio in (None, 0.01):
         torch.manual_seed(dist.get_rank())
         trainers.append(Trainer(copy.deepcopy(model), workload, ratio, folder))

@@ -1,5 +1,6 @@
 """Running a benchmark's function on several ranks, in fresh processes, and reporting."""
 
+import argparse
 import ctypes
 import importlib
 import json
@@ -7,7 +8,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,19 +19,53 @@ from rich.console import Console
 from rich.table import Table
 
 _ROOT = Path(__file__).parents[1]
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 
 
-def launch(target: str, *arguments: object, ranks: int = 2) -> list[Any]:
-    """Return each rank's result of `"module:function"`, run under torchrun, one thread each."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-        command += ["-m", "benchmarks.launch", target, json.dumps(arguments), folder]
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        done = subprocess.run(command, cwd=_ROOT, env=environment, capture_output=True, text=True)
-        if done.returncode:
-            raise SystemExit(f"{target} failed:\n{done.stderr[-12000:]}")
-        return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(ranks)]
+def launch(target: str, *arguments: object, ranks: int = 2, **variables: str) -> list[Any]:
+    """Return each rank's result of `"module:function"`, run under torchrun.
+
+    `variables` are added to the environment. Without `OMP_NUM_THREADS`, a rank has one thread.
+    """
+    agent = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return run_agents([agent], target, arguments, variables)
+
+
+def run_agents(
+    agents: Sequence[Sequence[str]], target: str, arguments: object, variables: Mapping[str, str]
+) -> list[Any]:
+    """Do `launch` with some torchrun commands at once. If one fails, the others are stopped."""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        program = ["-m", "benchmarks.launch", target, json.dumps(arguments), folder]
+        running = [
+            subprocess.Popen([*agent, *program], cwd=_ROOT, env=environment, stdout=log, stderr=log)
+            for agent in agents
+        ]
+        try:
+            while None in (codes := [each.poll() for each in running]) and not any(codes):
+                time.sleep(0.5)
+        finally:
+            for each in running:
+                each.terminate()
+                each.wait()
+        if any(codes):
+            log.seek(0)
+            raise SystemExit(f"{target} failed:\n{log.read()[-12000:]}")
+        results = sorted(Path(folder).iterdir(), key=lambda path: int(path.name))
+        return [json.loads(path.read_text()) for path in results]
+
+
+def parse_with_workloads(
+    parser: argparse.ArgumentParser, known: Collection[str], default: Iterable[str] = ()
+) -> argparse.Namespace:
+    """Return the command line's options, with `workloads`: those named, `default`, or all."""
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(known))
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(known):
+        parser.error(f"unknown workloads {sorted(unknown)}; the choices are {list(known)}")
+    options.workloads = options.workloads or list(default or known)
+    return options
 
 
 def memory_mib(field: str = "VmRSS") -> float:
@@ -61,7 +97,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*headers, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*row)
-    Console(width=160).print(table)
+    Console(width=200).print(table)
 
 
 def _run_rank(target: str, arguments: str, folder: str) -> None:

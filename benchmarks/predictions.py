@@ -13,17 +13,17 @@ import torch.distributed as dist
 
 import planner
 import sharding
-from benchmarks.launch import launch, memory_mib, print_table
+from benchmarks.launch import launch, memory_mib, parse_with_workloads, print_table
 from benchmarks.sides import Side, gradient_noise, shardwise_model, time_block
-from benchmarks.workloads import WORKLOADS, Workload, make_batches
+from benchmarks.workloads import MADE_UP, WORKLOADS, Workload, make_batches
 from planner.layouts import Layout
 from sharding.calibration import calibrate, measure_ids
 
 CASES = {name: (workload, "power-law") for name, workload in WORKLOADS.items()} | {
     "one-hot-uniform": (WORKLOADS["one-hot"], "uniform"),
-    "one-busy-table": (Workload((2_000_000, 50_000, 300), (60, 1, 1), 32, 2048), "power-law"),
-    "many-narrow": (Workload((30_000,) * 120, (1, 2, 5) * 40, 8, 512), "power-law"),
-    "wide": (Workload((150_000, 80_000, 5_000, 50, 9), (4, 20, 2, 1, 1), 512, 512), "uniform"),
+    "one-busy-table": (MADE_UP["one-busy-table"], "power-law"),
+    "many-narrow": (MADE_UP["many-narrow"], "power-law"),
+    "wide": (MADE_UP["wide"], "uniform"),
 }
 _RANDOM_PLANS, _BLOCK_S, _JOBS_A_TURN = 10, 0.1, 6
 # More plans of the largest workload would not fit in memory together.
@@ -135,12 +135,9 @@ def _random_layout(workload: Workload, rows: int, generator: np.random.Generator
 def main() -> None:
     """Run the workloads and print one table."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(CASES))
     parser.add_argument("--blocks", type=int, default=5, help="timed blocks a plan (default 5)")
-    options, rows = parser.parse_args(), []
-    if unknown := set(options.workloads) - set(CASES):
-        parser.error(f"unknown workloads {sorted(unknown)}; the choices are {list(CASES)}")
-    for name in options.workloads or CASES:
+    options, rows = parse_with_workloads(parser, CASES), []
+    for name in options.workloads:
         result = launch("benchmarks.predictions:time_plans", name, options.blocks)[0]
         held = launch("benchmarks.predictions:held_over_predicted", name, result["plan"])
         predicted, measured = result["predicted"], result["measured"]

@@ -1,8 +1,10 @@
 """The same workload under shardwise and under TorchRec, each planned by its own planner."""
 
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from torch import Tensor, nn
 from benchmarks.workloads import Workload
 
 _OPTIONS = {"lr": 0.01, "eps": 1e-8}
+_Around = Callable[[nn.Module], nn.Module]
+Blocks = dict[str, list[list[float]]]
 
 
 class Model(nn.Module):
@@ -39,10 +43,13 @@ class Side:
     library: Any
     model: Any
 
+    def features(self, ids: Tensor, lengths: Tensor) -> Any:
+        """Return a batch in the library's container."""
+        return self.library.KeyedJaggedTensor(keys=self.workload.names, values=ids, lengths=lengths)
+
     def forward(self, ids: Tensor, lengths: Tensor) -> Any:
         """Build the input, and return the finished output."""
-        names = self.workload.names
-        output = self.model(self.library.KeyedJaggedTensor(keys=names, values=ids, lengths=lengths))
+        output = self.model(self.features(ids, lengths))
         return output.wait() if hasattr(output, "wait") else output
 
     def by_feature(self, ids: Tensor, lengths: Tensor) -> dict[str, Tensor]:
@@ -71,16 +78,33 @@ def gradient_noise(workload: Workload) -> Tensor:
 
 
 def time_block(
-    side: Side, batches: Sequence[tuple[Tensor, Tensor]], noise: Tensor, steps: int = 16
+    side: Side, batches: Sequence[tuple[Tensor, Tensor]], noise: Tensor, steps: int = 0
 ) -> list[float]:
-    """Return the seconds of each of some steps in a row. Collective."""
+    """Return the seconds of each of some steps in a row, by default a block's. Collective."""
     dist.barrier()
     seconds = []
-    for step in range(steps):
+    for step in range(steps or side.workload.block_steps):
         start = time.perf_counter()
         side.step(*batches[step % len(batches)], noise)
         seconds.append(time.perf_counter() - start)
     return seconds
+
+
+def take_turns(runs: Mapping[str, Callable[[], list[float]]], blocks: int) -> Blocks:
+    """Return the seconds from each run, by block. A first block warms up and is left out."""
+    rounds = [{label: run() for label, run in runs.items()} for _ in range(1 + blocks)]
+    return {label: [each[label] for each in rounds[1:]] for label in runs}
+
+
+def median_ms(blocks: Sequence[Sequence[float]]) -> float:
+    """Return the median step of some blocks."""
+    return 1e3 * median(step for block in blocks for step in block)
+
+
+def ratio_cells(over: Sequence[Sequence[float]], under: Sequence[Sequence[float]]) -> list[str]:
+    """Return a table's cells for the ratio of two runs' median steps, and its range by block."""
+    ratios = [median(a) / median(b) for a, b in zip(over, under, strict=True)]
+    return [f"{median_ms(over) / median_ms(under):.2f}", f"{min(ratios):.1f}-{max(ratios):.1f}"]
 
 
 def shardwise_model(workload: Workload) -> nn.Module:
@@ -93,32 +117,43 @@ def shardwise_model(workload: Workload) -> nn.Module:
     return model
 
 
-def build_shardwise(workload: Workload) -> Side:
-    """Return our side."""
+def _bare(tables: nn.Module) -> nn.Module:
+    return tables
+
+
+def build_shardwise(workload: Workload, around: _Around = _bare, **options: Any) -> Side:
+    """Return our side. `around` makes a model of the tables, and `options` go to the wrapper."""
     import planner
     import sharding
 
-    model = shardwise_model(workload)
+    model = around(shardwise_model(workload))
     plan = planner.EmbeddingShardingPlanner(**_planning(planner, workload)).collective_plan(model)
-    return Side(workload, sharding, sharding.DistributedModelParallel(model, plan=plan))
+    return Side(workload, sharding, sharding.DistributedModelParallel(model, plan=plan, **options))
 
 
-def build_torchrec(workload: Workload) -> Side:
+def build_torchrec(workload: Workload, around: _Around = _bare) -> Side:
     """Return TorchRec's side, with its default sharders and bounds checks."""
     import torchrec
     from torchrec.distributed import DistributedModelParallel, planner
     from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-    model = Model(torchrec, workload)
-    apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, model.parameters(), _OPTIONS)
-    chooser = planner.EmbeddingShardingPlanner(**_planning(planner, workload))
+    tables = Model(torchrec, workload)
+    # TorchRec writes into the options that it is given.
+    apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, tables.parameters(), {**_OPTIONS})
+    model, chooser = (
+        around(tables),
+        planner.EmbeddingShardingPlanner(**_planning(planner, workload)),
+    )
     plan = chooser.collective_plan(model, pg=dist.group.WORLD)
     return Side(
         workload, torchrec, DistributedModelParallel(model, device=torch.device("cpu"), plan=plan)
     )
 
 
-BUILDERS = {"shardwise": build_shardwise, "torchrec": build_torchrec}
+BUILDERS: dict[str, Callable[..., Side]] = {
+    "shardwise": build_shardwise,
+    "torchrec": build_torchrec,
+}
 
 
 def copy_into_torchrec(state: dict[str, Tensor], model: Any) -> None:
@@ -135,9 +170,10 @@ def copy_into_torchrec(state: dict[str, Tensor], model: Any) -> None:
 
 def _planning(planner: Any, workload: Workload) -> dict[str, Any]:
     ranks = dist.get_world_size() if dist.is_initialized() else 1
+    host_size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     return {
         "topology": planner.Topology(
-            world_size=ranks, compute_device="cpu", local_world_size=ranks
+            world_size=ranks, compute_device="cpu", local_world_size=host_size
         ),
         "batch_size": workload.batch_size,
         "constraints": {

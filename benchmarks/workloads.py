@@ -1,6 +1,7 @@
 """The benchmark's tables and batches."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,10 +28,15 @@ class Workload:
     batch_size: int
     pooled: bool = True
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """The tables' names, which are also their features'."""
         return [f"t{index}" for index in range(len(self.rows))]
+
+    @property
+    def block_steps(self) -> int:
+        """The steps timed in a row. Short ones are at the mercy of the scheduler, so need more."""
+        return 16 if self.batch_size > 64 else 128
 
 
 _ONE_HOT = Workload(_DLRM_ROWS, (1,) * len(_DLRM_ROWS), 64, 2048)
@@ -40,6 +46,18 @@ WORKLOADS = {
     "small": replace(_ONE_HOT, batch_size=64),
     "sequence": Workload((1_000_000, 200_000, 20_000, 1_000), (100,) * 4, 64, 256, pooled=False),
 }
+# Shapes that nothing was tuned on.
+MADE_UP = {
+    "one-busy-table": Workload((2_000_000, 50_000, 300), (60, 1, 1), 32, 2048),
+    "many-narrow": Workload((30_000,) * 120, (1, 2, 5) * 40, 8, 512),
+    "wide": Workload((150_000, 80_000, 5_000, 50, 9), (4, 20, 2, 1, 1), 512, 512),
+    "one-table": Workload((3_000_000,), (20,), 48, 4096),
+    "odd-sizes": Workload((70_001, 9_973, 333, 250_007, 41, 1_201, 7), (3,) * 7, 100, 333),
+    "big-batch": Workload((400_000, 40_000) * 4, (1, 4) * 4, 16, 16_384),
+    "tiny": Workload((1_000, 100, 10), (2, 1, 1), 16, 8),
+    "short-sequences": Workload((100_000, 2_000) * 6, (5,) * 12, 24, 128, pooled=False),
+}
+ALL_WORKLOADS = WORKLOADS | MADE_UP
 DISTRIBUTIONS = ("power-law", "uniform")
 
 
