@@ -37,7 +37,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _loading_lightly(dispatcher: Any) -> Any:
-    """Let a cached kernel load without Numba's compiler, which takes 0.3 s and 22 MiB to set up."""
+    """Let a cached kernel load without Numba's compiler, which takes 22 MiB to set up."""
     try:
         from numba.core.runtime import rtsys
 

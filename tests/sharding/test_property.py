@@ -76,6 +76,7 @@ def scenarios(draw):
         weights_train=weighted and draw(st.booleans()),
         accumulates=draw(st.booleans()),
         seed=draw(st.integers(0, 2**16)),
+        shares_memory=draw(st.booleans()),
     )
 
 

@@ -1,6 +1,8 @@
 """These fail when PyTorch changes a private hook that the library uses."""
 
+import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -131,3 +133,23 @@ def test_a_nest_is_taken_apart_down_to_the_given_leaves_and_built_again():
     leaves, rebuild = hooks.flatten_nest({"a": (1, jagged)}, lambda each: each is jagged)
     assert leaves == [1, jagged]
     assert rebuild([2, 3]) == {"a": (2, 3)}
+
+
+def test_a_range_shows_in_the_profiler():
+    with torch.profiler.profile() as profile, hooks.profiled("mine"):
+        torch.ones(1)
+    assert "mine" in [event.key for event in profile.key_averages()]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux builds are known to use OpenMP")
+def test_torch_has_loaded_an_openmp_runtime():
+    assert hooks.openmp_parallel() is not None
+
+
+@pytest.mark.parametrize("name", ["add_param_group", "zero_grad"])
+def test_an_optimizers_method_can_be_taken_from_its_compiler_guard(name):
+    method = getattr(torch.optim.Optimizer, name)
+    with mock.patch.dict(sys.modules, {"torch._dynamo": mock.Mock()}):
+        assert hooks.sparing_compiler(method) is method
+        del sys.modules["torch._dynamo"]
+        assert hooks.sparing_compiler(method).__code__.co_name == name != method.__code__.co_name

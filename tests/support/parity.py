@@ -1,5 +1,6 @@
 """Train a sharded collection beside the plain oracle, and compare them at every step."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +11,7 @@ from sharding import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTen
 from sharding.modules.tags import tag_of
 from tests.support.models import assert_equal, kernels, outputs, shard, tables, world_size
 from tests.support.plain import PlainTables
+from tests.support.ranks import unshared
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Scenario:
     accumulates: bool = False
     seed: int = 0
     device: str = "cpu"
+    shares_memory: bool = True
 
 
 def random_batch(configs, size, longest_bag, generator):
@@ -72,7 +75,10 @@ def _check_parity(s):
     kind = getattr(optim, s.optimizer)
     if s.fused:
         optim.apply_optimizer_in_backward(kind, module.parameters(), s.options)
-    model = module if s.layouts is None else shard(module, s.layouts, s.route, device=s.device)
+    model = module
+    if s.layouts is not None:
+        with nullcontext({}) if s.shares_memory else unshared() as options:
+            model = shard(module, s.layouts, s.route, device=s.device, **options)
     optimizer = (
         getattr(model, "fused_optimizer", None)
         if s.fused

@@ -110,6 +110,18 @@ def own_peers(shared_mib):
         yield {"process_group": dist.new_group(timeout=timedelta(seconds=TIMEOUT_S))}
 
 
+@contextmanager
+def unshared():
+    """Yield the wrapper's options for peers that share no memory, as on several hosts."""
+    with mock.patch.dict(os.environ, SHARDWISE_SHARED_MIB="0"):
+        yield {"process_group": _second_group()} if dist.is_initialized() else {}
+
+
+@functools.cache
+def _second_group():
+    return dist.new_group(timeout=timedelta(seconds=TIMEOUT_S))
+
+
 def close_groups():
     while _groups:
         _groups.popitem()[1].close()

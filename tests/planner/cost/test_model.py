@@ -14,9 +14,9 @@ from planner.profiles import CONSTANTS
 from quant import quantize_inference_model
 from sharding import KeyedJaggedTensor
 from sharding.calibration import measure_ids
-from sharding.optim import RowWiseAdagrad
-from tests.support.models import collection, every_plan, total, trainer
-from tests.support.ranks import on_ranks
+from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
+from tests.support.models import collection, every_plan, shard, total
+from tests.support.ranks import on_ranks, unshared
 from tests.support.tables import table
 
 
@@ -76,7 +76,9 @@ def test_the_bytes_priced_are_the_bytes_exchanged(rank, kind):
     batch = KeyedJaggedTensor(["T"], ids, lengths=torch.full((1500,), 4))
     for plan in every_plan():
         module = collection(kind == "pooled", T=torch.zeros(5000, 48))
-        model, _ = trainer(module, plan, RowWiseAdagrad, True)
+        apply_optimizer_in_backward(RowWiseAdagrad, module.parameters(), {})
+        with unshared() as options:
+            model = shard(module, *plan, **options)
         if kind == "int8 sequence":
             model = quantize_inference_model(model)
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:

@@ -1,0 +1,29 @@
+"""A job whose kernels are cached loads no compiler."""
+
+import subprocess
+import sys
+
+from tests.support.models import ROOT
+
+PROGRAM = """
+import sys, torch, sharding
+from sharding.optim import SGD
+
+tables = sharding.EmbeddingBagCollection([sharding.EmbeddingBagConfig(9, 4, "t")])
+model = sharding.DistributedModelParallel(tables)
+optimizer, before = SGD(model.parameters(), lr=1), next(model.parameters()).detach().clone()
+batch = sharding.KeyedJaggedTensor(["t"], torch.tensor([3]), lengths=torch.tensor([1]))
+model(batch).values().sum().backward()
+optimizer.step()
+optimizer.zero_grad()
+assert torch.equal(next(model.parameters())[3], before[3] - 1)
+print(*(name in sys.modules for name in ("numba.np.linalg", "torch._dynamo")))
+"""
+
+
+def test_a_second_start_trains_without_the_compilers_of_numba_and_torch():
+    command = [sys.executable, "-c", PROGRAM]
+    for _ in range(2):
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == ["False", "False"]
