@@ -22,6 +22,7 @@ from torch.utils._pytree import (
     tree_flatten,
     tree_map_only,
 )
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from sharding.state.boxes import Box, Part, box_shape
 
@@ -85,6 +86,16 @@ def sparing_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
     That import takes a second and 70 MiB.
     """
     return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)
+
+
+def batches_yielded(iterator: object) -> int:
+    """Return the batches of a `DataLoader`'s iterator in this epoch, or 0 for any other."""
+    return iterator._num_yielded if isinstance(iterator, _BaseDataLoaderIter) else 0
+
+
+def group_count() -> int:
+    """Return the number of process groups that this rank is in."""
+    return len(dist.distributed_c10d._world.pg_names)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -1,33 +1,25 @@
 """A training loop's step that sends the next batch's ids while this batch is computed."""
 
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from planner.foreign import FEATURE_OMITTED, IGNORED, torchrec_options
 from sharding.modules.sharded import ShardedCollection
-from sharding.stages.early import EarlyCall
+from sharding.read_ahead import ReadAhead
+from sharding.stages.early import EarlyCall, vote
 from sharding.stages.lookup import Results
-from sharding.structures import Path, find_jagged, find_tensors, moved
-from sharding.torch_private import version_of
+from sharding.structures import Path, find_jagged
 
 _Collection = ShardedCollection[Any]
 # For each call of a collection in a step, where its features lie in the batch, if they do.
 _Sources = dict[_Collection, list[Path | None]]
 _EarlyCalls = dict[_Collection, list[EarlyCall | None]]
-
-
-class _Fetched(NamedTuple):
-    """A batch, or what the iterator raised in its place."""
-
-    batch: Any
-    error: Exception | None
 
 
 @torchrec_options(
@@ -73,8 +65,9 @@ class TrainPipelineSparseDist:
                 f"DistributedModelParallel before making the pipeline"
             )
         self._model, self._optimizer, self._forward = model, optimizer, custom_model_fwd or model
-        self._device = self._collections[0].device if device is None else torch.device(device)
-        self._read_ahead: dict[int, tuple[object, _Fetched]] = {}
+        self._read_ahead = ReadAhead(
+            self._collections[0].device if device is None else torch.device(device)
+        )
         self._sources: dict[bool, _Sources] = {}
         self._early: _EarlyCalls = {}
 
@@ -88,7 +81,7 @@ class TrainPipelineSparseDist:
                 f"progress takes an iterator, got {type(dataloader_iter).__name__}; call iter() "
                 f"on it once, outside the loop"
             )
-        batch, coming = self._take(dataloader_iter)
+        batch, coming = self._read_ahead.take(dataloader_iter)
         training, ready = self._model.training, self._early
         if training and self._optimizer is not None:
             self._optimizer.zero_grad()
@@ -118,33 +111,9 @@ class TrainPipelineSparseDist:
             call.wait()
         return result[1]
 
-    def _take(self, batches: Iterator[Any]) -> tuple[Any, Any]:
-        """Return this step's batch, and the next one or `None`. Each iterator keeps its own."""
-        key, read_ahead = id(batches), self._read_ahead
-        batch, error = read_ahead.pop(key)[1] if key in read_ahead else self._fetch(batches)
-        if error is not None:
-            raise error
-        tensors = [each for each in find_tensors(batch) if not each.is_inference()]
-        versions, coming = list(map(version_of, tensors)), self._fetch(batches)
-        if versions != list(map(version_of, tensors)):
-            raise RuntimeError(
-                "the iterator wrote its next batch over the tensors of the last, which the "
-                "pipeline still needs; yield new tensors for each batch"
-            )
-        try:
-            owner: object = weakref.ref(batches, lambda _: read_ahead.pop(key, None))
-        except TypeError:
-            owner = batches
-        read_ahead[key] = owner, coming
-        return batch, coming.batch
-
-    def _fetch(self, batches: Iterator[Any]) -> _Fetched:
-        try:
-            return _Fetched(moved(next(batches), self._device), None)
-        except StopIteration:
-            return _Fetched(None, StopIteration())
-        except Exception as error:
-            return _Fetched(None, error)
+    def reset(self) -> None:
+        """Forget the batches read ahead. Call it after rewinding an iterator in place."""
+        self._read_ahead.clear()
 
     @contextmanager
     def _serving(self, ready: _EarlyCalls) -> Iterator[dict[_Collection, list[Any]]]:
@@ -154,7 +123,12 @@ class TrainPipelineSparseDist:
         def serve(collection: _Collection, features: Any) -> Results | None:
             calls[collection].append(features)
             call = waiting[collection].popleft() if waiting.get(collection) else None
-            return call.look_up(collection._site, features) if call else None
+            if call:
+                return call.look_up(collection._site, features)
+            # A rank that is out of step may be voting, and would wait for this one.
+            if any(map(any, ready.values())):
+                vote(collection._site, None)()
+            return None
 
         for collection in self._collections:
             collection._look_up_early = partial(serve, collection)

@@ -1,5 +1,6 @@
 """An `input_dist` that starts before the model asks for it, on a guess at the features."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -49,18 +50,13 @@ class EarlyCall:
 
     def look_up(self, site: Site, features: Any) -> Results | None:
         """Return what `lookup` gives for the real call, or on every rank `None`."""
-        if (requests := self.wait()) is None or site is not self._site:
+        requests = self.wait()
+        if requests is None or site is not self._site or not self._is_right(requests, features):
+            vote(site, None)()
             return None
-        peers, vote = site.peers, requests.number if self._is_right(requests, features) else -1
-        with profiled("shardwise.ids"):
-            sent = torch.full((peers.world_size - 1,), vote, device=peers.device)
-            votes, what = torch.empty_like(sent), f"input_dist of {site.name}"
-            sizes = [8 * (rank != peers.rank) for rank in range(peers.world_size)]
-            wait = peers.results.start(sent, sizes, votes, sizes, what)
-        results = lookup(site, requests) if vote >= 0 else None
-        with profiled("shardwise.ids"):
-            wait()
-        return results if all(other == vote for other in votes.tolist()) else None
+        is_unanimous = vote(site, requests.number)
+        results = lookup(site, requests)
+        return results if is_unanimous() else None
 
     def _is_right(self, requests: Requests, features: Any) -> bool:
         if features is not self._features or self._seen is None:
@@ -79,6 +75,23 @@ class EarlyCall:
         except Exception:
             # The real call raises it again, on every rank.
             return False
+
+
+def vote(site: Site, number: int | None) -> Callable[[], bool]:
+    """Name the early call that this rank can use; return what tells if all agree. Collective."""
+    peers, own = site.peers, -1 if number is None else number
+    with profiled("shardwise.ids"):
+        sent = torch.full((peers.world_size - 1,), own, device=peers.device)
+        votes, what = torch.empty_like(sent), f"input_dist of {site.name}"
+        sizes = [8 * (rank != peers.rank) for rank in range(peers.world_size)]
+        wait = peers.results.start(sent, sizes, votes, sizes, what)
+
+    def count() -> bool:
+        with profiled("shardwise.ids"):
+            wait()
+        return all(other == own for other in votes.tolist())
+
+    return count
 
 
 def _tensors(features: Any) -> list[Tensor]:

@@ -17,7 +17,7 @@ from sharding.stages.lending import SharedPost
 from sharding.stages.post import Post
 from sharding.stages.segments import join_segments
 from sharding.stages.sharing import gather, together
-from sharding.torch_private import timeout_of
+from sharding.torch_private import group_count, timeout_of
 
 T = TypeVar("T")
 
@@ -105,10 +105,18 @@ def _twin(
 ) -> dist.ProcessGroup | None:
     if parent is None:
         return None
+    is_part = parent.size() < dist.get_world_size()
+    # torch names a group that only its members make by that count, and would wait for ever.
+    if is_part and len(set(counts := gather(parent, group_count(), "wrapping"))) > 1:
+        raise ValueError(
+            f"ranks {dist.get_process_group_ranks(parent)} are in {counts} process groups, and "
+            f"torch lets only ranks in equally many make groups among themselves; split the "
+            f"world into groups that do not overlap, and wrap on every one"
+        )
     return dist.new_group(
         dist.get_process_group_ranks(parent),
         timeout=timeout or timeout_of(parent, device),
         backend=dist.get_backend(parent),
-        use_local_synchronization=parent is not dist.group.WORLD,
+        use_local_synchronization=is_part,
         sort_ranks=False,
     )

@@ -144,6 +144,18 @@ def test_a_subgroup_shards_among_its_own_ranks(rank):
     assert planned.plan["sparse.ebc"].world_size == 2
 
 
+@on_ranks(3)
+def test_overlapping_subgroups_are_refused_and_the_whole_world_is_not(rank):
+    groups = [dist.new_group(ranks) for ranks in ([0, 1], [1, 2])]
+    if rank < 2:
+        with pytest.raises(ValueError, match=r"ranks \[0, 1\] are in .* do not overlap"):
+            DistributedModelParallel(collection(T=T), process_group=groups[0])
+    model = DistributedModelParallel(collection(T=T), process_group=dist.new_group([0, 1, 2]))
+    assert_equal(tables(model)["T"], T)
+    for group in groups:
+        dist.destroy_process_group(group)
+
+
 @on_ranks(2)
 def test_dense_parameters_can_be_left_unreplicated(rank):
     model = shard(Ranker(), "row_wise", init_data_parallel=False)

@@ -1,7 +1,5 @@
 """The pipeline against a plain loop."""
 
-import gc
-import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from unittest import mock
@@ -193,16 +191,6 @@ def test_errors_come_with_their_own_batch(rank):
 
 
 @on_ranks(1)
-def test_an_abandoned_iterator_is_let_go(rank):
-    loop, batches = TrainPipelineSparseDist(shard(Model(), "row_wise"), None), make_clicks(9)
-    loop.progress(batches)
-    alive = weakref.ref(batches)
-    del batches
-    gc.collect()
-    assert alive() is None
-
-
-@on_ranks(1)
 def test_misuse_is_named(rank):
     with pytest.raises(ValueError, match="no sharded collection; wrap it"):
         TrainPipelineSparseDist(Model(), None)
@@ -217,8 +205,43 @@ def test_misuse_is_named(rank):
         loop.progress([clicks])
     with pytest.raises(TypeError, match=r"returned a Tensor, but the pipeline needs \(loss"):
         loop.progress(iter([clicks]))
-    with pytest.raises(RuntimeError, match="wrote its next batch over"):
-        loop.progress(clicks for _ in range(2) if clicks.label.add_(1) is not None)
+
+
+@on_ranks(2)
+def test_ranks_that_call_different_collections_are_told_at_once(rank):
+    model, step = shard(Model(), "row_wise"), 0
+
+    def forward(clicks):
+        if step and rank:
+            model.module.items(clicks.sparse["items"])
+        return model.module.bags(clicks.sparse["bags"][0]).values(), None
+
+    loop, batches = TrainPipelineSparseDist(model, None, custom_model_fwd=forward), make_clicks(3)
+    loop.progress(batches)
+    step = 1
+    with pytest.raises(RuntimeError, match="out of step"):
+        loop.progress(batches)
+
+
+@on_ranks(2)
+def test_an_iterator_that_is_rewound_starts_again_after_reset(rank):
+    class Rewinding:
+        def __iter__(self):
+            self.batches = make_clicks(4)
+            return self
+
+        def __next__(self):
+            return next(self.batches)
+
+    def job(loop, _):
+        source, seen = Rewinding(), []
+        for _ in range(2):
+            batches = iter(source)
+            getattr(loop, "reset", list)()
+            seen += [loop.progress(batches) for _ in range(2)]
+        return seen
+
+    compare(job)
 
 
 @on_ranks(1)

@@ -5,6 +5,8 @@ kernel lets its parts share a sum, so results do not depend on the number of thr
 """
 
 import ctypes
+import os
+import sys
 from collections.abc import Callable
 
 import torch
@@ -21,6 +23,21 @@ _call = _TASK(lambda task: task())
 _parallel = openmp_parallel()
 
 
+def _stay_serial() -> None:
+    global _parallel
+    _parallel = None
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked child would wait for OpenMP's threads, which it does not have.
+    os.register_at_fork(after_in_child=_stay_serial)
+
+
+def _flushes_denormals() -> bool:
+    """Whether this thread is under `torch.set_flush_denormal`."""
+    return sys.float_info.min / 2 == 0
+
+
 def in_parts(work: Callable[[int, int], object], values: Callable[[], int]) -> None:
     """Call `work(part, parts)` for each of as many parts as suit about `values()` numbers moved."""
     threads = torch.get_num_threads() if _parallel else 1
@@ -29,13 +46,18 @@ def in_parts(work: Callable[[int, int], object], values: Callable[[], int]) -> N
         work(0, 1)
         return
     unclaimed, errors = iter(range(parts)), list[BaseException]()
+    flushes = _flushes_denormals()
 
     def claim() -> None:
+        if differs := _flushes_denormals() != flushes:
+            torch.set_flush_denormal(flushes)
         try:
             for part in unclaimed:
                 work(part, parts)
         except BaseException as error:
             errors.append(error)
+        if differs:
+            torch.set_flush_denormal(not flushes)
 
     _parallel(_call, ctypes.py_object(claim), ctypes.c_uint(threads), ctypes.c_uint(0))
     # A signal can end a thread's turn before it has begun.

@@ -1,5 +1,6 @@
 """Kernels on several threads."""
 
+import multiprocessing
 import threading
 from contextlib import contextmanager
 from unittest import mock
@@ -85,3 +86,34 @@ def test_one_thread_or_little_work_makes_one_part(count, values):
 def test_an_error_on_any_thread_reaches_the_caller():
     with thread_count(3), pytest.raises(ZeroDivisionError):
         threads.in_parts(lambda part, _: 1 / (part - 4), lambda: 10**6)
+
+
+def test_every_thread_treats_denormals_as_the_caller_does():
+    def flushing():
+        all_here, seen = threading.Barrier(3, timeout=20), set()
+
+        def work(*_):
+            all_here.wait()
+            seen.add((torch.tensor(1e-30) * 1e-10).view(torch.int32).item() == 0)
+
+        with thread_count(3):
+            threads.in_parts(work, lambda: 10**6)
+        return seen
+
+    assert flushing() == {False}
+    try:
+        assert {torch.set_flush_denormal(True)} == flushing()
+    finally:
+        torch.set_flush_denormal(False)
+    assert flushing() == {False}
+
+
+def test_a_forked_child_works_alone():
+    with thread_count(3):
+        threads.in_parts(lambda *_: None, lambda: 10**6)
+        child = multiprocessing.get_context("fork").Process(
+            target=threads.in_parts, args=(lambda *_: None, lambda: 10**6), daemon=True
+        )
+        child.start()
+    child.join(20)
+    assert child.exitcode == 0
