@@ -140,10 +140,10 @@ def build_torchrec(workload: Workload, around: _Around = _bare) -> Side:
     tables = Model(torchrec, workload)
     # TorchRec writes into the options that it is given.
     apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, tables.parameters(), {**_OPTIONS})
-    model, chooser = (
-        around(tables),
-        planner.EmbeddingShardingPlanner(**_planning(planner, workload)),
-    )
+    # On CPU its other kernel, for replicated tables, pools a sequence's rows and then fails.
+    limits = {} if workload.pooled else {"compute_kernels": ["fused"]}
+    chooser = planner.EmbeddingShardingPlanner(**_planning(planner, workload, **limits))
+    model = around(tables)
     plan = chooser.collective_plan(model, pg=dist.group.WORLD)
     return Side(
         workload, torchrec, DistributedModelParallel(model, device=torch.device("cpu"), plan=plan)
@@ -168,7 +168,7 @@ def copy_into_torchrec(state: dict[str, Tensor], model: Any) -> None:
                 shard.tensor.copy_(state[name][top : top + rows, left : left + columns])
 
 
-def _planning(planner: Any, workload: Workload) -> dict[str, Any]:
+def _planning(planner: Any, workload: Workload, **limits: Any) -> dict[str, Any]:
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     host_size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     return {
@@ -177,7 +177,7 @@ def _planning(planner: Any, workload: Workload) -> dict[str, Any]:
         ),
         "batch_size": workload.batch_size,
         "constraints": {
-            name: planner.ParameterConstraints(pooling_factors=[float(ids)])
+            name: planner.ParameterConstraints(pooling_factors=[float(ids)], **limits)
             for name, ids in zip(workload.names, workload.ids_per_sample, strict=True)
         },
     }
