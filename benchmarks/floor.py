@@ -22,7 +22,8 @@ from benchmarks.sides import (
     time_block,
 )
 from benchmarks.workloads import ALL_WORKLOADS, DISTRIBUTIONS, WORKLOADS, Workload, make_batches
-from sharding.stages.exchange import Exchange, patient_threads
+from sharding.stages.exchange import Exchange
+from sharding.stages.scheduling import patient_threads
 
 STAGES = ("route", "ids", "lookup", "results", "assemble", "spread", "gradients", "update")
 # Ids go out, results come back, and gradients go out: each needs the one before.
@@ -60,8 +61,8 @@ class Floor:
     """A step that does only what none can avoid: one plain copy, and exchanges of 8 bytes."""
 
     def __init__(self) -> None:
-        with patient_threads():
-            self._exchange = Exchange(dist.new_group())
+        with patient_threads() as escort:
+            self._exchange = Exchange(dist.new_group(), escort=escort)
         self._arena, self._place = torch.ones(2, _ARENA_BYTES, dtype=torch.uint8).numpy(), 0
 
     def time_block(self, moved: Moved, steps: int) -> list[float]:

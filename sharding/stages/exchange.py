@@ -2,9 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import torch
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharding.errors import ExchangeError
+from sharding.stages.scheduling import Escort
 
 T = TypeVar("T")
 # With a core a rank, a small step took 3.3 ms when its exchanges were slept on, 2.3 ms when they
@@ -42,9 +42,14 @@ class Pending(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """All-to-all over one process group. A world of one has no group, and nothing to exchange."""
+    """All-to-all over one process group. A world of one has no group, and nothing to exchange.
+
+    Attributes:
+        escort: The group's threads, if its messages are too short to be worth another core.
+    """
 
     group: dist.ProcessGroup | None
+    escort: Escort | None = field(default=None, kw_only=True)
 
     def start(
         self, outbox: Tensor, out_bytes: list[int], inbox: Tensor, in_bytes: list[int], what: str
@@ -52,15 +57,10 @@ class Exchange:
         """Begin to exchange the bytes of contiguous tensors; return the function that waits."""
         if self.group is None:
             return lambda: None
+        if self.escort:
+            self.escort.follow()
         try:
-            work = dist.all_to_all_single(
-                as_bytes(inbox),
-                as_bytes(outbox),
-                in_bytes,
-                out_bytes,
-                group=self.group,
-                async_op=True,
-            )
+            work = self.group.alltoall_base(as_bytes(inbox), as_bytes(outbox), in_bytes, out_bytes)
         except RuntimeError as error:
             raise failure(what, error) from error
 
@@ -73,22 +73,6 @@ class Exchange:
                 raise failure(what, error) from error
 
         return wait
-
-
-@contextmanager
-def patient_threads() -> Iterator[None]:
-    """Make the threads that start in the block wait for a core, rather than seize one.
-
-    With every core busy, a Gloo thread that interrupts the holder of its lock spins for a whole
-    time slice: between bursts of work a small exchange averaged 0.6 ms, and with this 0.15 ms.
-    """
-    with ExitStack() as undo:
-        with suppress(AttributeError, OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                # A thread inherits the policy of the one that starts it.
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
 
 
 def _poll(work: dist.Work) -> None:

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharding.kernels.memory import Buffers
-from sharding.stages.exchange import Exchange, as_bytes, failure, patient_threads
+from sharding.stages.exchange import Exchange, as_bytes, failure
 from sharding.stages.ledger import Ledger
 from sharding.stages.lending import SharedPost
 from sharding.stages.post import Post
+from sharding.stages.scheduling import patient_threads
 from sharding.stages.segments import join_segments
 from sharding.stages.sharing import gather, together
 from sharding.torch_private import group_count, timeout_of
@@ -38,15 +39,16 @@ class Peers:
         self.rank = 0 if parent is None else parent.rank()
         self.world_size = 1 if parent is None else parent.size()
         has_gloo = parent is not None and self.is_on_cpu
-        with patient_threads() if has_gloo else nullcontext():
-            groups = [_twin(parent, device, timeout) for _ in range(3)]
-        self.ids, self.results, self.dense_group = (
-            Exchange(groups[0]),
-            Exchange(groups[1]),
-            groups[2],
-        )
+        patiently = patient_threads if has_gloo else nullcontext
+        with patiently() as escort:
+            groups = [_twin(parent, device, timeout) for _ in range(2)]
+        with patiently():
+            self.dense_group = _twin(parent, device, timeout)
         self.buffers = Buffers(device)
         shared = join_segments(groups[0]) if has_gloo and groups[0] else None
+        self.ids, self.results = (
+            Exchange(group, escort=escort if shared else None) for group in groups
+        )
         self.id_post, self.result_post = (
             SharedPost(exchange, self.buffers, *shared) if shared else Post(exchange, self.buffers)
             for exchange in (self.ids, self.results)

@@ -15,6 +15,7 @@ from quant import quantize_inference_model
 from sharding import KeyedJaggedTensor
 from sharding.calibration import measure_ids
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
+from sharding.stages.exchange import Exchange
 from tests.support.models import collection, every_plan, shard, total
 from tests.support.ranks import on_ranks, unshared
 from tests.support.tables import table
@@ -81,13 +82,13 @@ def test_the_bytes_priced_are_the_bytes_exchanged(rank, kind):
             model = shard(module, *plan, **options)
         if kind == "int8 sequence":
             model = quantize_inference_model(model)
-        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as spy:
             loss = total(model(batch))
             if loss.requires_grad:
                 loss.backward()
         moved = [None] * dist.get_world_size()
         # The first exchange is all header, as long as any collection on these ranks has needed.
-        sizes = [call.args[0].numel() + call.args[1].numel() for call in spy.mock_calls[1:]]
+        sizes = [call.args[1].nbytes + call.args[3].nbytes for call in spy.mock_calls[1:]]
         dist.all_gather_object(moved, sum(sizes))
         planner = EmbeddingShardingPlanner(
             batch_size=1500,

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 import pytest
@@ -12,7 +11,6 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from sharding.optim import SGD, RowWiseAdagrad, apply_optimizer_in_backward
-from sharding.stages.exchange import patient_threads
 from tests.support.models import LAYOUTS, T, batch, collection, shard, total, trainer
 from tests.support.ranks import Group, on_ranks, own_peers
 
@@ -53,15 +51,6 @@ def test_the_profiler_sees_each_stage(rank):
     stages = [name.removeprefix("shardwise.") for name in names if name.startswith("shardwise.")]
     expected = "route ids lookup results assemble spread gradients update"
     assert " ".join(dict.fromkeys(stages)) == expected
-
-
-@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has the policy")
-def test_only_threads_that_start_in_the_block_are_patient():
-    with ThreadPoolExecutor(1) as pool:
-        with patient_threads():
-            pool.submit(int)
-        assert pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
-    assert os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
 def _lose_a_rank(stage):
