@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import (
     GetAttrKey,
@@ -43,10 +43,10 @@ def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def backward_reaches(leaf: Tensor) -> bool:
-    """Whether the backward pass in progress fills `leaf.grad`, if `leaf` is in its graph."""
+def backward_reaches(leaf: GradientEdge) -> bool:
+    """Whether the backward pass in progress fills a leaf's `.grad`, if the leaf is in its graph."""
     try:
-        return torch._C._will_engine_execute_node(get_gradient_edge(leaf).node)
+        return torch._C._will_engine_execute_node(leaf.node)
     except RuntimeError:
         # `torch.autograd.grad` wants the gradient itself, and fills nothing.
         return False

@@ -61,7 +61,7 @@ class Batch:
     @property
     def lookup_ids(self) -> Ints:
         """The number of ids of each lookup."""
-        return self.key_bounds[self.keys + 1] - self.key_bounds[self.keys]
+        return (self.key_bounds[1:] - self.key_bounds[:-1])[self.keys]
 
     def part(self, lookup: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return one lookup's ids, lengths and weights."""

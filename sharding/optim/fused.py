@@ -1,7 +1,7 @@
 """The optimizer of the tables that are updated during backward."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -115,7 +115,7 @@ class FusedOptimizer(TableOptimizer):
         finally:
             self.is_deferring = before
 
-    def advance(self, tables: Sequence[tuple[Tensor, TableTag]]) -> list[Update | None]:
+    def advance(self, tables: Iterable[tuple[Tensor, TableTag]]) -> list[Update | None]:
         """Count a step of each table, and return its update, or `None` if this rank has no rows."""
         rules: dict[tuple[int, int], Rule] = {}
         updates: list[Update | None] = []

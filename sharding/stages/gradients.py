@@ -64,22 +64,21 @@ def _merged(calls: Sequence[Contribution]) -> Contribution:
 def _deliver_to(site: "Site", gradient: Contribution, defers: bool) -> None:
     # The loss is the mean of the ranks' losses, as under DDP.
     scale, buffers, jobs = 1 / site.peers.world_size, site.peers.buffers, gradient.jobs
-    edges, at_once = gradient.edges, []
+    edges, optimizer, at_once = gradient.edges, site.optimizer, {}
     for table in gradient.trained.nonzero()[0].tolist():
         weight, tag = site.weights[table], site.tags[table]
-        start, stop = edges[table], edges[table + 1]
         if table in site.cached:
             site.cached[table]._cache.awaits_update = True
-        if not defers and site.optimizer.can_update_at_once(weight, tag):
-            at_once.append(table)
-        elif start < stop:
-            own = Jobs(jobs.records[start:stop], jobs.buffers)
+        if not defers and optimizer.can_update_at_once(weight, tag):
+            at_once[table] = weight, tag
+        elif edges[table] < edges[table + 1]:
+            own = Jobs(jobs.records[edges[table] : edges[table + 1]], jobs.buffers)
             _add_gradient(weight, tag, *site.kernels.sum_by_row(own, scale, buffers))
         else:
             # An empty gradient keeps optimizers, and their step counts, alike on every rank.
             sums = weight.new_empty((0, weight.shape[1]), dtype=torch.float32)
             _add_gradient(weight, tag, weight.new_empty(0, dtype=torch.int64), sums)
-    advanced = site.optimizer.advance([(site.weights[t], site.tags[t]) for t in at_once])
+    advanced = optimizer.advance(at_once.values())
     held = {table: update for table, update in zip(at_once, advanced, strict=True) if update}
     if whole := {table: update for table, update in held.items() if table not in site.cached}:
         bounds = np.array([(edges[table], edges[table + 1]) for table in whole])

@@ -8,12 +8,13 @@ ranks agree on which calls any of them used, and all exchange for those, in one 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from operator import and_
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from sharding.stages.gradients import Contribution, deliver
 from sharding.torch_private import (
@@ -69,6 +70,11 @@ class Ledger:
         self._ending: Callable[[], object] = lambda: None
         with torch.inference_mode(False):
             self._anchor = torch.empty(0, device="cpu", requires_grad=True)
+
+    @cached_property
+    def anchor_edge(self) -> GradientEdge:
+        """The way to the leaf that every recorded call depends on."""
+        return get_gradient_edge(self._anchor)
 
     def begin_call(self) -> tuple[int, list[int], int]:
         """Return a new call's number, some recorded calls, and a bit for each that is closed here.
@@ -172,12 +178,12 @@ class _Outputs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         # No list of inputs can name the anchor, so only an ordinary pass reaches it.
-        anchor, *weights = ctx.leaves
-        if not backward_reaches(anchor) and not all(map(backward_reaches, weights)):
+        ledger, weights = ctx.ticket.ledger, map(get_gradient_edge, ctx.leaves[1:])
+        if not backward_reaches(ledger.anchor_edge) and not all(map(backward_reaches, weights)):
             raise RuntimeError(
                 "a sharded collection gives gradients only through backward(), and to all its "
                 "trained tables at once; list them all in inputs=, and read their .grad in place "
                 "of torch.autograd.grad"
             )
-        ctx.ticket.ledger.receive(ctx.ticket.number, gradients)
+        ledger.receive(ctx.ticket.number, gradients)
         return (None,) * (2 + len(ctx.leaves))

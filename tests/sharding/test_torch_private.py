@@ -70,7 +70,12 @@ def test_a_pass_tells_which_leaves_it_fills_and_a_leaf_lists_its_hooks():
     named, other, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
 
     def note(_):
-        seen.append([hooks.backward_reaches(leaf) for leaf in (named, other)])
+        seen.append(
+            [
+                hooks.backward_reaches(torch.autograd.graph.get_gradient_edge(leaf))
+                for leaf in (named, other)
+            ]
+        )
 
     named.register_hook(note)
     other.register_post_accumulate_grad_hook(after := lambda _: None)
