@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from sharding.wrapping.joining import join_job
 _PRIOR_WEIGHT = 0.04
 # A constant counts as measured if it makes up this share of some probe's time.
 _LEAST_SHARE = 0.03
+_MOST_FITS, _NUDGE = 3, 1e-6
 # Latency and the link are timed by themselves. Duplex goes with the backend: under Gloo one core
 # does both directions.
 _TIMED_APART = ("exchange_s", "peer_s", "link_byte_s", "duplex")
@@ -88,25 +90,39 @@ def predict_seconds(probes: Sequence[Probe], profile: Profile) -> Floats:
 
 
 def fit_profile(probes: Sequence[Probe], seconds: Floats, start: Profile) -> Profile:
-    """Return the profile, near `start`, with the least squared relative error on the probes."""
-    from scipy.optimize import least_squares
+    """Return the profile, near `start`, with the least squared relative error on the probes.
 
-    def scaled(names: Sequence[str], logs: Floats) -> Profile:
-        factors = zip(names, np.exp(logs).tolist(), strict=True)
-        values: dict[str, Any] = {name: getattr(start, name) * factor for name, factor in factors}
+    A step is linear in the constants for as long as the same rank is the slowest. So the fit is
+    made to slopes, which are far cheaper than the model, and made again if the model then differs.
+    """
+
+    def scaled(factors: Floats) -> Profile:
+        pairs = zip(_FITTED, factors.tolist(), strict=True)
+        values: dict[str, Any] = {name: getattr(start, name) * factor for name, factor in pairs}
         return replace(start, **values)
 
-    def fit(names: Sequence[str]) -> tuple[Profile, Floats]:
-        """Return the best profile, and the largest share of a probe's time that each makes up."""
+    factors, predicted = np.ones(len(_FITTED)), predict_seconds(probes, start)
+    for _ in range(_MOST_FITS):
+        nudges = np.diag(factors * _NUDGE)
+        nudged = [predict_seconds(probes, scaled(factors + nudge)) for nudge in nudges]
+        slopes = (np.array(nudged) - predicted).T / nudges.diagonal()
+        rest = (predicted - slopes @ factors).clip(min=0)
+        parts = slopes * _fit_line(rest, slopes, seconds)
+        shown = (parts.T / (rest + parts.sum(axis=1))).max(axis=1) >= _LEAST_SHARE
+        factors = np.ones(len(_FITTED))
+        factors[shown] = _fit_line(rest + slopes @ ~shown, slopes[:, shown], seconds)
+        predicted = predict_seconds(probes, scaled(factors))
+        if np.allclose(predicted, rest + slopes @ factors, rtol=0.01, atol=0):
+            break
+    measured = dict.fromkeys(compress(_FITTED, shown), MEASURED)
+    return replace(scaled(factors), sources={**start.sources, **measured})
 
-        def errors(logs: Floats) -> Floats:
-            ratios = predict_seconds(probes, scaled(names, logs)) / seconds
-            return np.append(np.log(ratios), _PRIOR_WEIGHT * logs)
 
-        result = least_squares(errors, np.zeros(len(names)), ftol=1e-3, max_nfev=15)
-        return scaled(names, result.x), np.abs(result.jac[: len(probes)]).max(axis=0)
+def _fit_line(rest: Floats, slopes: Floats, seconds: Floats) -> Floats:
+    """Return the positive factors, near 1, that bring `rest + slopes @ factors` near `seconds`."""
+    from scipy.optimize import least_squares
 
-    _, shares = fit(_FITTED)
-    shown = [name for name, share in zip(_FITTED, shares, strict=True) if share >= _LEAST_SHARE]
-    profile, _ = fit(shown)
-    return replace(profile, sources={**start.sources, **dict.fromkeys(shown, MEASURED)})
+    def errors(logs: Floats) -> Floats:
+        return np.append(np.log((rest + slopes @ np.exp(logs)) / seconds), _PRIOR_WEIGHT * logs)
+
+    return np.exp(least_squares(errors, np.zeros(slopes.shape[1]), ftol=1e-6).x)

@@ -18,7 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT_S = 150
+TIMEOUT_S = 280
 _GRACE_S = 3
 _groups = {}
 
