@@ -83,8 +83,7 @@ class Buffers:
             if self._takes % _IDLE_TAKES == 0:
                 self._blocks = [b for b in self._blocks if b.last_take > self._takes - _IDLE_TAKES]
             block = self._free_block(size)
-            # The slack lets the next batch, which is rarely the same size, fit too.
-            memory = block.memory if block else self._source(size + size // 8)
+            memory = block.memory if block else self._new_memory(size)
             # The tensor's storage keeps this array alive, so the array's death frees the block.
             array: NDArray[np.generic] = np.ndarray(shape, _NUMPY_TYPES[dtype], buffer=memory)
             if block:
@@ -92,6 +91,13 @@ class Buffers:
             else:
                 self._blocks.append(_Block(memory, weakref.ref(array), self._takes))
         return torch.from_numpy(array)
+
+    def _new_memory(self, size: int) -> NDArray[np.uint8]:
+        with suppress(MemoryError):
+            # The slack lets the next batch, which is rarely the same size, fit too.
+            return self._source(size + size // 8)
+        self._blocks = [block for block in self._blocks if block.user() is not None]
+        return self._source(size)
 
     def _free_block(self, size: int) -> _Block | None:
         """Return the smallest free block that fits; failing that, drop one that is too small."""

@@ -84,7 +84,7 @@ def vote(site: Site, number: int | None) -> Callable[[], bool]:
         sent = torch.full((peers.world_size - 1,), own, device=peers.device)
         votes, what = torch.empty_like(sent), f"input_dist of {site.name}"
         sizes = [8 * (rank != peers.rank) for rank in range(peers.world_size)]
-        wait = peers.results.start(sent, sizes, votes, sizes, what)
+        wait = peers.votes.start(sent, sizes, votes, sizes, what)
 
     def count() -> bool:
         with profiled("shardwise.ids"):

@@ -27,6 +27,8 @@ class Peers:
     """Process groups for ids, for results and for DDP, so that the three can overlap.
 
     Attributes:
+        votes: For the pipeline. In a shared group, a rank that is out of step would take a vote
+            for a payload, and Gloo ends the process over a message that is too long.
         id_post: Carries the stages' requests; `result_post`, their results and gradients.
         collections: The name of every collection made so far; its position is its number.
         most_tiles: For each rank, the most tiles that it holds of any one collection.
@@ -41,12 +43,12 @@ class Peers:
         has_gloo = parent is not None and self.is_on_cpu
         patiently = patient_threads if has_gloo else nullcontext
         with patiently() as escort:
-            groups = [_twin(parent, device, timeout) for _ in range(2)]
+            groups = [_twin(parent, device, timeout) for _ in range(3)]
         with patiently():
             self.dense_group = _twin(parent, device, timeout)
         self.buffers = Buffers(device)
         shared = join_segments(groups[0]) if has_gloo and groups[0] else None
-        self.ids, self.results = (
+        self.ids, self.results, self.votes = (
             Exchange(group, escort=escort if shared else None) for group in groups
         )
         self.id_post, self.result_post = (

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from sharding import (
+    ExchangeError,
     InputError,
     KeyedJaggedTensor,
     TrainPipelineSparseDist,
@@ -221,6 +222,26 @@ def test_ranks_that_call_different_collections_are_told_at_once(rank):
     step = 1
     with pytest.raises(RuntimeError, match="out of step"):
         loop.progress(batches)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("shared_mib", [0, 64])
+def test_a_rank_that_skips_backward_fails_both_and_changes_no_row(rank, shared_mib):
+    with own_peers(shared_mib) as options:
+        model, step = shard(Model(), "row_wise", timeout=3, **options), 0
+
+    def forward(clicks):
+        output = model.module.bags(clicks.sparse["bags"][0]).values()
+        return output.detach().requires_grad_() if step and rank else output, None
+
+    loop, batches = TrainPipelineSparseDist(model, None, custom_model_fwd=forward), make_clicks(4)
+    loop.progress(batches)
+    step, (weight,) = 1, model.module.bags.parameters()
+    before = weight.detach().clone()
+    with pytest.raises(ExchangeError, match="all or none must call backward"):
+        drain(loop, batches)
+    assert_equal(weight.detach(), before)
+    dist.barrier()
 
 
 @on_ranks(2)

@@ -47,6 +47,16 @@ def test_results_are_the_same_whatever_fits(rank, limits):
 
 
 @on_ranks(2)
+def test_idle_blocks_make_room_for_an_exchange_of_another_size(rank):
+    with own_peers(2) as options:
+        post = shard(collection(False, T=WIDE), "row_wise", **options)._peers.result_post
+    with mock.patch.object(logging.getLogger("sharding"), "warning") as warning:
+        for kib in (1600, 300, 1900):
+            assert post.pack([0, kib * 1024]).whole.numel() == kib * 1024
+    assert not warning.called
+
+
+@on_ranks(2)
 def test_many_calls_in_flight_keep_their_own_bytes(rank):
     module = shard(collection(False, T=WIDE), "row_wise").module
     wanted = [[(97 * call + 1999 * k + rank) % 4000 for k in range(9)] for call in range(80)]
