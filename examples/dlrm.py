@@ -84,12 +84,11 @@ def batches(
 
     steps = options.steps or (None if options.data else GENERATED_STEPS)
     steps = -(-steps // (HELD_OUT_EVERY - 1)) if steps and epoch is None else steps
+    clicks: Iterator[Clicks]
     if options.data:
         clicks = islice(read_clicks(options.data, options.batch_size, wants), steps)
     else:
-        clicks = islice(
-            generate_clicks([int(epoch is None), rank], options.batch_size, steps or 0), None
-        )
+        clicks = generate_clicks([int(epoch is None), rank], options.batch_size, steps or 0)
     try:
         yield from pad_batches(as_batch(each, device) for each in clicks)
     except ExchangeError:
