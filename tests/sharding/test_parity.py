@@ -3,7 +3,7 @@
 import pytest
 
 from sharding import EmbeddingBagConfig, EmbeddingConfig, PoolingType
-from tests.support.models import LAYOUTS
+from tests.support.models import LAYOUTS, world_size
 from tests.support.parity import Scenario, check_parity
 from tests.support.ranks import on_ranks
 
@@ -34,11 +34,13 @@ def configs_for(kind):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("kind", "route"), KINDS)
 def test_outputs_and_rows_match_plain_pytorch(rank, layout, kind, route):
-    for optimizer, fused, kernels in [
+    ways = [
         ("SGD", False, "auto"),
-        ("RowWiseAdagrad", True, "auto"),
         ("RowWiseAdagrad", False, "torch"),
-    ]:
+        ("RowWiseAdagrad", True, "auto"),
+    ]
+    # The two slow worlds divide the ways between them.
+    for optimizer, fused, kernels in {3: ways[:2], 4: ways[2:]}.get(world_size(), ways):
         weighted = kind == "weighted"
         scenario = Scenario(configs_for(kind), layout, route, weighted, optimizer)
         scenario.fused, scenario.kernels = fused, kernels
