@@ -16,7 +16,7 @@ setup(
     package_data={name: ["py.typed"] for name in PACKAGES},
     python_requires=">=3.11",
     install_requires=[
-        "torch>=2.13",
+        "torch>=2.11",
         "numpy>=2",
         "numba>=0.68",
         "rich>=13",

@@ -104,7 +104,7 @@ def _run_rank(target: str, arguments: str, folder: str) -> None:
     import torch.distributed as dist
 
     module, function = target.split(":")
-    dist.init_process_group("gloo")
+    dist.init_process_group(os.environ.get("BENCHMARK_BACKEND", "gloo"))
     result = getattr(importlib.import_module(module), function)(*json.loads(arguments))
     Path(folder, str(dist.get_rank())).write_text(json.dumps(result))
     dist.barrier()

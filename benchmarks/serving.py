@@ -1,6 +1,7 @@
 """Quantized lookups beside TorchRec's unsharded quantized collections, a whole copy a process."""
 
 import argparse
+import copy
 import time
 from collections.abc import Sequence
 from statistics import median
@@ -22,37 +23,52 @@ Batches = Sequence[tuple[Tensor, Tensor]]
 
 
 def _plan(workload: Workload, model: Any) -> planner.ShardingPlan:
-
     layouts = dict.fromkeys(workload.names, planner.row_wise())
     tables = planner.construct_module_sharding_plan(model.tables, layouts, world_size=2)
     return planner.ShardingPlan({"tables": tables})
 
 
-def _sides(workload: Workload, dtype: torch.dtype) -> dict[str, Side]:
-    """Return the same tables in every form. The float one is there for its bytes on the wire."""
+def quantized_sides(
+    workload: Workload, dtype: torch.dtype, device: torch.device
+) -> dict[str, Side]:
+    """Return the same tables as each library's unsharded quantized collection."""
     import torchrec
     from torchrec.inference.modules import quantize_inference_model
 
-    def filled(library: Any) -> Any:
-        model = Model(library, workload).to_empty(device="cpu")
-        generator = torch.Generator().manual_seed(0)
-        for weight in model.parameters():
-            weight.detach().uniform_(-1, 1, generator=generator)
-        return model
+    theirs = quantize_inference_model(_filled(torchrec, workload, device), quantization_dtype=dtype)
+    ours = quant.quantize_inference_model(
+        _filled(sharding, workload, device), quantization_dtype=dtype
+    )
+    return {
+        "torchrec": Side(workload, torchrec, theirs),
+        "shardwise": Side(workload, sharding, ours),
+    }
+
+
+def _filled(library: Any, workload: Workload, device: torch.device) -> Any:
+    model = Model(library, workload).to_empty(device=device)
+    generator = torch.Generator(device).manual_seed(0)
+    for weight in model.parameters():
+        weight.detach().uniform_(-1, 1, generator=generator)
+    return model
+
+
+def _sides(workload: Workload, dtype: torch.dtype) -> dict[str, Side]:
+    """Return the same tables in every form. The float one is there for its bytes on the wire."""
+    theirs, unsharded = quantized_sides(workload, dtype, torch.device("cpu")).values()
 
     def ours() -> Any:
-        return quant.quantize_inference_model(filled(sharding), quantization_dtype=dtype)
+        return copy.deepcopy(unsharded.model)
 
-    theirs = quantize_inference_model(filled(torchrec), quantization_dtype=dtype)
-    plan = _plan(workload, whole := ours())
+    plan = _plan(workload, unsharded.model)
     models = {
-        "unsharded": whole,
+        "unsharded": unsharded.model,
         "row-wise, 2 processes": sharding.DistributedModelParallel(ours(), plan=plan),
         "row-wise, 1 process": quant.shard_quant_model(ours(), sharding_plan=plan)[0],
         "float": sharding.DistributedModelParallel(Model(sharding, workload), plan=plan),
     }
     sides = {name: Side(workload, sharding, model) for name, model in models.items()}
-    return {"TorchRec": Side(workload, torchrec, theirs), **sides}
+    return {"TorchRec": theirs, **sides}
 
 
 def _wire_bytes(side: Side, batches: Batches) -> float:
@@ -60,7 +76,7 @@ def _wire_bytes(side: Side, batches: Batches) -> float:
     total = 0
     for ids, lengths in batches:
         features = sharding.KeyedJaggedTensor(side.workload.names, ids, lengths=lengths)
-        asked = side.model.module.tables.input_dist(features).wait().asked
+        asked = side.model.module.tables.input_dist(features).wait().call.asked
         total += sum(asked.request_bytes) + sum(asked.result_bytes)
     return total / len(batches)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from benchmarks.workloads import Workload
 
 _OPTIONS = {"lr": 0.01, "eps": 1e-8}
+_CPU = torch.device("cpu")
 _Around = Callable[[nn.Module], nn.Module]
 Blocks = dict[str, list[list[float]]]
 
@@ -121,17 +122,27 @@ def _bare(tables: nn.Module) -> nn.Module:
     return tables
 
 
-def build_shardwise(workload: Workload, around: _Around = _bare, **options: Any) -> Side:
+def build_shardwise(
+    workload: Workload, around: _Around = _bare, device: torch.device = _CPU, **options: Any
+) -> Side:
     """Return our side. `around` makes a model of the tables, and `options` go to the wrapper."""
     import planner
     import sharding
 
     model = around(shardwise_model(workload))
-    plan = planner.EmbeddingShardingPlanner(**_planning(planner, workload)).collective_plan(model)
-    return Side(workload, sharding, sharding.DistributedModelParallel(model, plan=plan, **options))
+    plan = planner.EmbeddingShardingPlanner(**_planning(planner, workload, device)).collective_plan(
+        model
+    )
+    return Side(
+        workload,
+        sharding,
+        sharding.DistributedModelParallel(model, device=device, plan=plan, **options),
+    )
 
 
-def build_torchrec(workload: Workload, around: _Around = _bare) -> Side:
+def build_torchrec(
+    workload: Workload, around: _Around = _bare, device: torch.device = _CPU
+) -> Side:
     """Return TorchRec's side, with its default sharders and bounds checks."""
     import torchrec
     from torchrec.distributed import DistributedModelParallel, planner
@@ -140,14 +151,13 @@ def build_torchrec(workload: Workload, around: _Around = _bare) -> Side:
     tables = Model(torchrec, workload)
     # TorchRec writes into the options that it is given.
     apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, tables.parameters(), {**_OPTIONS})
-    # On CPU its other kernel, for replicated tables, pools a sequence's rows and then fails.
-    limits = {} if workload.pooled else {"compute_kernels": ["fused"]}
-    chooser = planner.EmbeddingShardingPlanner(**_planning(planner, workload, **limits))
+    # On CPU its other kernel, for replicated tables, pools a sequence's rows and then fails. On a
+    # GPU the fused one is the one to beat.
+    limits = {} if workload.pooled and device == _CPU else {"compute_kernels": ["fused"]}
+    chooser = planner.EmbeddingShardingPlanner(**_planning(planner, workload, device, **limits))
     model = around(tables)
     plan = chooser.collective_plan(model, pg=dist.group.WORLD)
-    return Side(
-        workload, torchrec, DistributedModelParallel(model, device=torch.device("cpu"), plan=plan)
-    )
+    return Side(workload, torchrec, DistributedModelParallel(model, device=device, plan=plan))
 
 
 BUILDERS: dict[str, Callable[..., Side]] = {
@@ -168,12 +178,15 @@ def copy_into_torchrec(state: dict[str, Tensor], model: Any) -> None:
                 shard.tensor.copy_(state[name][top : top + rows, left : left + columns])
 
 
-def _planning(planner: Any, workload: Workload, **limits: Any) -> dict[str, Any]:
+def _planning(
+    planner: Any, workload: Workload, device: torch.device, **limits: Any
+) -> dict[str, Any]:
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     host_size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    memory = {} if device == _CPU else {"hbm_cap": torch.cuda.mem_get_info(device)[1]}
     return {
         "topology": planner.Topology(
-            world_size=ranks, compute_device="cpu", local_world_size=host_size
+            world_size=ranks, compute_device=device.type, local_world_size=host_size, **memory
         ),
         "batch_size": workload.batch_size,
         "constraints": {

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Rows and ids a bag of the 26 tables of MLPerf's DLRM-DCNv2 (github.com/mlcommons/training), with
-# the rows capped at 500,000.
-_CAP = 500_000
+# Rows and ids a bag of the 26 tables of MLPerf's DLRM-DCNv2 (github.com/mlcommons/training).
+_MOST = 40_000_000
 _DLRM_ROWS = (
-    *(_CAP, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, _CAP, _CAP, 405_282, 10),
-    *(2_209, 11_938, 155, 4, 976, 14, _CAP, _CAP, _CAP, _CAP, 12_973, 108, 36),
+    *(_MOST, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, _MOST, 3_067_956, 405_282, 10),
+    *(2_209, 11_938, 155, 4, 976, 14, _MOST, _MOST, _MOST, 590_152, 12_973, 108, 36),
 )
 _DLRM_IDS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 _EXPONENT = 1.05
@@ -39,10 +38,11 @@ class Workload:
         return 16 if self.batch_size > 64 else 128
 
 
-_ONE_HOT = Workload(_DLRM_ROWS, (1,) * len(_DLRM_ROWS), 64, 2048)
+_CPU_ROWS, _GPU_ROWS = (tuple(min(n, cap) for n in _DLRM_ROWS) for cap in (500_000, 4_000_000))
+_ONE_HOT = Workload(_CPU_ROWS, (1,) * len(_DLRM_ROWS), 64, 2048)
 WORKLOADS = {
     "one-hot": _ONE_HOT,
-    "multi-hot": Workload(_DLRM_ROWS, _DLRM_IDS, 128, 1024),
+    "multi-hot": Workload(_CPU_ROWS, _DLRM_IDS, 128, 1024),
     "small": replace(_ONE_HOT, batch_size=64),
     "sequence": Workload((1_000_000, 200_000, 20_000, 1_000), (100,) * 4, 64, 256, pooled=False),
 }
@@ -58,6 +58,17 @@ MADE_UP = {
     "short-sequences": Workload((100_000, 2_000) * 6, (5,) * 12, 24, 128, pooled=False),
 }
 ALL_WORKLOADS = WORKLOADS | MADE_UP
+GPU_WORKLOADS = {
+    "small": Workload(_GPU_ROWS, _ONE_HOT.ids_per_sample, 128, 512),
+    "one-hot": Workload(_GPU_ROWS, _ONE_HOT.ids_per_sample, 128, 8192),
+    "one-hot-64k": Workload(_GPU_ROWS, _ONE_HOT.ids_per_sample, 128, 65_536),
+    "multi-hot": Workload(_GPU_ROWS, _DLRM_IDS, 128, 8192),
+    "multi-hot-64k": Workload(_GPU_ROWS, _DLRM_IDS, 128, 65_536),
+    "many": Workload((300, 3_000, 30_000, 300_000) * 75, (1, 4, 1, 18, 2) * 60, 64, 4096),
+    "sequence": Workload(
+        (10_000_000, 1_000_000, 20_000, 1_000), (200,) * 4, 128, 1024, pooled=False
+    ),
+}
 DISTRIBUTIONS = ("power-law", "uniform")
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from planner.tables import DataType
-from sharding.kernels import reference
 from sharding.kernels.jobs import ENCODINGS
+from sharding.kernels.reference.rows import decode as decode_bytes
 from sharding.modules.configs import FLOAT_DTYPES
 
 _TINY = 1e-37
@@ -46,7 +46,7 @@ def decode(stored: Tensor, data_type: DataType = DataType.INT8, dim: int | None 
     """Return the FP32 values of stored rows. Without `dim`, those that fill up a byte come too."""
     if not data_type.is_quantized:
         return stored.float()
-    return reference.decode(stored, ENCODINGS[data_type])[:, :dim].contiguous()
+    return decode_bytes(stored, ENCODINGS[data_type])[:, :dim].contiguous()
 
 
 def row_bounds(rows: Tensor) -> Tensor:

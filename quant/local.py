@@ -118,7 +118,9 @@ class LocalCollection(nn.Module):
     def output_dist(self, results: Sequence[Results]) -> Pending[Any]:
         """Bring the results to the first device. `wait()` gives the collection's output."""
         outputs, *_ = [output_dist(each.requests.site, each) for each in results]
-        return Pending(lambda: self._ranks[0]._label(outputs.wait(), results[0].requests.batch))
+        return Pending(
+            lambda: self._ranks[0]._label(outputs.wait(), results[0].requests.call.batch)
+        )
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
         """Return what the unsharded collection would."""
@@ -132,7 +134,7 @@ class LocalCollection(nn.Module):
         sites, devices = [], [rank.device for rank in self._ranks]
         everyone = local_peers(devices, [rank._site.peers.buffers for rank in self._ranks])
         for rank, peers in zip(self._ranks, everyone, strict=True):
-            rank._site.addresses()
+            rank._site.tables()
             sites.append(site := copy.copy(rank._site))
             peers.most_tiles, site.peers = site.peers.most_tiles, peers
         return sites

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from planner.placement import Piece
 from quant.codec import decode
 from quant.store import QuantizedStore
-from sharding.kernels import reference, select_kernels
+from sharding.kernels import ReferenceBackend, select_backend
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import FLOAT_DTYPES, EmbeddingBagConfig, EmbeddingConfig, TableConfig
 from sharding.modules.eager import run_eagerly
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
-from sharding.modules.inputs import read_batch
+from sharding.modules.inputs import view_batch
 from sharding.modules.unsharded import Collection
 from sharding.stages.lookup import look_up_alone
 from sharding.stages.peers import Peers
@@ -53,21 +53,21 @@ class QuantCollection(Collection):
         if (site := self._tuned_site()) is None:
             return None
         options = {"pooled": site.pooled, "weighted": site.weighted}
-        batch = read_batch(features, self._lookups, site.peers.device, **options)
+        batch = view_batch(features, self._lookups, site.peers.device, **options)
         if batch.weights is not None and batch.weights.requires_grad and torch.is_grad_enabled():
             return None
         return batch, look_up_alone(site, batch)
 
     def _tuned_site(self) -> Site | None:
-        """Return the tables as a world of one, if they lie as the tuned CPU kernels need."""
+        """Return the tables as a world of one, if they lie as the tuned kernels need."""
         site, weights = self._site, self._weights()
         if site is None or any(a is not b for a, b in zip(weights, site.weights, strict=True)):
-            if not weights[0].is_cpu or select_kernels(weights[0].device) is reference:
+            if select_backend(weights[0].device) is ReferenceBackend:
                 self._site = None
                 return None
             site = self._site = self._build_site()
         try:
-            site.addresses()
+            site.tables()
         except ValueError:
             return None
         return site

@@ -1,6 +1,7 @@
 """Print the versions, devices and kernels in use: `python -m sharding`."""
 
 import argparse
+import os
 import platform
 import shutil
 
@@ -8,11 +9,12 @@ import torch
 import torch.distributed as dist
 
 from planner.errors import format_bytes
+from sharding.check import run_check
 from sharding.installation import fbgemm_problem, version_of_package
-from sharding.kernels import reference, select_kernels
+from sharding.kernels import is_device_path, select_backend
 from sharding.wrapping.planning import device_memory_bytes
 
-_PACKAGES = ("shardwise", "torch", "numpy", "numba", "scipy", "torchrec")
+_PACKAGES = ("shardwise", "torch", "numpy", "numba", "triton", "scipy", "torchrec")
 
 
 def describe_installation() -> dict[str, str]:
@@ -34,7 +36,9 @@ def describe_installation() -> dict[str, str]:
             if gpus and device in gpus
             else f"{torch.get_num_threads()} threads"
         )
-        kernels = "torch" if select_kernels(device) is reference else "Numba"
+        # Triton runs on CPU only in its interpreter, which a host with GPUs has no use for.
+        is_unused = bool(gpus) and device.type == "cpu" and is_device_path(device)
+        kernels = "no" if is_unused else select_backend(device).name
         facts[str(device)] = (
             f"{name}, {format_bytes(device_memory_bytes(device))}, {kernels} kernels"
         )
@@ -42,10 +46,23 @@ def describe_installation() -> dict[str, str]:
 
 
 def main() -> None:
-    """Print one fact a line."""
-    argparse.ArgumentParser(prog="python -m sharding", description=__doc__).parse_args()
-    for heading, fact in describe_installation().items():
-        print(f"{heading:14}{fact}")
+    """Print one fact a line, and with `--check` the verdict."""
+    parser = argparse.ArgumentParser(prog="python -m sharding", description=__doc__)
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="also train and serve a small model under every layout, and compare it with plain "
+        "PyTorch; run it under torchrun to check several ranks",
+    )
+    options = parser.parse_args()
+    try:
+        facts = describe_installation()
+    except ValueError as error:
+        raise SystemExit(f"error: {error}") from None
+    for heading, fact in facts.items() if os.environ.get("RANK", "0") == "0" else ():
+        print(f"{heading:14}{fact}", flush=True)
+    if options.check and not run_check():
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sharding.sparse.jagged import is_jagged
 from sharding.stages.exchange import failure
+from sharding.stages.groups import default_device_type
 from sharding.stages.sharing import gather
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ def pad_batches(
     if not dist.is_available() or not dist.is_initialized():
         yield from batches
         return
-    device = torch.device("cuda" if dist.get_backend(process_group) == "nccl" else "cpu")
+    device = torch.device(default_device_type(process_group))
     rank, ranks = dist.get_rank(process_group), dist.get_world_size(process_group)
     remaining, last, can_pad = iter(batches), list[T](), empty is not None
     while True:

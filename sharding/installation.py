@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-_FBGEMM_FOR_TORCH = {"2.13": "1.8"}
+_FBGEMM_FOR_TORCH = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
 
 
 def version_of_package(name: str) -> str | None:

@@ -66,6 +66,9 @@ class DistributedModelParallel(nn.Module):
             default plan cache the tables that do not fit.
         wire_dtype: `torch.bfloat16` or `torch.float16` halves the FP32 results and gradients that
             pass between ranks. What travels is then rounded, so results depend on the plan.
+        deferred_errors: On one GPU, never wait to learn whether a batch is valid, so that a step
+            can be captured in a CUDA graph. A bad batch changes no table, and a later call or
+            `check_errors` raises its `InputError`. Anywhere else errors are raised at once.
     """
 
     def __init__(
@@ -85,6 +88,7 @@ class DistributedModelParallel(nn.Module):
         timeout: timedelta | float | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         wire_dtype: torch.dtype | None = None,
+        deferred_errors: bool = False,
     ) -> None:
         super().__init__()
         if not init_parameters:
@@ -103,7 +107,7 @@ class DistributedModelParallel(nn.Module):
                 "find_unused_parameters": find_unused_parameters,
             }
             own, plan = peers.together(adopt, "wrapping")
-            self._shard(own, plan, dense, wire_dtype, **options)
+            self._shard(own, plan, dense, wire_dtype, deferred_errors, **options)
         name_parameters(dict(self.module.named_parameters()))
         self._watch_tables()
         # In a list, so that the model's parameters are not registered a second time.
@@ -124,6 +128,7 @@ class DistributedModelParallel(nn.Module):
         plan: Any,
         dense: Mapping[str, bool],
         wire_dtype: torch.dtype | None,
+        deferred_errors: bool,
         **options: Any,
     ) -> None:
         """Agree on the model and its plan, and put sharded collections in it. Collective."""
@@ -162,7 +167,7 @@ class DistributedModelParallel(nn.Module):
         refuse_differences(peers.gather(peers.together(inspect, "wrapping"), "wrapping"))
         self.plan = settle_plan(module, plan, peers, **options)
         self.fused_optimizer = FusedOptimizer()
-        shared = {"cache_dir": cache_dir, "wire_dtype": narrow}
+        shared = {"cache_dir": cache_dir, "wire_dtype": narrow, "deferred_errors": deferred_errors}
         sharded = peers.together(lambda: self._build(module, collections, **shared), "wrapping")
         fill_tables(list(sharded.items()), peers)
         for source, replacement in sharded.items():
@@ -180,11 +185,20 @@ class DistributedModelParallel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return the model's output. Collective."""
+        if self._data_parallel and self._peers.is_device_path:
+            # DDP may broadcast, while a pipeline's sizes are on their way.
+            run_eagerly(self._peers.order.before, self._peers.dense_group)
         output = (self._data_parallel[0] if self._data_parallel else self.module)(*args, **kwargs)
         if torch.is_grad_enabled() and self._peers.world_size > 1:
             # A rank whose loss uses no table must still take part in the gradient exchange.
             run_eagerly(lambda: self._peers.ledger.watch_through(find_tensors(output)))
         return output
+
+    def check_errors(self) -> None:
+        """Wait for the device, and raise the `InputError` of any batch whose error was deferred."""
+        for module in self.modules():
+            if isinstance(module, ShardedCollection) and module._site.deferred_errors:
+                module._site.deferred_errors.check()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -212,6 +226,7 @@ class DistributedModelParallel(nn.Module):
 
         jobs = peers.gather(peers.together(inspect, "resharding"), "resharding")
         refuse_differences(jobs, "resharding with")
+        peers.ledger.forget_closed(lambda closed: peers.gather(closed, "resharding"))
         assumed: dict[str, Any] = {
             name: getattr(plan, name) or getattr(self.plan, name)
             for name in ("optimizer", "batch_size")
@@ -319,6 +334,6 @@ class DistributedModelParallel(nn.Module):
         replicated = DistributedDataParallel(
             self.module, process_group=group, find_unused_parameters=find_unused_parameters
         )
-        if self.device.type == "cpu" and group.size() > 2:
+        if not self._peers.is_device_path and group.size() > 2:
             replicated.register_comm_hook(RankOrderMean(group), RankOrderMean.hook)
         return [replicated]

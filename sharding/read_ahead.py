@@ -2,15 +2,16 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sharding.stages.exchange import as_bytes
+from sharding.streams import SideStream
 from sharding.structures import find_tensors, moved
-from sharding.torch_private import batches_yielded
+from sharding.torch_private import batches_yielded, version_of
 
 
 class _Fetched(NamedTuple):
@@ -33,11 +34,37 @@ class _Kept(NamedTuple):
     fetched: _Fetched
 
 
-class ReadAhead:
-    """Keeps the next batch of each iterator, on a device, for as long as the iterator lives."""
+class Snapshot:
+    """Tells whether tensors have changed: on a GPU by their versions, so as not to wait for it."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._seen = [
+            (
+                each,
+                version_of(each)
+                if each.is_cuda and not each.is_inference()
+                else _bytes(each).clone(),
+            )
+            for each in tensors
+        ]
+
+    def matches(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether these are still the same tensors, with the same values."""
+        return list(map(id, tensors)) == [id(each) for each, _ in self._seen] and all(
+            _bytes(each).equal(seen) if isinstance(seen, Tensor) else version_of(each) == seen
+            for each, seen in self._seen
+        )
+
+
+class ReadAhead:
+    """Keeps the next batch of each iterator, on a device, for as long as the iterator lives.
+
+    Batches are copied on `stream`, which the caller must join before it uses the coming one.
+    """
+
+    def __init__(self, device: torch.device, stream: SideStream) -> None:
+        self._device, self._stream = device, stream
+        self._wait_for_copy: Callable[[], None] = lambda: None
         self._kept: dict[int, _Kept] = {}
 
     def clear(self) -> None:
@@ -54,10 +81,9 @@ class ReadAhead:
         batch, error = own.fetched if own and is_next else self._fetch(batches)
         if error is not None:
             raise error
-        copies = [(each, _bytes(each).clone()) for each in find_tensors(batch)]
-        coming = self._fetch(batches)
-        remaining = set(map(id, find_tensors(batch)))
-        if not all(id(each) in remaining and _bytes(each).equal(copy) for each, copy in copies):
+        self._stream.join()
+        before, coming = Snapshot(find_tensors(batch)), self._fetch(batches)
+        if not before.matches(find_tensors(batch)):
             raise RuntimeError(
                 "the iterator wrote its next batch over the last, which the pipeline still needs; "
                 "yield new tensors, in a new container, for each batch"
@@ -70,8 +96,14 @@ class ReadAhead:
         return batch, coming.batch
 
     def _fetch(self, batches: Iterator[Any]) -> _Fetched:
+        # The iterator may write its next batch to the pinned memory that the last is copied from.
+        self._wait_for_copy()
         try:
-            return _Fetched(moved(next(batches), self._device), None)
+            batch = next(batches)
+            with self._stream.running():
+                placed = moved(batch, self._device)
+            self._wait_for_copy = self._stream.mark()
+            return _Fetched(placed, None)
         except StopIteration:
             return _Fetched(None, StopIteration())
         except Exception as error:

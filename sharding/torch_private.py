@@ -1,10 +1,11 @@
 """Every private PyTorch hook that the library uses. Its test fails when one of them changes."""
 
 import ctypes
+import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
 from datetime import timedelta
 from itertools import islice
@@ -98,6 +99,20 @@ def group_count() -> int:
     return len(dist.distributed_c10d._world.pg_names)
 
 
+@contextmanager
+def without_splitting() -> Iterator[None]:
+    """Make `new_group` build a communicator of its own.
+
+    After `init_process_group(device_id=...)` it would split the world's, and wait for every rank.
+    """
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
+
+
 def version_of(tensor: Tensor) -> int:
     """Return a count that grows whenever `tensor` is changed in place."""
     return tensor._version
@@ -122,6 +137,16 @@ def flattened_mesh(mesh: Any) -> Any:
 def mark_any_length(tensor: Tensor) -> None:
     """Make `torch.compile` serve every length of a tensor with one graph, 0 and 1 included."""
     torch._dynamo.decorators.mark_unbacked(tensor, 0)
+
+
+def compile_with_limit(module: nn.Module, recompile_limit: int, **options: Any) -> Any:
+    """Return what `torch.compile` does with this option, which torch 2.11 has only as a setting."""
+    if "recompile_limit" in inspect.signature(torch.compile).parameters:
+        options["recompile_limit"] = recompile_limit
+        return torch.compile(module, **options)
+    compiled: Any = torch.compile(module, **options)
+    compiled.forward = torch._dynamo.config.patch(recompile_limit=recompile_limit)(compiled.forward)
+    return compiled
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:

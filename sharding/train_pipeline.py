@@ -38,7 +38,8 @@ class TrainPipelineSparseDist:
 
     The next batch's ids travel, and its rows come into any caches, during this batch's step. That
     goes for features which the model passes from its batch to a collection unchanged. It learns
-    from its first step which those are.
+    from its first step which those are. On a GPU the next batch is copied and routed on a side
+    stream.
 
     Args:
         model: A wrapped model. It takes a batch and returns `(loss, output)`.
@@ -65,8 +66,10 @@ class TrainPipelineSparseDist:
                 f"DistributedModelParallel before making the pipeline"
             )
         self._model, self._optimizer, self._forward = model, optimizer, custom_model_fwd or model
+        peers = self._collections[0]._site.peers
+        self._side = peers.side_stream
         self._read_ahead = ReadAhead(
-            self._collections[0].device if device is None else torch.device(device)
+            peers.device if device is None else torch.device(device), self._side
         )
         self._sources: dict[bool, _Sources] = {}
         self._early: _EarlyCalls = {}
@@ -86,7 +89,8 @@ class TrainPipelineSparseDist:
         if training and self._optimizer is not None:
             self._optimizer.zero_grad()
         sources = self._sources.get(training)
-        self._early = _start(sources or {}, coming)
+        with self._side.running():
+            self._early = _start(sources or {}, coming)
         with self._serving(ready) as calls:
             result = self._forward(batch)
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -96,12 +100,14 @@ class TrainPipelineSparseDist:
             )
         if sources is None:
             self._sources[training] = self._agree_on_sources(batch, calls)
-            self._early = _start(self._sources[training], coming)
+            with self._side.running():
+                self._early = _start(self._sources[training], coming)
         early = [call for calls in self._early.values() for call in calls if call]
-        for call in early:
-            call.send_ids()
-        for call in early:
-            call.prefetch()
+        with self._side.running():
+            for call in early:
+                call.send_ids()
+            for call in early:
+                call.prefetch()
         if training:
             result[0].sum().backward()
             if self._optimizer is not None:
@@ -109,6 +115,7 @@ class TrainPipelineSparseDist:
         # Nothing is left on its way, so that any collective may come between two steps.
         for call in early:
             call.wait()
+        self._side.join()
         return result[1]
 
     def reset(self) -> None:

@@ -154,9 +154,9 @@ def group_of(model: Any, given: dist.ProcessGroup | None) -> dist.ProcessGroup |
 
 def _groups_within(module: nn.Module) -> Iterator[Any]:
     if isinstance(module, DistributedModelParallel | ParallelFreqAwareEmbeddingBag):
-        yield module._peers.ids.group
+        yield module._peers.object_group
     elif isinstance(module, ShardedCollection):
-        yield module._site.peers.ids.group
+        yield module._site.peers.object_group
     elif isinstance(module, DistributedDataParallel):
         yield module.process_group
     elif hasattr(module, "unshard") or getattr(

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from sharding.dense.layouts import layout_of
 from sharding.stages.sharing import gather
+from sharding.torch_private import compile_with_limit
 
 # A model that breaks its graph reaches the same few frames with layers of many kinds, in each mode.
 _RECOMPILE_LIMIT = 64
@@ -45,12 +46,8 @@ def compiled(module: nn.Module, backend: str | None) -> Callable[..., Any]:
     is_static = has_regions or any(
         isinstance(p, DTensor) and not layout_of(p) for p in module.parameters()
     )
-    return torch.compile(
-        module,
-        backend=backend,
-        dynamic=False if is_static else None,
-        recompile_limit=_RECOMPILE_LIMIT,
-    )  # type: ignore[call-overload]
+    dynamic = False if is_static else None
+    return compile_with_limit(module, _RECOMPILE_LIMIT, backend=backend, dynamic=dynamic)
 
 
 @cache

@@ -51,6 +51,7 @@ from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import name_parameters
 from sharding.optim.stock import retire, watch_stock_optimizers
 from sharding.stages.exchange import as_bytes
+from sharding.stages.groups import backends_of, default_device_type
 from sharding.stages.sharing import gather, together
 from sharding.torch_private import uncompiled
 from sharding.wrapping.checks import refuse_differences
@@ -80,7 +81,9 @@ def shard_dense(
         backend: Any name for the hardware. Defaults to the process group's, such as "gloo".
     """
     group = find_group(None)
-    backend_name = backend or (dist.get_backend() if group is not None else "")
+    backend_name = backend or (
+        "" if group is None else backends_of(group)[default_device_type(group)]
+    )
 
     def inspect() -> tuple[Any, ...]:
         if not isinstance(specs, Specs | None):

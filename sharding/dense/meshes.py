@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from planner.errors import suggest
+from sharding.stages.groups import default_device_type
 from sharding.torch_private import flattened_mesh, timeout_of
 
 # Ranks along these axes have different samples. Along all others they have the same.
@@ -33,7 +34,7 @@ def build_mesh(shape: Mapping[str, int], *, device_type: str | None = None) -> D
     if not dist.is_initialized():
         raise RuntimeError("a mesh needs ranks; call torch.distributed.init_process_group first")
     sizes = mesh_sizes(shape, dist.get_world_size())
-    device_type = device_type or ("cuda" if dist.get_backend() == "nccl" else "cpu")
+    device_type = device_type or default_device_type(None)
     known, key = _MESHES.setdefault(_world(), {}), (device_type, *sizes.items())
     if key not in known:
         mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))

@@ -82,7 +82,7 @@ class DistModel:
         self._optimizers = plain_optimizers(optimizer)
         wrapper = uncompiled(model) if isinstance(model, nn.Module) else None
         is_wrapped = isinstance(wrapper, DistributedModelParallel)
-        group: Any = wrapper._peers.ids.group if is_wrapped else find_group(None)  # type: ignore[union-attr]
+        group: Any = wrapper._peers.object_group if is_wrapped else find_group(None)  # type: ignore[union-attr]
         self._group: dist.ProcessGroup | None = group
         together(
             group, lambda: check_job(model, loader, loss, self._optimizers, strategy), "to_static"

@@ -1,79 +1,49 @@
-"""The kernels: tuned ones for CPU, and plain torch ones that are the reference and run anywhere."""
+"""The back ends: Numba on CPU, Triton on CUDA, and plain torch as the reference on any device."""
 
+import importlib
 import warnings
-from collections.abc import Sequence
 from functools import cache
-from typing import Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from sharding.kernels import reference
-from sharding.kernels.compiler import wants_reference
-from sharding.kernels.jobs import Flags, Ints, Jobs
-from sharding.kernels.memory import Buffers
-from sharding.kernels.routing import Bands, Batch, Routed
-from sharding.kernels.updates import Update
+from sharding.kernels.backend import Backend
+from sharding.kernels.compiler import kernel_choice
+from sharding.kernels.reference import ReferenceBackend
+
+_TUNED = {"cpu": ("cpu", "CpuBackend", "numba"), "cuda": ("triton", "TritonBackend", "triton")}
 
 
-class Kernels(Protocol):
-    """What a set of kernels provides."""
-
-    def route(
-        self, bands: Bands, batch: Batch, deduplicated: Flags, buffers: Buffers
-    ) -> Routed | None:
-        """Return the batch sorted into cells, or `None` if an id is out of range."""
-
-    def read(self, jobs: Jobs) -> None:
-        """Run the jobs, in order."""
-
-    def spread(self, jobs: Jobs) -> None:
-        """Run `read`'s adjoint: add each target row, weighted, to its bag's FP32 source rows."""
-
-    def sum_by_row(self, jobs: Jobs, scale: float, buffers: Buffers) -> tuple[Tensor, Tensor]:
-        """Return the adjoint of one piece's jobs: its sorted rows and their scaled sums."""
-
-    def update(
-        self, update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor | None
-    ) -> None:
-        """Apply summed gradients to distinct rows.
-
-        Row-wise Adagrad takes each row's mean square from `mean_squares` if given, because a
-        column shard cannot know it.
-        """
-
-    def sum_and_update(
-        self, updates: Sequence[Update], jobs: Jobs, bounds: Ints, scale: float, buffers: Buffers
-    ) -> None:
-        """Do `sum_by_row` and `update` for each piece; piece `i` has the jobs in `bounds[i]`."""
-
-    def fill_uniform(
-        self,
-        out: Tensor,
-        key: int,
-        rows: Tensor,
-        columns: Tensor,
-        dim: int,
-        span: tuple[float, float],
-    ) -> None:
-        """Fill contiguous FP32 `out` with the hashed values of these int64 rows, within `span`."""
+def select_backend(device: torch.device) -> type[Backend[Any, Any]]:
+    """Return the back end for `device`. The choice is fixed, never timed."""
+    choice = kernel_choice()
+    if choice == "torch" or device.type not in _TUNED:
+        return ReferenceBackend
+    backend = _load("cuda") if choice == "triton" else _tuned_or_reference(device.type)
+    backend.check_device(device)
+    return backend
 
 
-def select_kernels(device: torch.device) -> Kernels:
-    """Return the kernels for `device`. The choice is fixed, never timed."""
-    return reference if wants_reference() or device.type != "cpu" else _cpu_kernels()
+def is_device_path(device: torch.device) -> bool:
+    """Whether a job takes the CUDA code path, as one on CPU does under Triton's interpreter."""
+    return device.type == "cuda" or kernel_choice() == "triton"
+
+
+def _load(device_type: str) -> type[Backend[Any, Any]]:
+    package, name, _ = _TUNED[device_type]
+    return getattr(importlib.import_module(f"{__name__}.{package}"), name)
 
 
 @cache
-def _cpu_kernels() -> Kernels:
+def _tuned_or_reference(device_type: str) -> type[Backend[Any, Any]]:
     try:
-        from sharding.kernels import cpu
+        return _load(device_type)
     except (ImportError, OSError) as error:
         warnings.warn(
-            f"the tuned CPU kernels cannot load ({error}), so the slower torch kernels are used; "
-            f"check `pip install numba`, or set SHARDWISE_KERNELS=torch to silence this",
+            f"the tuned {device_type.upper()} kernels cannot load ({error}), so the slower torch "
+            f"kernels are used; check `pip install {_TUNED[device_type][2]}`, or set "
+            f"SHARDWISE_KERNELS=torch to silence this",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
-        return reference
-    return cpu
+        return ReferenceBackend

@@ -12,17 +12,19 @@ try:
 except (ImportError, OSError):
     numba = None
 
-_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
+_SOURCES = sorted(
+    path for name in ("*.py", "cpu/*.py") for path in Path(__file__).parent.glob(name)
+)
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:8]
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def wants_reference() -> bool:
-    """Whether `SHARDWISE_KERNELS=torch` asks for plain torch and Python everywhere."""
+def kernel_choice() -> str:
+    """Return `SHARDWISE_KERNELS`. "torch" asks for plain torch and Python everywhere."""
     choice = os.environ.get("SHARDWISE_KERNELS") or "auto"
-    if choice not in ("auto", "torch"):
-        raise ValueError(f"SHARDWISE_KERNELS must be 'auto' or 'torch', got {choice!r}")
-    return choice == "torch"
+    if choice not in ("auto", "torch", "triton"):
+        raise ValueError(f"SHARDWISE_KERNELS must be 'auto', 'torch' or 'triton', got {choice!r}")
+    return choice
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,6 +75,6 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # For the host's bookkeeping, which is also valid Python and runs as that without Numba.
-_COMPILES = numba is not None and not wants_reference()
+_COMPILES = numba is not None and kernel_choice() != "torch"
 host_kernel = kernel if _COMPILES else _uncompiled
 host_routine = routine if _COMPILES else _uncompiled

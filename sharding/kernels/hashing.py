@@ -11,12 +11,21 @@ from torch import Tensor
 
 GAMMA = 0x9E3779B97F4A7C15
 MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+_WORD = 2**64 - 1
 
 
 def derive_key(*parts: int | str) -> int:
     """Return a non-negative 63-bit key that depends on every part."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def step_key(key: int, step: int) -> int:
+    """Return the non-negative 63-bit key of one step. Unlike `derive_key`, a kernel can too."""
+    bits = ((step + 1) * GAMMA + key) & _WORD
+    bits = (bits ^ bits >> 30) * MULTIPLIERS[0] & _WORD
+    bits = (bits ^ bits >> 27) * MULTIPLIERS[1] & _WORD
+    return (bits ^ bits >> 31) >> 1
 
 
 def hash_rows(ids: Tensor, rows: Tensor | int) -> Tensor:

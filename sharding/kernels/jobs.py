@@ -34,6 +34,11 @@ def record_type(*names: str) -> np.dtype:
     return np.dtype((np.record, [(name, np.int64) for name in names]))
 
 
+def words_of(record: np.dtype) -> int:
+    """Return the 64-bit fields of a record."""
+    return record.itemsize // 8
+
+
 JOB = record_type(
     "source",  # The address of row 0.
     "source_stride",  # In bytes. A quantized row ends with its scale and bias.

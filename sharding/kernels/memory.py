@@ -18,6 +18,8 @@ _HUGE_PAGE_BYTES = 2 * 2**20
 # Below this the C allocator keeps freed memory by itself.
 POOLED_BYTES = 64 * 2**10
 _IDLE_TAKES = 512
+# cudaHostRegisterPortable | cudaHostRegisterMapped
+_MAPPED = 3
 _NUMPY_TYPES = {torch.uint8: np.uint8, torch.int32: np.int32, torch.float32: np.float32}
 
 
@@ -30,6 +32,40 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(_aligned_bytes(size)).view(dtype).view(shape).detach()
+
+
+def allocate_pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an uninitialised tensor in host memory that kernels on `device` can reach."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cuda" or not size:
+        return allocate(shape, dtype, torch.device("cpu"))
+    # torch's own pinned memory rounds a size up to a power of two.
+    try:
+        pages = mmap.mmap(-1, size)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size / 2**30:.2f} GiB: {error}") from None
+    raw = np.frombuffer(pages, np.uint8)
+    with torch.cuda.device(device):
+        if code := int(torch.cuda.cudart().cudaHostRegister(raw.ctypes.data, size, _MAPPED)):
+            raise MemoryError(
+                f"cannot pin {size / 2**30:.2f} GiB of host memory (CUDA error {code}); cache "
+                f"fewer tables, or spread them over more hosts"
+            )
+    weakref.finalize(raw, _unpin, raw.ctypes.data, pages, device).atexit = False
+    return torch.from_numpy(raw).view(dtype).view(shape).detach()
+
+
+def _unpin(address: int, pages: mmap.mmap, device: torch.device) -> None:
+    """Release pinned memory once no kernel uses it. Until then `pages` keeps it mapped."""
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def upload(values: NDArray[np.int64], device: torch.device) -> Tensor:
+    """Return a copy of an array on `device`, without waiting for the device."""
+    if device.type == "cuda":
+        return torch.from_numpy(values).pin_memory().to(device, non_blocking=True)
+    return torch.from_numpy(values).clone()
 
 
 def _aligned_bytes(size: int) -> NDArray[np.uint8]:

@@ -19,6 +19,47 @@ class Rule(NamedTuple):
     sign: float = 1.0
 
 
+class DeviceStep(NamedTuple):
+    """A table's step count, kept on the device so that a CUDA graph advances it.
+
+    The kernels then derive `Rule.step_size` and `Update.noise_key` from it.
+
+    Attributes:
+        steps: int64, one element: the steps taken so far.
+        key: What `step_key` takes.
+    """
+
+    steps: Tensor
+    lr: float | Tensor
+    lr_decay: float
+    key: int
+
+
+class CacheView(NamedTuple):
+    """What kernels need to find a row in a device cache, or else in host memory.
+
+    Attributes:
+        directory: The address of the cache's `DIRECTORY` record.
+        backing: The addresses of the host's rows: the weight's, then each state's.
+    """
+
+    directory: int
+    rows: int
+    backing: tuple[int, ...]
+
+
+class RowGradients(NamedTuple):
+    """Contiguous summed gradients for distinct int64 rows.
+
+    Attributes:
+        mean_squares: For row-wise Adagrad on a column shard, which cannot know them.
+    """
+
+    rows: Tensor
+    values: Tensor
+    mean_squares: Tensor | None = None
+
+
 class Update(NamedTuple):
     """A rule, and the stored piece of a table that it changes.
 
@@ -29,6 +70,7 @@ class Update(NamedTuple):
         noise_key: Keys the rounding, with `first_row`, `columns` (int64, the table column of
             each stored one) and `dim`, so that it does not depend on how the table is cut.
         slot_rows: int64, if `weight` is a cache's slots: the piece's row in each that changes.
+        cache: If `weight` and `state` are a device cache's slots. Rows are then the piece's.
     """
 
     rule: Rule
@@ -40,3 +82,5 @@ class Update(NamedTuple):
     columns: Tensor
     dim: int
     slot_rows: Tensor | None = None
+    cache: CacheView | None = None
+    device_step: DeviceStep | None = None

@@ -100,7 +100,7 @@ def label_sequences(
     is_torchrec: bool,
 ) -> dict[str, JaggedTensor]:
     """Return each lookup's rows under its key. Nothing in the result shares the input's memory."""
-    lengths, keys = batch.lengths.clone().view(len(batch.key_bounds) - 1, batch.size), batch.keys
+    lengths, keys = batch.lengths.clone().view(len(batch.names), batch.size), batch.keys
     return {
         lookup.key: jagged_result(
             (rows[index], batch.part(index)[0].clone() if with_ids else None, lengths[keys[index]]),

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -176,7 +177,7 @@ class FreqAwareEmbeddingBag(CachedStore):
     def _pool(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         requests = self._requests(input, offsets, weights)
         outputs = output_dist(requests.site, lookup(requests.site, requests)).wait()
-        return pool_outputs(requests.site, outputs, requests.batch).to(self.dtype)
+        return pool_outputs(requests.site, outputs, requests.call.batch).to(self.dtype)
 
     def _requests(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Requests:
         features = self._as_features(input, offsets, weights)
@@ -238,7 +239,7 @@ class FreqAwareEmbeddingBag(CachedStore):
         plane, weight = source._plane, source.weight
         config: Any = replace(source.config, data_type=data_type)
         self._open(config, device, source._tag.key, trains=weight.requires_grad)
-        self._cache.directory = plane.cache.directory.emptied()
+        self._cache.restart(plane.cache.policy, np.zeros(0, np.int64), None)
         # Unused rows begin in FP32, and must not miss a rounding to 16 bits on the way.
         if plane.dtype not in (torch.float32, self.dtype):
             self.weight.detach().copy_(weight.detach())

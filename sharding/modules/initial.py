@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sharding.kernels import select_kernels
+from sharding.kernels import select_backend
 from sharding.kernels.hashing import derive_key
 from sharding.modules.configs import TableConfig, init_range
 
@@ -31,7 +31,7 @@ def initial_rows(config: TableConfig, key: int, rows: range | Tensor, columns: T
     ids = torch.arange(rows.start, rows.stop, device=device) if isinstance(rows, range) else rows
     if config.init_fn is None:
         values = torch.empty(len(ids), len(columns), dtype=torch.float32, device=device)
-        fill = select_kernels(device).fill_uniform
+        fill = select_backend(device).fill_uniform
         fill(values, key, ids, columns, config.embedding_dim, init_range(config))
     else:
         index, start = divmod(int(rows[0]), block_rows(config))

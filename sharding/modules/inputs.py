@@ -9,17 +9,25 @@ import torch
 from torch import Tensor
 
 from sharding.errors import InputError
-from sharding.kernels.routing import Batch
+from sharding.kernels.routing import MAX_IDS, Batch
 from sharding.modules.configs import Lookup, TableConfig
 
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_MOST_IDS = 2**31 - 2
 
 
 def read_batch(
     features: Any, lookups: Sequence[Lookup], device: torch.device, *, pooled: bool, weighted: bool
 ) -> Batch:
     """Return the input in the form that kernels take, with everything but its ids checked."""
+    batch = view_batch(features, lookups, device, pooled=pooled, weighted=weighted)
+    count_ids(batch)
+    return batch
+
+
+def view_batch(
+    features: Any, lookups: Sequence[Lookup], device: torch.device, *, pooled: bool, weighted: bool
+) -> Batch:
+    """Do the part of `read_batch` that reads no tensor's values."""
     lookup_keys = np.array(key_positions(features, lookups), dtype=np.int64)
     keys, size = features.keys(), features.stride()
     values = _integers("values", features.values(), device)
@@ -29,34 +37,34 @@ def read_batch(
             f"the input has {len(lengths)} lengths, but {len(keys)} keys with a batch size of "
             f"{size} need {len(keys) * size}; give every key one length a sample"
         )
+    weights = _weights(features.weights_or_none(), len(values), device) if weighted else None
     offsets = features.offsets_or_none()
-    if offsets is not None and len(offsets) and offsets[0]:
-        raise InputError(f"the offsets of features {keys} begin at {int(offsets[0])}, not at 0")
+    offsets = offsets if offsets is not None and len(offsets) else None
+    return Batch(values, lengths, weights, size, keys, lookup_keys, pooled, offsets)
+
+
+def count_ids(batch: Batch) -> None:
+    """Check a batch's lengths on the host, and set its `key_bounds`."""
+    keys, values = batch.names, len(batch.values)
+    if batch.offsets is not None and batch.offsets[0]:
+        raise offset_error(keys, int(batch.offsets[0]))
     key_bounds = np.zeros(len(keys) + 1, dtype=np.int64)
-    if size:
-        by_key = lengths.cpu().numpy().reshape(len(keys), size)
+    if batch.size:
+        by_key = batch.lengths.cpu().numpy().reshape(len(keys), batch.size)
         # Unsigned, a negative length is huge. The bound also keeps the sums from overflowing.
         unsigned = by_key.view(np.uint64)
-        if unsigned.max() > _MOST_IDS:
-            key, sample = np.argwhere(unsigned > _MOST_IDS)[0]
-            raise InputError(
-                f"feature {keys[key]!r} has length {by_key[key, sample]} in sample {sample}; "
-                f"lengths must be from 0 to {len(values)}, the number of values"
-            )
+        if unsigned.max() > MAX_IDS:
+            key, sample = np.argwhere(unsigned > MAX_IDS)[0]
+            raise length_error(keys[key], by_key[key, sample], sample, values)
         by_key.sum(axis=1).cumsum(out=key_bounds[1:])
-    if key_bounds[-1] != len(values):
+    if key_bounds[-1] != values:
+        raise total_error(keys, key_bounds[-1], values)
+    batch.key_bounds = key_bounds
+    if values * len(batch.keys) > MAX_IDS and batch.lookup_ids.sum() > MAX_IDS:
         raise InputError(
-            f"the lengths of features {keys} add up to {key_bounds[-1]}, but there are "
-            f"{len(values)} values"
-        )
-    weights = _weights(features.weights_or_none(), len(values), device) if weighted else None
-    batch = Batch(values, lengths, weights, size, lookup_keys, key_bounds, pooled)
-    if len(values) * len(lookups) > _MOST_IDS and batch.lookup_ids.sum() > _MOST_IDS:
-        raise InputError(
-            f"one call looks up {batch.lookup_ids.sum():,} ids, and the most is {_MOST_IDS:,}; "
+            f"one call looks up {batch.lookup_ids.sum():,} ids, and the most is {MAX_IDS:,}; "
             f"use smaller batches"
         )
-    return batch
 
 
 def key_positions(features: Any, lookups: Sequence[Lookup]) -> list[int]:
@@ -94,11 +102,36 @@ def check_ids(batch: Batch, tables: Sequence[TableConfig], lookups: Sequence[Loo
         if outside.any():
             position = outside.nonzero()[0, 0]
             sample = int((lengths.cumsum(0) <= position).sum())
-            raise InputError(
-                f"feature {lookup.feature!r} has id {int(ids[position])} in sample {sample}, "
-                f"outside [0, {config.num_embeddings}) of table {config.name!r}; fix the data, "
-                f"raise num_embeddings, or set hash_ids=True on the table"
-            )
+            raise id_error(lookup, config, int(ids[position]), sample)
+
+
+def offset_error(keys: Sequence[str], first: int) -> InputError:
+    """Return the error for offsets that do not begin at 0."""
+    return InputError(f"the offsets of features {keys} begin at {first}, not at 0")
+
+
+def length_error(key: str, length: int, sample: int, values: int) -> InputError:
+    """Return the error for a negative or a huge length."""
+    return InputError(
+        f"feature {key!r} has length {length} in sample {sample}; lengths must be from 0 to "
+        f"{values}, the number of values"
+    )
+
+
+def total_error(keys: Sequence[str], total: int, values: int) -> InputError:
+    """Return the error for lengths that do not add up."""
+    return InputError(
+        f"the lengths of features {keys} add up to {total}, but there are {values} values"
+    )
+
+
+def id_error(lookup: Lookup, config: TableConfig, value: int, sample: int) -> InputError:
+    """Return the error for an id that its table has no row for."""
+    return InputError(
+        f"feature {lookup.feature!r} has id {value} in sample {sample}, outside "
+        f"[0, {config.num_embeddings}) of table {config.name!r}; fix the data, raise "
+        f"num_embeddings, or set hash_ids=True on the table"
+    )
 
 
 def _integers(name: str, tensor: Tensor, device: torch.device) -> Tensor:

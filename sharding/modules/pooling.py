@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sharding.kernels.routing import bag_sizes
 from sharding.modules.configs import TableConfig, is_mean
 
 
@@ -15,13 +16,9 @@ def pool_rows(
     if weights is not None:
         rows = rows * weights[:, None]
     bags = torch.repeat_interleave(lengths, output_size=ids.shape[0])
-    sums = rows.new_zeros(lengths.shape[0], rows.shape[1]).index_add(0, bags, rows)
-    return sums / bag_sizes(config, ids, lengths).clamp(min=1)[:, None] if is_mean(config) else sums
-
-
-def bag_sizes(config: TableConfig, ids: Tensor, lengths: Tensor) -> Tensor:
-    """Return how many ids of each bag count: all but `padding_idx`."""
-    if config.padding_idx is None:
-        return lengths
-    bags = torch.repeat_interleave(lengths, output_size=ids.shape[0])
-    return torch.zeros_like(lengths).index_add_(0, bags, (ids != config.padding_idx).long())
+    sums = rows.new_zeros(lengths.shape[0], rows.shape[1])
+    # On CUDA only the first form sums in a fixed order.
+    sums = sums.index_put((bags,), rows, True) if rows.is_cuda else sums.index_add(0, bags, rows)
+    if not is_mean(config):
+        return sums
+    return sums / bag_sizes(ids, lengths, config.padding_idx).clamp(min=1)[:, None]

@@ -51,6 +51,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
         state_room_bytes: tuple[int, ...],
         cache_dir: str | os.PathLike[str] | None = None,
         wire_dtype: torch.dtype | None = None,
+        deferred_errors: bool = False,
     ) -> None:
         super().__init__()
         stores, tags = {}, []
@@ -84,6 +85,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
             pooled=hasattr(source, "is_weighted"),
             weighted=getattr(source, "_is_weighted", False),
             wire_dtype=wire_dtype,
+            deferred_errors=deferred_errors,
         )
         self._need_indices: bool = getattr(source, "_need_indices", False)
         self._output_dtype, self._is_torchrec = source._output_dtype, source._is_torchrec
@@ -122,7 +124,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
     def output_dist(self, results: Results) -> Pending[Output]:
         """Start sending the results back. `wait()` gives the collection's output. Collective."""
         outputs = output_dist(self._site, results)
-        batch = results.requests.batch
+        batch = results.requests.call.batch
         return Pending(lambda: self._label(outputs.wait(), batch))
 
     def forward(self, features: KeyedJaggedTensor) -> Output:

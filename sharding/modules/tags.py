@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from planner.placement import Piece, TablePlan
+from sharding.kernels.hashing import step_key
 from sharding.modules.configs import TableConfig
 
 if TYPE_CHECKING:
@@ -62,6 +63,11 @@ class TableTag:
     fused: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None
     replaced: bool = False
     is_for_serving: bool = False
+
+    @property
+    def rounding_key(self) -> int:
+        """What the keys of each step's stochastic rounding are drawn from."""
+        return step_key(self.key, -1)
 
 
 def tag_of(parameter: Tensor) -> TableTag | None:

@@ -13,7 +13,7 @@ from sharding.modules.inputs import key_positions
 from sharding.torch_private import record_check
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, kw_only=True)
 class _TracedBatch(Batch):
     """A batch whose sizes are symbols."""
 
@@ -57,5 +57,5 @@ def trace_batch(
                 f"feature '{lookup.feature}' has an id outside [0, {config.num_embeddings}) of "
                 f"table '{config.name}'",
             )
-    bounds: Any = [None] * (count + 1)
-    return _TracedBatch(values, lengths, weights, by_key.shape[1], keys, bounds, pooled, parts)
+    size, names = by_key.shape[1], features.keys()
+    return _TracedBatch(values, lengths, weights, size, names, keys, pooled, parts=parts)

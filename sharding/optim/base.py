@@ -103,8 +103,11 @@ class TableOptimizer(torch.optim.Optimizer):
                 if tag and self._trains(tag):
                     method, state = self._method(group), self.state[param]
                     refuse_dense_options(method, group, tag)
-                    rule = method.rule(group, count_step(param, method, group, state))
-                    steps.append(TableStep(prepare_update(param, tag, method, rule, state), tag))
+                    step = count_step(param, method, group, state)
+                    update = prepare_update(
+                        param, tag, method, method.rule(group, step), state, step
+                    )
+                    steps.append(TableStep(update, tag))
         apply_gradients(steps)
 
     def _step_dense(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.kernels.updates import Rule, Update
+from sharding.kernels.updates import DeviceStep, Rule, Update
 from sharding.modules.tags import TableTag
 from sharding.optim.base import TableOptimizer
 from sharding.optim.idle import IdleWatch
@@ -16,7 +16,13 @@ from sharding.optim.keyed import KeyedView
 from sharding.optim.methods import METHODS, Group, Method
 from sharding.optim.optimizers import SGD, Adagrad, Adam, RowWiseAdagrad
 from sharding.optim.scaling import unscale_or_skip
-from sharding.optim.tables import count_step, prepare_update, refuse_dense_options
+from sharding.optim.tables import (
+    count_step,
+    make_state,
+    prepare_update,
+    refuse_dense_options,
+    steps_on_device,
+)
 
 _OURS: Mapping[type, type[TableOptimizer]] = {
     **{ours: ours for ours in (SGD, Adagrad, RowWiseAdagrad, Adam)},
@@ -115,22 +121,36 @@ class FusedOptimizer(TableOptimizer):
         finally:
             self.is_deferring = before
 
-    def advance(self, tables: Iterable[tuple[Tensor, TableTag]]) -> list[Update | None]:
-        """Count a step of each table, and return its update, or `None` if this rank has no rows."""
+    def advance(
+        self, tables: Iterable[tuple[Tensor, TableTag]], *, on_device: bool
+    ) -> list[Update | None]:
+        """Count a step of each table, and return its update, or `None` if this rank has no rows.
+
+        Args:
+            on_device: Whether to leave the counting to the kernels, which may skip the step.
+        """
         rules: dict[tuple[int, int], Rule] = {}
         updates: list[Update | None] = []
         for weight, tag in tables:
             number, state = self._group_numbers[weight], self.state[weight]
             group = self.param_groups[number]
             method = METHODS[group["optimizer"]]
-            key = (number, count_step(weight, method, group, state))
-            if key not in rules:
+            step = 1 if on_device else count_step(weight, method, group, state)
+            if (number, step) not in rules:
                 refuse_dense_options(method, group, tag)
-                rules[key] = method.rule(group, key[1])
-            holds = weight.numel()
-            updates.append(
-                prepare_update(weight, tag, method, rules[key], state) if holds else None
-            )
+                rules[number, step] = method.rule(group | {"lr": 0} if on_device else group, step)
+            if not weight.numel():
+                updates.append(None)
+                continue
+            if on_device and not state:
+                state.update(make_state(weight, method, group))
+            update = prepare_update(weight, tag, method, rules[number, step], state, step)
+            if on_device:
+                schedule = group["lr"], group.get("lr_decay", 0.0), tag.rounding_key
+                update = update._replace(
+                    device_step=DeviceStep(steps_on_device(weight, state), *schedule)
+                )
+            updates.append(update)
         return updates
 
     def can_update_at_once(self, weight: Tensor, tag: TableTag) -> bool:

@@ -98,9 +98,9 @@ def export_state(optimizer: "TableOptimizer", packed: dict[str, Any]) -> dict[st
                 own = make_state(param, method, group) if tag else method.start_dense(param, group)
             if "momentum_buffer" in own:
                 own[_STARTED] = torch.tensor(has_started, device="cpu")
-            if isinstance(own.get("step"), int):
+            if isinstance(own.get("step"), int) or (tag and "step" in own):
                 # `dcp.load` fills tensors in place, but loses a number kept under an int key.
-                own["step"] = torch.tensor(own["step"], device="cpu")
+                own["step"] = torch.tensor(int(own["step"]), device="cpu")
             if own:
                 state[keys[number]] = {name: whole_state(param, v) for name, v in own.items()}
         numbered["params"] = [keys[number] for number in numbered["params"]]

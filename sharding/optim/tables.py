@@ -1,21 +1,21 @@
 """One optimizer step on tables: their state, and the update of their touched rows."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from sharding.kernels import reference, select_kernels
-from sharding.kernels.hashing import derive_key
+from sharding.kernels import ReferenceBackend, select_backend
+from sharding.kernels.hashing import step_key
 from sharding.kernels.memory import allocate
-from sharding.kernels.updates import ROW_WISE_ADAGRAD, Rule, Update
+from sharding.kernels.updates import ROW_WISE_ADAGRAD, RowGradients, Rule, Update
 from sharding.modules.tags import TableTag
 from sharding.optim.methods import Group, Method, State
 from sharding.stages.columns import RowValues, reduce_over_columns
-from sharding.stores.cache import RowCache
 from sharding.stores.handles import CachedTensor, cache_of
+from sharding.streams import is_capturing
 
 
 class TableStep(NamedTuple):
@@ -72,14 +72,34 @@ def count_step(weight: Tensor, method: Method, group: Group, state: State) -> in
     """Count one more step of a table, and return its number."""
     if not state:
         state.update(make_state(weight, method, group))
-    state["step"] = int(state["step"]) + 1
+    if _is_beside(steps := state["step"], weight):
+        # A CUDA graph may hold its address.
+        return int(steps.add_(1))
+    state["step"] = int(steps) + 1
     return state["step"]
 
 
+def steps_on_device(weight: Tensor, state: State) -> Tensor:
+    """Return a table's step count as an int64 tensor beside it, and keep it so."""
+    steps = state["step"]
+    if not _is_beside(steps, weight):
+        if is_capturing(weight.device):
+            raise RuntimeError(
+                "a CUDA graph would reset the optimizer's step counts; run one step before "
+                "capturing, and again after loading a checkpoint"
+            )
+        state["step"] = torch.full((), int(steps), device=weight.device)
+    return state["step"]
+
+
+def _is_beside(steps: Any, weight: Tensor) -> bool:
+    return isinstance(steps, Tensor) and (steps.dtype, steps.device) == (torch.int64, weight.device)
+
+
 def prepare_update(
-    weight: Tensor, tag: TableTag, method: Method, rule: Rule, state: State
+    weight: Tensor, tag: TableTag, method: Method, rule: Rule, state: State, step: int
 ) -> Update:
-    """Return the update that applies `rule` to a table at its latest step."""
+    """Return the update that applies `rule` to a table, as its step of this number."""
     tensors = tuple([state[name] for name in method.state_names])
     expected = (state_shape(weight, method), compute_dtype(weight), weight.device, True)
     for tensor in tensors:
@@ -100,7 +120,7 @@ def prepare_update(
         weight,
         tensors,
         -1 if config.padding_idx is None else config.padding_idx - first_row,
-        derive_key(tag.key, "rounding", int(state["step"])) if weight.itemsize == 2 else 0,
+        step_key(tag.rounding_key, step) if weight.itemsize == 2 else 0,
         first_row,
         tag.columns if tag.placement else tag.columns.to(weight.device),
         config.embedding_dim,
@@ -109,16 +129,11 @@ def prepare_update(
 
 def apply_gradients(steps: Sequence[TableStep]) -> None:
     """Apply each table's `.grad`. Collective if row-wise Adagrad meets column shards."""
-    gradients = [touched_rows(step.update.weight) for step in steps]
-    mean_squares: list[Tensor | None] = [None] * len(steps)
-    caches = [cache_of(step.update.weight) for step in steps]
     weights = [step.update.weight for step in steps]
-    located = [
-        on_slots(cache, step.update, rows) if cache else (step.update, rows)
-        for cache, step, (rows, _) in zip(caches, steps, gradients, strict=True)
-    ]
+    gradients, caches = list(map(touched_rows, weights)), list(map(cache_of, weights))
+    mean_squares: list[Tensor | None] = [None] * len(steps)
     shares = {
-        index: RowValues(tag.placement, rows, _square_share(*located[index], values))
+        index: RowValues(tag.placement, rows, _square_share(update, rows, values))
         for index, ((update, tag), (rows, values)) in enumerate(zip(steps, gradients, strict=True))
         if tag.placement and tag.placement.splits_columns and update.rule.kind == ROW_WISE_ADAGRAD
     }
@@ -130,27 +145,25 @@ def apply_gradients(steps: Sequence[TableStep]) -> None:
         for index, total in zip(own, sums, strict=True):
             mean_squares[index] = total[:, 0] / steps[index].update.dim
 
-    for (update, rows), (_, values), squares in zip(located, gradients, mean_squares, strict=True):
+    batches: defaultdict[Any, list[tuple[Update, RowGradients]]] = defaultdict(list)
+    for (update, _), (rows, values), squares in zip(steps, gradients, mean_squares, strict=True):
+        if cache_of(update.weight):
+            update, rows = on_slots(update, rows)
         weight = update.weight
         is_tuned = weight.is_contiguous() and values.dtype == torch.float32
-        kernels = select_kernels(weight.device) if is_tuned else reference
-        kernels.update(update, rows, values, squares)
+        backend = select_backend(weight.device) if is_tuned else ReferenceBackend
+        batches[backend, weight.device].append((update, RowGradients(rows, values, squares)))
+    for (backend, _), batch in batches.items():
+        backend.update(batch)
     torch.autograd.graph.increment_version(weights)
     for cache in filter(None, caches):
         cache.end_update()
 
 
-def on_slots(cache: RowCache, update: Update, rows: Tensor) -> tuple[Update, Tensor]:
-    """Return a cached table's update, and its rows, in terms of their slots."""
-    slots, padding, slot_rows = cache.begin_update(rows), -1, None
-    tensors: list[Any] = [update.weight, *update.state]
-    weight, *state = (each.plane.slots for each in tensors)
-    if update.padding_row >= 0:
-        (padding,) = cache.directory.find(np.array([update.padding_row])).tolist()
-    if weight.itemsize == 2:
-        slot_rows = slots.new_empty(len(weight)).index_copy_(0, slots, rows)
-    changes = {"weight": weight, "state": tuple(state), "padding_row": padding}
-    return update._replace(**changes, slot_rows=slot_rows), slots
+def on_slots(update: Update, rows: Tensor | None) -> tuple[Update, Any]:
+    """Return a cached table's update, and its rows, as the kernels take them."""
+    handles: list[Any] = [update.weight, *update.state]
+    return handles[0].plane.cache.begin_update(update, [each.plane for each in handles], rows)
 
 
 def touched_rows(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Jagged batches. They do not check their data: the collection that reads them does."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -92,8 +92,8 @@ class _Jagged:
 
     def _mapped(self, function: Callable[[Tensor], Any]) -> Self:
         mapped = object.__new__(type(self))
-        for name, field in vars(self).items():
-            setattr(mapped, name, function(field) if isinstance(field, Tensor) else field)
+        for name, value in vars(self).items():
+            setattr(mapped, name, function(value) if isinstance(value, Tensor) else value)
         return mapped
 
 
@@ -162,11 +162,13 @@ class KeyedJaggedTensor(_Jagged):
     Args:
         lengths: `[keys * batch size]`. `offsets` may be given instead.
         stride: The batch size. Defaults to the number of lengths a key.
-        torchrec_options: What TorchRec caches is ignored, and a batch size for each key refused.
+        torchrec_options: `length_per_key` spares a wait under `deferred_errors`. All else that
+            TorchRec caches is ignored, and a batch size for each key refused.
     """
 
     _keys: list[str]
     _stride: int | None
+    _length_per_key: list[int] | None = field(default=None, repr=False)
 
     def __init__(
         self,
@@ -182,6 +184,8 @@ class KeyedJaggedTensor(_Jagged):
             _check_options(torchrec_options)
         super().__init__(values, weights, lengths, offsets)
         self._keys, self._stride = list(keys), stride
+        if (counts := torchrec_options.get("length_per_key")) is not None:
+            self._length_per_key = list(counts)
 
     @classmethod
     def from_lengths_sync(
@@ -279,6 +283,10 @@ class KeyedJaggedTensor(_Jagged):
     def length_per_key(self) -> list[int]:
         """Return the number of entries of each key."""
         return self.lengths().reshape(len(self._keys), self.stride()).sum(1).tolist()
+
+    def length_per_key_or_none(self) -> list[int] | None:
+        """Return `length_per_key` if it was given."""
+        return self._length_per_key
 
     def offset_per_key(self) -> list[int]:
         """Return where each key's entries begin, and then where the last key's end."""

@@ -10,6 +10,7 @@ from sharding.errors import InputError
 from sharding.kernels.jobs import Flags
 from sharding.modules.tags import hook_refusal
 from sharding.stages.site import Site
+from sharding.streams import is_capturing
 from sharding.torch_private import count_gradient_hooks, under_activation_checkpoint
 
 
@@ -50,6 +51,8 @@ def refuse_unsupported(site: Site, mode: Mode) -> None:
     # The first is the table's own, which refuses a loss on the weight itself.
     if mode.trains and max(hooks := list(map(count_gradient_hooks, site.weights))) > 1:
         raise RuntimeError(hook_refusal(site.tags[hooks.index(max(hooks))]))
+    if is_capturing(site.peers.device) and (reason := _uncapturable(site, mode)):
+        raise RuntimeError(f"a CUDA graph cannot capture this call, since {reason}")
     kind = site.peers.device.type
     if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
         for tag, trains in zip(site.tags, mode.trained, strict=True):
@@ -59,6 +62,22 @@ def refuse_unsupported(site: Site, mode: Mode) -> None:
                     f"in backward, before GradScaler can unscale; use BF16 autocast, or give the "
                     f"table to an ordinary optimizer"
                 )
+
+
+def _uncapturable(site: Site, mode: Mode) -> str | None:
+    """Return why the call needs the host, and the way out."""
+    if site.deferred_errors is None:
+        return "it waits for the device; use the Triton kernels, one rank and deferred_errors=True"
+    if site.cached:
+        return "a cache keeps time on the host; capture a model whose tables are all on the device"
+    tables = zip(site.weights, site.tags, mode.trained, strict=True)
+    for weight, tag, trains in tables:
+        if trains and (mode.defers or not site.optimizer.can_update_at_once(weight, tag)):
+            return (
+                f"table {tag.config.name!r} would get a sparse .grad, whose size the host must "
+                f"read; use apply_optimizer_in_backward, outside no_sync()"
+            )
+    return None
 
 
 class _Report(NamedTuple):

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sharding.errors import ExchangeError, InputError
+from sharding.read_ahead import Snapshot
 from sharding.stages.agreement import Mode, refuse_unsupported
-from sharding.stages.exchange import Pending
+from sharding.stages.exchange import STAGE_RULE, Pending
 from sharding.stages.input_dist import Requests, send_sizes
 from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.site import Site
@@ -23,9 +25,10 @@ class EarlyCall:
         self._site, self._features = site, features
         self._sizes: Pending[Pending[Requests]] | None = send_sizes(site, features)
         self._ids: Pending[Requests] | None = None
-        self._seen: tuple[list[str], list[Tensor]] | None = None
+        self._seen: tuple[list[str], Snapshot] | None = None
         with suppress(Exception):
-            self._seen = list(features.keys()), [each.clone() for each in _tensors(features)]
+            if not any(each.requires_grad for each in _tensors(features)):
+                self._seen = list(features.keys()), Snapshot(_tensors(features))
 
     def send_ids(self) -> None:
         """Set the ids on their way, unless they are."""
@@ -64,13 +67,13 @@ class EarlyCall:
         try:
             mode, tensors = Mode.now(self._site), _tensors(features)
             refuse_unsupported(self._site, mode)
-            self._site.addresses()
+            self._site.tables()
             return (
                 (mode.with_gradients, mode.digest)
                 == (requests.mode.with_gradients, requests.mode.digest)
-                and (features.keys(), len(tensors)) == (self._seen[0], len(self._seen[1]))
-                and not any(each.requires_grad for each in (*tensors, *self._seen[1]))
-                and all(map(torch.equal, tensors, self._seen[1]))
+                and features.keys() == self._seen[0]
+                and not any(each.requires_grad for each in tensors)
+                and self._seen[1].matches(tensors)
             )
         except Exception:
             # The real call raises it again, on every rank.
@@ -81,19 +84,26 @@ def vote(site: Site, number: int | None) -> Callable[[], bool]:
     """Name the early call that this rank can use; return what tells if all agree. Collective."""
     peers, own = site.peers, -1 if number is None else number
     with profiled("shardwise.ids"):
-        sent = torch.full((peers.world_size - 1,), own, device=peers.device)
+        own_passes = peers.ledger.passes
+        sent = torch.from_numpy(np.tile([own, own_passes], (len(peers.others), 1)))
         votes, what = torch.empty_like(sent), f"input_dist of {site.name}"
-        sizes = [8 * (rank != peers.rank) for rank in range(peers.world_size)]
+        sizes = [16 * (rank != peers.rank) for rank in range(peers.world_size)]
         wait = peers.votes.start(sent, sizes, votes, sizes, what)
 
     def count() -> bool:
         with profiled("shardwise.ids"):
             wait()
-        return all(other == own for other in votes.tolist())
+        # On a GPU the host of a rank that ran backward alone does not wait in the exchange.
+        if any(passes != own_passes for passes in votes[:, 1].tolist()):
+            peers.abort()
+            raise ExchangeError(f"{what} failed: not every rank has called backward. {STAGE_RULE}")
+        return all(other == own for other in votes[:, 0].tolist())
 
     return count
 
 
 def _tensors(features: Any) -> list[Tensor]:
-    parts = (features.values(), features.lengths(), features.weights_or_none())
+    lengths = features.lengths_or_none()
+    sizes = features.offsets() if lengths is None else lengths
+    parts = (features.values(), sizes, features.weights_or_none())
     return [each for each in parts if each is not None]

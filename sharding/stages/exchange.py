@@ -40,16 +40,39 @@ class Pending(Generic[T]):
         return self._result[0]
 
 
+class LaunchOrder:
+    """Makes the collectives of several NCCL groups run one after the other, as they were issued.
+
+    If two overlap, the GPUs may start them in different orders, and wait for each other for ever.
+    """
+
+    def __init__(self) -> None:
+        self._latest: tuple[dist.ProcessGroup, dist.Work] | None = None
+
+    def before(self, group: dist.ProcessGroup | None) -> None:
+        """Make the current stream wait for any other group's latest collective."""
+        if self._latest and self._latest[0] is not group:
+            self._latest[1].wait()
+
+    def after(self, group: dist.ProcessGroup, work: dist.Work) -> None:
+        """Note a collective that has been issued."""
+        self._latest = group, work
+
+
 @dataclass(frozen=True, slots=True)
 class Exchange:
     """All-to-all over one process group. A world of one has no group, and nothing to exchange.
 
     Attributes:
         escort: The group's threads, if its messages are too short to be worth another core.
+        is_stream_ordered: Whether waiting holds up only a CUDA stream, and never the host.
+        order: Shared with the exchanges that this one must not overlap.
     """
 
     group: dist.ProcessGroup | None
     escort: Escort | None = field(default=None, kw_only=True)
+    is_stream_ordered: bool = field(default=False, kw_only=True)
+    order: LaunchOrder | None = field(default=None, kw_only=True)
 
     def start(
         self, outbox: Tensor, out_bytes: list[int], inbox: Tensor, in_bytes: list[int], what: str
@@ -60,9 +83,13 @@ class Exchange:
         if self.escort:
             self.escort.follow()
         try:
+            if self.order:
+                self.order.before(self.group)
             work = self.group.alltoall_base(as_bytes(inbox), as_bytes(outbox), in_bytes, out_bytes)
         except RuntimeError as error:
             raise failure(what, error) from error
+        if self.order:
+            self.order.after(self.group, work)
 
         def wait() -> None:
             if inbox.is_cpu:

@@ -1,13 +1,15 @@
 """What becomes of a backward pass's gradients once they have reached the rows' owners."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from sharding.kernels.jobs import Flags, Jobs
+from sharding.kernels.backend import Call
+from sharding.kernels.updates import RowGradients
 from sharding.modules.tags import TableTag
 from sharding.optim.tables import on_slots
 from sharding.stages.post import Box
@@ -17,81 +19,65 @@ if TYPE_CHECKING:
 
 
 class Contribution(NamedTuple):
-    """One call's gradient of one rank's pieces, as jobs sorted by table.
+    """One call's gradient of one rank's pieces, as the back end's update jobs.
 
     Attributes:
-        edges: Where each table's jobs begin, and then where the last one's end.
         boxes: Those that the jobs read. Once they die, their memory is used again.
     """
 
     site: "Site"
-    jobs: Jobs
-    edges: list[int]
-    trained: Flags
+    call: Call
+    jobs: Any
     defers: bool
     boxes: Sequence[Box]
 
 
 def deliver(contributions: Sequence[Contribution]) -> None:
     """Update the fused tables once, and add to the other tables' `.grad`. Collective."""
+    # With deferred errors, one refused batch stops the pass, as its error would have.
+    faults = [each.call.fault for each in contributions if each.call.fault is not None]
+    skip = torch.cat(faults).amax(0, True) if len(faults) > 1 else next(iter(faults), None)
     for optimizer in dict.fromkeys(each.site.optimizer for each in contributions):
         own = [each for each in contributions if each.site.optimizer is optimizer]
         defers = optimizer.is_deferring or all(each.defers for each in own)
         for site in dict.fromkeys(each.site for each in own):
-            _deliver_to(site, _merged([each for each in own if each.site is site]), defers)
+            _deliver_to(site, [each for each in own if each.site is site], defers, skip)
         optimizer.end_backward(defers=defers)
 
 
-def _merged(calls: Sequence[Contribution]) -> Contribution:
-    if len(calls) == 1:
-        return calls[0]
-    parts, edges = [calls[0].jobs.records[:0]], [0]
-    for table in range(len(calls[0].trained)):
-        own = [
-            c.jobs.records[c.edges[table] : c.edges[table + 1]] for c in calls if c.trained[table]
-        ]
-        parts += own
-        edges.append(edges[-1] + sum(map(len, own)))
-    return calls[0]._replace(
-        jobs=Jobs(
-            np.concatenate(parts), [buffer for call in calls for buffer in call.jobs.buffers]
-        ),
-        edges=edges,
-        trained=np.any([call.trained for call in calls], axis=0),
-    )
-
-
-def _deliver_to(site: "Site", gradient: Contribution, defers: bool) -> None:
+def _deliver_to(
+    site: "Site", calls: Sequence[Contribution], defers: bool, skip: Tensor | None
+) -> None:
     # The loss is the mean of the ranks' losses, as under DDP.
-    scale, buffers, jobs = 1 / site.peers.world_size, site.peers.buffers, gradient.jobs
-    edges, optimizer, at_once = gradient.edges, site.optimizer, {}
-    for table in gradient.trained.nonzero()[0].tolist():
+    scale, jobs = 1 / site.peers.world_size, [each.jobs for each in calls]
+    backend, optimizer, at_once, kept = site.backend, site.optimizer, {}, []
+    for table in reduce(or_, (each.call.trained for each in calls)).nonzero()[0].tolist():
         weight, tag = site.weights[table], site.tags[table]
         if table in site.cached:
             site.cached[table]._cache.awaits_update = True
         if not defers and optimizer.can_update_at_once(weight, tag):
             at_once[table] = weight, tag
-        elif edges[table] < edges[table + 1]:
-            own = Jobs(jobs.records[edges[table] : edges[table + 1]], jobs.buffers)
-            _add_gradient(weight, tag, *site.kernels.sum_by_row(own, scale, buffers))
         else:
-            # An empty gradient keeps optimizers, and their step counts, alike on every rank.
-            sums = weight.new_empty((0, weight.shape[1]), dtype=torch.float32)
-            _add_gradient(weight, tag, weight.new_empty(0, dtype=torch.int64), sums)
-    advanced = optimizer.advance(at_once.values())
-    held = {table: update for table, update in zip(at_once, advanced, strict=True) if update}
-    if whole := {table: update for table, update in held.items() if table not in site.cached}:
-        bounds = np.array([(edges[table], edges[table + 1]) for table in whole])
-        site.kernels.sum_and_update(list(whole.values()), jobs, bounds, scale, buffers)
-    for table in (table for table in site.cached if table in held):
-        own = Jobs(jobs.records[edges[table] : edges[table + 1]], jobs.buffers)
-        cache, (rows, sums) = (
-            site.cached[table]._cache,
-            site.kernels.sum_by_row(own, scale, buffers),
-        )
-        site.kernels.update(*on_slots(cache, held[table], rows), sums, None)
+            kept.append(table)
+    if kept and (skip is None or not skip.item()):
+        # An empty gradient keeps optimizers, and their step counts, alike on every rank.
+        for table, summed in zip(kept, backend.sum_by_row(jobs, kept, scale), strict=True):
+            _add_gradient(site.weights[table], site.tags[table], *summed)
+
+    advanced = optimizer.advance(at_once.values(), on_device=site.deferred_errors is not None)
+    updates = {table: update for table, update in zip(at_once, advanced, strict=True) if update}
+    torch.autograd.graph.increment_version([site.weights[table] for table in updates])
+    for table in [table for table in site.cached if table in updates]:
+        cache = site.cached[table]._cache
+        if cache.is_found_by_kernels:
+            updates[table], _ = on_slots(updates[table], None)
+            continue
+        ((rows, sums),) = backend.sum_by_row(jobs, [table], scale)
+        update, slots = on_slots(updates.pop(table), rows)
+        backend.update([(update, RowGradients(slots, sums))])
         cache.end_update()
-    torch.autograd.graph.increment_version([site.weights[table] for table in held])
+    if updates:
+        backend.sum_and_update(jobs, updates, scale, skip)
 
 
 def _add_gradient(weight: Tensor, tag: TableTag, rows: Tensor, sums: Tensor) -> None:

@@ -1,21 +1,20 @@
 """Stage one: check the ids, and send each to the ranks whose rows hold it."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from sharding.errors import InputError
-from sharding.kernels.jobs import JOB, Flags, Ints, Jobs, Records
-from sharding.kernels.routing import Batch, Routed
-from sharding.modules.inputs import check_ids, read_batch
-from sharding.stages import schedule
+from sharding.kernels.backend import Call
+from sharding.kernels.jobs import Flags, Ints
+from sharding.kernels.memory import upload
+from sharding.kernels.routing import MAX_IDS, Batch
+from sharding.modules.inputs import check_ids, count_ids, view_batch
 from sharding.stages.agreement import Mode, refuse_unsupported, shared_error
-from sharding.stages.exchange import Pending
-from sharding.stages.means import mean_divisors
+from sharding.stages.exchange import Pending, as_bytes
 from sharding.stages.post import Box
 from sharding.stages.site import Site
 from sharding.torch_private import profiled
@@ -25,41 +24,13 @@ _FAILED, _CLOSED_CALLS, _COLLECTION, _CALL, _MODE = range(5)
 _HEADER_WORDS = 5
 
 
-class Traffic(NamedTuple):
-    """A `schedule.TRAFFIC` record for each of some tiles, and each rank's bytes of each box."""
-
-    tiles: Records
-    request_bytes: list[int]
-    result_bytes: list[int]
-    gradient_bytes: list[int]
-    raw_result_bytes: list[int]
-
-
 class Requests(NamedTuple):
-    """What `input_dist` gives `lookup`: this rank's routed batch, and the other ranks' requests.
-
-    Attributes:
-        divisors: What each of the site's mean runs is divided by.
-        inbox: The requests that `served` describes.
-    """
+    """What `input_dist` gives `lookup`: this rank's routed batch, and the other ranks' requests."""
 
     site: Site
     number: int
     mode: Mode
-    batch: Batch
-    routed: Routed
-    divisors: list[Tensor]
-    asked: Traffic
-    served: Traffic
-    inbox: Box
-
-
-class _Prepared(NamedTuple):
-    batch: Batch
-    routed: Routed
-    divisors: list[Tensor]
-    asked: Traffic
-    outbox: Box
+    call: Call
 
 
 def input_dist(site: Site, features: Any) -> Pending[Requests]:
@@ -70,118 +41,136 @@ def input_dist(site: Site, features: Any) -> Pending[Requests]:
 
 def send_sizes(site: Site, features: Any) -> Pending[Pending[Requests]]:
     """Do `input_dist` in two waits: the first is for the sizes, and sets the ids on their way."""
-    peers, wiring, post = site.peers, site.wiring, site.peers.id_post
+    peers, post = site.peers, site.peers.id_post
     with profiled("shardwise.route"):
         mode, what = Mode.now(site), f"input_dist of {site.name}"
         # An error is taken out to be raised, or its traceback would keep this call's loan alive.
         errors: list[Exception] = []
+        call: Call | None
         try:
-            prepared = _prepare(site, features, mode)
+            call, outbox = _prepare(site, features, mode)
         except Exception as error:
-            prepared = None
+            call = outbox = None
             errors.append(error)
 
     with profiled("shardwise.ids"):
         number, reported, closed = peers.ledger.begin_call()
-        loan = post.lend(prepared.outbox if prepared else post.pack([0] * peers.world_size), number)
-        header = [int(prepared is None), closed, site.number, number, mode.digest]
-        counts = prepared.asked.tiles if prepared else np.zeros(0, schedule.TRAFFIC)
-        wait = _exchange_sizes(site, [*header, *loan.note], counts, what)
+        # The note of a shared outbox rides with the sizes.
+        loan = None
+        if post.note_words:
+            loan = post.lend(outbox or post.pack([0] * peers.world_size), number)
+        header = [int(call is None), closed, site.number, number, mode.digest]
+        wait = _exchange_sizes(site, call, [*header, *loan.note] if loan else header, what)
 
     def send_ids() -> Pending[Requests]:
         with profiled("shardwise.ids"):
             messages = wait()
-            headers, notes_end = messages[:, :_HEADER_WORDS].tolist(), len(header) + post.note_words
-            if prepared is None or any(
-                other[_FAILED] or other[_COLLECTION:] != header[_COLLECTION:] for other in headers
+            headers = messages[:, :_HEADER_WORDS].tolist()
+            if call and call.is_refused:
+                errors.append(_input_error(site, call.batch))
+            if (
+                call is None
+                or errors
+                or any(h[_FAILED] or h[_COLLECTION:] != header[_COLLECTION:] for h in headers)
             ):
                 raise shared_error(site, mode, errors.pop() if errors else None)
-            tiles = np.zeros(len(wiring.served), schedule.TRAFFIC)
-            schedule.read_sizes(wiring.served, tiles, messages, notes_end)
-            served = _laid_out(site, wiring.served, tiles, mode)
-            notes = messages[:, _HEADER_WORDS:notes_end]
-            wait_for_ids = post.fetch(loan, notes, served.request_bytes, what)
+            lent = loan or post.lend(outbox or _pack_requests(site, call), number)
+            notes, in_bytes = messages[:, _HEADER_WORDS:], call.served.request_bytes
+            wait_for_ids = post.fetch(lent, notes, in_bytes, what)
             peers.ledger.forget(reported, [closed, *(other[_CLOSED_CALLS] for other in headers)])
-        batch, routed, divisors, asked, _ = prepared
 
         def finish() -> Requests:
             with profiled("shardwise.ids"):
-                inbox = wait_for_ids()
-            return Requests(site, number, mode, batch, routed, divisors, asked, served, inbox)
+                call.requests = wait_for_ids()
+            return Requests(site, number, mode, call)
 
         return Pending(finish)
 
     return Pending(send_ids)
 
 
+def route_alone(site: Site, batch: Batch) -> Call:
+    """Return the routed batch where one rank holds everything and nothing trains, or raise."""
+    call = _route(site, batch, np.zeros(len(site.configs), bool))
+    if site.backend.counts_on_device:
+        _exchange_sizes(site, call, [0], f"input_dist of {site.name}")()
+        if call.is_refused:
+            raise _input_error(site, batch)
+    return call
+
+
 def _exchange_sizes(
-    site: Site, header: list[int], counts: Records, what: str
+    site: Site, call: Call | None, header: list[int], what: str
 ) -> Callable[[], Ints]:
-    """Send each rank the header and its tiles' counts; return what waits for theirs, one a row."""
-    peers = site.peers
+    """Send each rank the header and its tiles' counts; return what waits for their headers."""
+    peers, backend = site.peers, site.backend
     # Messages are as long as any collection's, so that ranks calling different ones can be told.
     words = [len(header) + 2 * tiles for tiles in peers.most_tiles]
     own_words, words[peers.rank] = words[peers.rank], 0
-    if peers.world_size == 1:
-        return lambda: np.empty((0, own_words), dtype=np.int64)
-    message = np.zeros(sum(words), dtype=np.int64)
-    schedule.write_sizes(site.wiring.asked, counts, np.array(header), np.array(words), message)
-    outbox = torch.from_numpy(message.view(np.uint8))
-    messages = np.empty((peers.world_size - 1, own_words), dtype=np.int64)
-    inbox = torch.from_numpy(messages.reshape(-1).view(np.uint8))
-    if not peers.is_on_cpu:
-        outbox, inbox = outbox.to(peers.device), torch.empty_like(inbox, device=peers.device)
+
+    def no_headers() -> Ints:
+        return np.empty((0, len(header)), np.int64)
+
+    if call and site.deferred_errors and site.deferred_errors.takes(call):
+        return no_headers
+    inbox = torch.empty((peers.world_size - 1, own_words), dtype=torch.int64, device=peers.device)
+    outbox = inbox
+    if peers.world_size > 1:
+        outbox = backend.write_sizes(call, header, words) if call else _refusal(site, header, words)
     in_bytes = [8 * own_words * (rank != peers.rank) for rank in range(peers.world_size)]
-    wait = peers.ids.start(outbox, [8 * count for count in words], inbox, in_bytes, what)
+    wait = peers.sizes.start(outbox, [8 * count for count in words], inbox, in_bytes, what)
 
-    def finish() -> Ints:
+    def read() -> Callable[[], Ints]:
         wait()
-        return (
-            messages
-            if peers.is_on_cpu
-            else inbox.cpu().numpy().view(np.int64).reshape(-1, own_words)
-        )
+        if call is None:
+            return no_headers
+        return backend.read_sizes(call, inbox, len(header), partial(peers.download, what=what))
 
-    return finish
+    # Where only a stream waits, the copy to the host is queued now, ahead of any later work.
+    return read() if peers.sizes.is_stream_ordered else lambda: read()()
 
 
-def _prepare(site: Site, features: Any, mode: Mode) -> _Prepared:
+def _refusal(site: Site, header: list[int], words: list[int]) -> torch.Tensor:
+    """Return the sizes of a rank whose batch could not be routed."""
+    parts = [np.pad(header, (0, count - len(header))) for count in words if count]
+    return as_bytes(upload(np.concatenate(parts), site.peers.device))
+
+
+def _prepare(site: Site, features: Any, mode: Mode) -> tuple[Call, Box | None]:
     """Do all of the stage that needs no other rank, and so all that can fail on this one alone."""
     refuse_unsupported(site, mode)
-    site.addresses()
-    wiring, device = site.wiring, site.peers.device
-    batch = read_batch(features, site.lookups, device, pooled=site.pooled, weighted=site.weighted)
-    routable = batch
+    site.tables()
+    device = site.peers.device
+    batch = view_batch(features, site.lookups, device, pooled=site.pooled, weighted=site.weighted)
     if batch.weights is not None and batch.weights.requires_grad and mode.with_gradients:
         # A weight's gradient needs its id's row, so this rank fetches rows and pools them itself.
-        batch = replace(batch, pooled=False)
-        routable = replace(batch, weights=None)
-    pools, wanted = wiring.band_pools & batch.pooled, wiring.band_is_asked
-    if wiring.has_replicas:
-        # A replica is sent ids only so that it can apply their gradients.
-        wanted = wanted & (~wiring.band_is_replicated | mode.trained[wiring.band_table])
-    routed = route_or_raise(site, routable, wanted & ~pools)
-
-    tiles = np.zeros(len(wiring.asked), schedule.TRAFFIC)
-    schedule.count_requests(wiring.asked, tiles, routed.summary, pools)
-    asked = _laid_out(site, wiring.asked, tiles, mode)
-    outbox = site.peers.id_post.pack(asked.request_bytes)
-    jobs = np.zeros(3 * len(tiles), JOB)
-    schedule.request_jobs(jobs, wiring.asked, tiles, routed.summary, outbox.places)
-    site.kernels.read(Jobs(jobs, (routed.words, outbox.tensors[0])))
-    return _Prepared(batch, routed, mean_divisors(site, batch), asked, outbox)
+        batch.pooled = False
+    if site.deferred_errors:
+        site.deferred_errors.begin(batch, features)
+    call = _route(site, batch, mode.trained)
+    return call, None if site.backend.counts_on_device else _pack_requests(site, call)
 
 
-def route_or_raise(site: Site, batch: Batch, deduplicated: Flags) -> Routed:
-    """Return the batch sorted into cells, or raise for its first id that is out of range."""
-    routed = site.kernels.route(site.wiring.bands, batch, deduplicated, site.peers.buffers)
-    if routed is None:
+def _route(site: Site, batch: Batch, trained: Flags) -> Call:
+    if not site.backend.counts_on_device or len(batch.values) * site.most_readers > MAX_IDS:
+        count_ids(batch)
+    if (call := site.backend.route(batch, trained)) is None:
+        raise _input_error(site, batch)
+    return call
+
+
+def _pack_requests(site: Site, call: Call) -> Box:
+    outbox = site.peers.id_post.pack(call.asked.request_bytes)
+    if site.peers.world_size > 1:
+        site.backend.pack_requests(call, outbox)
+    return outbox
+
+
+def _input_error(site: Site, batch: Batch) -> InputError:
+    """Return what is wrong with a batch that the kernels refused."""
+    try:
+        count_ids(batch)
         check_ids(batch, site.configs, site.lookups)
-        raise InputError("the input changed while it was being read")
-    return routed
-
-
-def _laid_out(site: Site, tiles: Records, counts: Records, mode: Mode) -> Traffic:
-    rank_bytes = np.zeros((4, site.peers.world_size), dtype=np.int64)
-    schedule.lay_out(tiles, counts, mode.trained, site.weighted, rank_bytes)
-    return Traffic(counts, *rank_bytes.tolist())
+    except InputError as error:
+        return error.with_traceback(None)
+    return InputError("the input changed while it was being read")

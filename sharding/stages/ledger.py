@@ -36,8 +36,11 @@ class Adjoint(Protocol):
 
     def exchange(
         self, gradients: Sequence[Tensor | None] | None, header: bytes
-    ) -> tuple[Contribution, list[bytes]]:
-        """Send the gradients (zeros for `None`) and the header to every rank. Collective."""
+    ) -> tuple[Contribution, Callable[[], list[bytes]]]:
+        """Send the gradients (zeros for `None`) and the header to every rank. Collective.
+
+        Return too what reads the other ranks' headers.
+        """
 
 
 class _Ticket:
@@ -61,9 +64,19 @@ class _Call:
 
 
 class Ledger:
-    """The recorded calls of all collections on one set of ranks. Every rank holds the same ones."""
+    """The recorded calls of all collections on one set of ranks. Every rank holds the same ones.
 
-    def __init__(self) -> None:
+    Args:
+        spares_reads: Whether reading the other ranks' flags would make backward wait for a device.
+            A rank that used every call then does without them, so no rank may drop a call when a
+            pass ends: the next sizes exchange does that.
+
+    Attributes:
+        passes: The backward passes that have made exchanges.
+    """
+
+    def __init__(self, *, spares_reads: bool = False) -> None:
+        self._spares_reads, self.passes = spares_reads, 0
         self._calls: dict[int, _Call] = {}
         self._begun = 0
         # What the running pass will call at its end. It dies with the pass, also one that raises.
@@ -94,6 +107,12 @@ class Ledger:
         for bit, number in enumerate(reported):
             if everywhere >> bit & 1:
                 self._calls.pop(number, None)
+
+    def forget_closed(self, gather: Callable[[set[int]], list[set[int]]]) -> None:
+        """Drop the calls that every rank has finished with, between two calls. Collective."""
+        closed = {number for number, call in self._calls.items() if not call.is_open}
+        for number in closed.intersection(*gather(closed)):
+            del self._calls[number]
 
     def record(
         self,
@@ -145,11 +164,13 @@ class Ledger:
         self._ending, calls = lambda: None, list(self._calls.values())
         if not calls:
             return
+        self.passes += 1
         flags = bytes(_USED * (c.gradients is not None) | _OPEN * c.is_open for c in calls)
         with torch.no_grad():
             # The latest call is nearly always used, so its exchange carries the flags for free.
-            latest, others = calls[-1].adjoint.exchange(calls[-1].gradients, flags)
-            contributions = []
+            latest, read = calls[-1].adjoint.exchange(calls[-1].gradients, flags)
+            is_known = self._spares_reads and all(flag & _USED for flag in flags)
+            others, contributions = [] if is_known else read(), []
             for index, call in enumerate(calls):
                 anywhere = reduce(int.__or__, (other[index] for other in others), flags[index])
                 if anywhere & _USED:
@@ -158,7 +179,7 @@ class Ledger:
                         latest if is_latest else call.adjoint.exchange(call.gradients, b"")[0]
                     )
                 call.gradients = None
-                if not anywhere & _OPEN:
+                if not anywhere & _OPEN and not self._spares_reads:
                     del self._calls[call.adjoint.number]
             with profiled("shardwise.update"):
                 deliver(contributions)

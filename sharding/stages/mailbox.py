@@ -54,8 +54,8 @@ def local_peers(devices: Sequence[torch.device], buffers: Sequence[Buffers] = ()
     everyone: list[Peers] = [LocalPeers(None, device, None) for device in devices]
     for rank, peers in enumerate(everyone):
         peers.rank, peers.world_size = rank, len(devices)
-        peers.ids = peers.results = Mailbox(None, rank, posted)
+        peers.sizes = peers.results = Mailbox(None, rank, posted)
         peers.buffers = buffers[rank] if buffers else peers.buffers
-        peers.id_post = peers.result_post = Post(peers.ids, peers.buffers)
+        peers.id_post = peers.result_post = Post(peers.sizes, peers.buffers)
         peers.most_tiles = [0] * len(devices)
     return everyone

@@ -36,7 +36,7 @@ def send_values(
     narrow = post.pack(sent.narrowed)
     _convert(outbox, torch.float32, narrow, dtype, sent.raw)
     wait = post.send(narrow, received.narrowed, tag, what)
-    if site.wiring.has_replicas:
+    if site.routing.has_replicas:
         # This rank's replicas take their gradients from the outbox, and must get what others do.
         _convert(narrow, dtype, outbox, torch.float32, sent.raw)
 

@@ -2,31 +2,42 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from datetime import timedelta
+from functools import cached_property
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharding.kernels import is_device_path
+from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import Buffers
-from sharding.stages.exchange import Exchange, as_bytes, failure
+from sharding.stages.exchange import Exchange, LaunchOrder, as_bytes, failure
+from sharding.stages.groups import backends_of, new_twin
 from sharding.stages.ledger import Ledger
 from sharding.stages.lending import SharedPost
 from sharding.stages.post import Post
 from sharding.stages.scheduling import patient_threads
 from sharding.stages.segments import join_segments
 from sharding.stages.sharing import gather, together
-from sharding.torch_private import group_count, timeout_of
+from sharding.streams import SideStream, download
+from sharding.torch_private import timeout_of
 
 T = TypeVar("T")
+# NCCL's watchdog ends the process, so it must fire after our own wait has raised.
+_WATCHDOG_MARGIN = timedelta(seconds=30)
 
 
 class Peers:
-    """Process groups for ids, for results and for DDP, so that the three can overlap.
+    """The process groups of a job's sharded collections.
+
+    The sizes have a group to themselves, so that a rank that is out of step never takes a payload
+    for them. On CPU, ids, results and DDP use different groups, and overlap. On GPUs they share
+    one, `order` keeps that from overlapping the sizes, and what only hosts read goes through Gloo.
 
     Attributes:
+        object_group: Carries Python objects.
         votes: For the pipeline. In a shared group, a rank that is out of step would take a vote
             for a payload, and Gloo ends the process over a message that is too long.
         id_post: Carries the stages' requests; `result_post`, their results and gradients.
@@ -37,27 +48,74 @@ class Peers:
     def __init__(
         self, parent: dist.ProcessGroup | None, device: torch.device, timeout: timedelta | None
     ) -> None:
-        self.device, self.is_on_cpu = device, device.type == "cpu"
+        self.device, self.is_device_path = device, is_device_path(device)
         self.rank = 0 if parent is None else parent.rank()
         self.world_size = 1 if parent is None else parent.size()
-        has_gloo = parent is not None and self.is_on_cpu
-        patiently = patient_threads if has_gloo else nullcontext
-        with patiently() as escort:
-            groups = [_twin(parent, device, timeout) for _ in range(3)]
-        with patiently():
-            self.dense_group = _twin(parent, device, timeout)
         self.buffers = Buffers(device)
-        shared = join_segments(groups[0]) if has_gloo and groups[0] else None
-        self.ids, self.results, self.votes = (
+        self.object_group: dist.ProcessGroup | None = None
+        self.dense_group: dist.ProcessGroup | None = None
+        self.sizes = self.results = self.votes = Exchange(None, is_stream_ordered=True)
+        self.id_post = self.result_post = Post(self.sizes, self.buffers)
+        self.order = LaunchOrder()
+        self._timeout_s: float | None = None
+        if parent is not None:
+            join = self._join_devices if self.is_device_path else self._join_hosts
+            join(parent, backends_of(parent)[device.type], timeout or timeout_of(parent, device))
+        self.ledger = Ledger(spares_reads=self.is_device_path and parent is not None)
+        self.collections: list[str] = []
+        self.most_tiles = [0] * self.world_size
+
+    def _join_hosts(self, parent: dist.ProcessGroup, backend: str, timeout: timedelta) -> None:
+        with patient_threads() as escort:
+            groups = [new_twin(parent, backend, timeout) for _ in range(3)]
+        with patient_threads():
+            self.dense_group = new_twin(parent, backend, timeout)
+        self.object_group, shared = groups[0], join_segments(groups[0])
+        self.sizes, self.results, self.votes = (
             Exchange(group, escort=escort if shared else None) for group in groups
         )
         self.id_post, self.result_post = (
             SharedPost(exchange, self.buffers, *shared) if shared else Post(exchange, self.buffers)
-            for exchange in (self.ids, self.results)
+            for exchange in (self.sizes, self.results)
         )
-        self.ledger = Ledger()
-        self.collections: list[str] = []
-        self.most_tiles = [0] * self.world_size
+
+    def _join_devices(self, parent: dist.ProcessGroup, backend: str, timeout: timedelta) -> None:
+        is_nccl, self._timeout_s = backend == "nccl", timeout.total_seconds()
+        watchdog = timeout + _WATCHDOG_MARGIN * is_nccl
+        self.sizes, self.results = (
+            Exchange(
+                new_twin(parent, backend, watchdog), is_stream_ordered=is_nccl, order=self.order
+            )
+            for _ in range(2)
+        )
+        self.dense_group = self.results.group
+        self.id_post = self.result_post = Post(self.results, self.buffers)
+        self.object_group = new_twin(parent, "gloo", timeout)
+        self.votes = Exchange(new_twin(parent, "gloo", timeout))
+
+    @cached_property
+    def side_stream(self) -> SideStream:
+        """Where a pipeline copies the next batch, and runs its `input_dist`."""
+        return SideStream(self.device)
+
+    def download(self, tensor: Tensor, what: str) -> Callable[[], Ints]:
+        """Start copying a tensor to the host; return what waits for it, up to the timeout."""
+        wait = download(tensor, self._timeout_s)
+
+        def finish() -> Ints:
+            try:
+                return wait()
+            except TimeoutError as error:
+                self.abort()
+                raise failure(what, error) from error
+
+        return finish
+
+    def abort(self) -> None:
+        """Stop any collective that a GPU is stuck in. The ranks can exchange nothing after it."""
+        for exchange in (self.sizes, self.results):
+            if exchange.group is not None and exchange.is_stream_ordered:
+                exchange.group.abort()
 
     @property
     def others(self) -> list[int]:
@@ -66,7 +124,7 @@ class Peers:
 
     def gather(self, value: T, what: str) -> list[T]:
         """Return every rank's picklable value. Collective, and too slow for a training step."""
-        return gather(self.ids.group, value, what)
+        return gather(self.object_group, value, what)
 
     def broadcast(self, tensor: Tensor, source: int, what: str) -> None:
         """Overwrite a tensor with that of rank `source`. Collective."""
@@ -82,7 +140,7 @@ class Peers:
 
     def together(self, action: Callable[[], T], what: str) -> T:
         """Return a local action's result. If it fails on any rank, raise on all. Collective."""
-        return together(self.ids.group, action, what)
+        return together(self.object_group, action, what)
 
 
 # Models on one process group share their peers: a backward pass through two of them must make
@@ -99,28 +157,7 @@ def find_peers(
     if group is None or group.size() == 1:
         return Peers(None, device, timeout)
     known = _SHARED.setdefault(group, {})
-    if (device, timeout) not in known:
-        known[device, timeout] = Peers(group, device, timeout)
-    return known[device, timeout]
-
-
-def _twin(
-    parent: dist.ProcessGroup | None, device: torch.device, timeout: timedelta | None
-) -> dist.ProcessGroup | None:
-    if parent is None:
-        return None
-    is_part = parent.size() < dist.get_world_size()
-    # torch names a group that only its members make by that count, and would wait for ever.
-    if is_part and len(set(counts := gather(parent, group_count(), "wrapping"))) > 1:
-        raise ValueError(
-            f"ranks {dist.get_process_group_ranks(parent)} are in {counts} process groups, and "
-            f"torch lets only ranks in equally many make groups among themselves; split the "
-            f"world into groups that do not overlap, and wrap on every one"
-        )
-    return dist.new_group(
-        dist.get_process_group_ranks(parent),
-        timeout=timeout or timeout_of(parent, device),
-        backend=dist.get_backend(parent),
-        use_local_synchronization=is_part,
-        sort_ranks=False,
-    )
+    key = device, timeout, is_device_path(device)
+    if key not in known:
+        known[key] = Peers(group, device, timeout)
+    return known[key]

@@ -1,6 +1,5 @@
 """How a stage's bytes reach the other ranks: the boxes, and their way through the process group."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Self
@@ -51,24 +50,6 @@ class Box:
         """Return one rank's part, or its first `size` bytes."""
         start = self.starts[rank]
         return self.tensors[rank][start : start + (self.sizes[rank] if size is None else size)]
-
-    def write_headers(self, ranks: Sequence[int], header: bytes) -> None:
-        """Open the parts of some ranks with the same bytes."""
-        if self.tensors[0].is_cpu:
-            for rank in ranks:
-                ctypes.memmove(int(self.places[rank]), header, len(header))
-        elif header:
-            values = torch.frombuffer(bytearray(header), dtype=torch.uint8).to(
-                self.tensors[0].device
-            )
-            for rank in ranks:
-                self.part(rank, len(header)).copy_(values)
-
-    def read_headers(self, ranks: Sequence[int], size: int) -> list[bytes]:
-        """Return the first bytes of the parts of some ranks."""
-        if self.tensors[0].is_cpu or not ranks or not size:
-            return [ctypes.string_at(int(self.places[rank]), size) for rank in ranks]
-        return list(map(bytes, torch.stack([self.part(rank, size) for rank in ranks]).tolist()))
 
 
 class Loan:

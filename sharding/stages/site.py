@@ -1,6 +1,7 @@
 """One rank's end of one sharded collection: what every stage needs."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,22 +10,24 @@ from torch import Tensor, nn
 
 from planner.placement import Shard, TablePlan
 from planner.plan import ModulePlan
-from sharding.kernels import select_kernels
-from sharding.kernels.jobs import Ints
-from sharding.modules.configs import Lookup, TableConfig, is_mean
+from sharding.kernels import select_backend
+from sharding.kernels.routing import Matrices
+from sharding.modules.configs import Lookup, TableConfig
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.fused import FusedOptimizer
+from sharding.stages.deferred import DeferredErrors
 from sharding.stages.peers import Peers
-from sharding.stages.wiring import Wiring
+from sharding.stages.routing_table import build_routing_table
 from sharding.stores.cached import CachedStore
 from sharding.stores.memory import MemoryStore
 
 
 class Site:
-    """A collection's tables, their wiring, and the ranks and kernels that serve them.
+    """A collection's tables, their routing table, and the ranks and the back end that serve them.
 
     Attributes:
-        mean_runs: Neighbouring averaged lookups of one dim, as (first lookup, count).
+        most_readers: The most tables that read any one feature.
+        deferred_errors: Set where the host does not wait to learn whether a batch is valid.
         wire_dtype: The 16-bit type, if any, in which FP32 results and gradients travel.
     """
 
@@ -42,23 +45,26 @@ class Site:
         pooled: bool,
         weighted: bool,
         wire_dtype: torch.dtype | None = None,
+        deferred_errors: bool = False,
     ) -> None:
-        self.path, self.configs, self.lookups, self.plan = path, configs, lookups, plan
+        self.path, self.configs, self.lookups = path, configs, lookups
         self.stores, self.tags, self.peers, self._optimizer = stores, tags, peers, optimizer
         self.pooled, self.weighted, self.wire_dtype = pooled, weighted, wire_dtype
         self.name = f"collection {path!r}" if path else "the collection"
-        self.kernels = select_kernels(peers.device)
-        self.wiring = Wiring(configs, lookups, plan, peers.rank)
+        self._backend_type = select_backend(peers.device)
+        self._seen: tuple[list[int], Matrices] | None
+        self._follow(plan)
         self.weights: list[nn.Parameter] = [store.weight for store in stores]
         self.cached = {
             n: each
             for n, each in enumerate(stores)
             if isinstance(each, CachedStore) and each.piece.rows
         }
-        self.mean_runs = _mean_runs(configs, lookups)
+        self.most_readers = max(Counter(each.feature for each in lookups).values())
+        defers = deferred_errors and peers.world_size == 1 and self.backend.counts_on_device
+        self.deferred_errors = DeferredErrors(self.backend, configs, lookups) if defers else None
         self.number = -1
         self._is_retired = False
-        self._seen: tuple[list[int], Ints] | None = None
 
     @property
     def optimizer(self) -> FusedOptimizer:
@@ -75,13 +81,15 @@ class Site:
         peers = self.peers
         self.number = len(peers.collections)
         peers.collections.append(self.name)
-        peers.most_tiles = list(map(max, peers.most_tiles, self.wiring.tile_counts))
+        peers.most_tiles = list(map(max, peers.most_tiles, self.routing.tile_counts))
 
     def rewired(self, plan: ModulePlan) -> "Site":
         """Return the enrolled site that takes this one's place, now that the pieces have moved."""
         site = copy.copy(self)
-        site.plan, site.wiring = plan, Wiring(self.configs, self.lookups, plan, self.peers.rank)
-        site._seen, self._is_retired = None, True
+        site._follow(plan)
+        if self.deferred_errors:
+            self.deferred_errors.backend = site.backend
+        self._is_retired = True
         site.enrol()
         return site
 
@@ -93,16 +101,25 @@ class Site:
                 f"backward before resharding, or call the collection again"
             )
 
-    def addresses(self) -> Ints:
-        """Return where each table's piece lies, having checked that it is still a piece."""
+    def tables(self) -> Matrices:
+        """Return the pieces and their addresses, having checked that each is still a piece."""
         weights = [store._parameters["weight"] for store in self.stores]
         seen = [*map(Tensor.data_ptr, self.weights), *map(id, weights)]
         # One attribute holds both, so that another thread never finds half of a change.
         if self._seen is None or seen != self._seen[0]:
             for store, tag in zip(self.stores, self.tags, strict=True):
                 self._check(store, tag)
-            self._seen = seen, np.array(seen[: len(weights)], dtype=np.int64)
+            whole = [weight for n, weight in enumerate(self.weights) if n not in self.cached]
+            self._seen = seen, Matrices(whole, np.array(seen[: len(weights)], dtype=np.int64))
         return self._seen[1]
+
+    def _follow(self, plan: ModulePlan) -> None:
+        """Build what a plan fixes."""
+        peers, tables = self.peers, (self.configs, self.lookups)
+        self.plan = plan
+        self.routing = build_routing_table(*tables, plan, peers.rank, weighted=self.weighted)
+        self.backend = self._backend_type(self.routing, peers.device, peers.buffers)
+        self._seen = None
 
     def _check(self, store: MemoryStore, tag: TableTag) -> None:
         weight = store.weight
@@ -127,16 +144,3 @@ def whole_tables(configs: Sequence[TableConfig]) -> ModulePlan:
         TablePlan(n, rows, dim, (Shard(0, range(rows), range(dim)),)) for n, rows, dim in shapes
     )
     return ModulePlan(tuple(plans), 1)
-
-
-def _mean_runs(configs: Sequence[TableConfig], lookups: Sequence[Lookup]) -> list[tuple[int, int]]:
-    runs: list[tuple[int, int]] = []
-    dims = [configs[lookup.table].embedding_dim for lookup in lookups]
-    for index, lookup in enumerate(lookups):
-        if not is_mean(configs[lookup.table]):
-            continue
-        if runs and sum(runs[-1]) == index and dims[index - 1] == dims[index]:
-            runs[-1] = (runs[-1][0], runs[-1][1] + 1)
-        else:
-            runs.append((index, 1))
-    return runs

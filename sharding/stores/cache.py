@@ -4,12 +4,12 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from sharding.errors import CacheError
 from sharding.kernels.jobs import Ints
+from sharding.kernels.updates import Update
 from sharding.stores.backing import Backing, HostMemory, open_scratch_file
 from sharding.stores.directory import Admission, Directory
 from sharding.stores.planes import Plane
@@ -54,6 +55,17 @@ class CacheStatistics:
         return self.hits / max(self.hits + self.misses, 1)
 
 
+class Policy(NamedTuple):
+    """Which rows a cache evicts: the least used lately, unless `is_static`.
+
+    Attributes:
+        counts: If static, each row's FP32 frequency. Without any, the last rows go first.
+    """
+
+    is_static: bool = False
+    counts: Any = None
+
+
 class RowCache:
     """Slots on the device, over a scratch file in `folder`, or over host memory if that is `None`.
 
@@ -62,12 +74,14 @@ class RowCache:
         awaits_update: Whether the table holds a gradient that has not been applied.
     """
 
+    is_found_by_kernels = False
+
     def __init__(
         self, name: str, rows: int, capacity: int, device: torch.device, folder: str | None
     ) -> None:
         self.name, self.rows, self.device, self.folder = name, rows, device, folder
         self.directory, self.room = Directory(capacity), capacity
-        self.awaits_update = False
+        self.capacity, self.policy, self.awaits_update = capacity, Policy(), False
         self._planes: weakref.WeakSet[Plane] = weakref.WeakSet()
         self._dirty = np.zeros(capacity, dtype=bool)
         self._holders: list[weakref.ref[Any]] = []
@@ -81,11 +95,14 @@ class RowCache:
         self._last_reader: int | None = None
 
     def add_plane(
-        self, row_shape: tuple[int, ...], dtype: torch.dtype, initial: Callable[[Any], Tensor]
+        self,
+        row_shape: tuple[int, ...],
+        dtype: torch.dtype,
+        initial: Callable[[Any], Tensor] | None,
     ) -> Plane:
         """Return one more tensor that travels with the rows, for as long as it lives."""
         with self.working("opening"):
-            plane = Plane(self, row_shape, dtype, initial)
+            plane = Plane(self, row_shape, dtype, initial or _unset)
             self._load([plane], self._used_slots())
             self._planes.add(plane)
             return plane
@@ -117,8 +134,11 @@ class RowCache:
             with self._guarded(stage, changes=changes):
                 yield
 
-    def look_up(self, rows: Ints, holder: object | None) -> Any:
-        """Return int32 slots, valid until `end_lookup`, and pinned while a `holder` awaits them."""
+    def look_up(self, plane: Plane, rows: Ints, holder: object | None) -> Any:
+        """Return a plane's slots, and each row's as int32.
+
+        They are valid until `end_lookup`, and pinned while a `holder` awaits them.
+        """
         with self.working("lookup"):
             self._reader = self._last_reader = threading.get_ident()
             self._unpin_if_abandoned()
@@ -127,7 +147,7 @@ class RowCache:
             if holder is not None:
                 self._holders.append(weakref.ref(holder))
                 self._pinned_end = self.directory.end
-            return found
+            return plane.slots, torch.from_numpy(found).to(self.device)
 
     def end_lookup(self) -> None:
         """Empty the overflow buffer of the rows that no update will want."""
@@ -139,7 +159,20 @@ class RowCache:
                 else:
                     self._unpin()
 
-    def begin_update(self, rows: Tensor) -> Tensor:
+    def begin_update(
+        self, update: Update, planes: Sequence[Plane], rows: Any
+    ) -> tuple[Update, Any]:
+        """Return an update of handles, and its rows, in terms of their slots."""
+        slots, padding, slot_rows = self.slots_to_change(rows), -1, None
+        weight, *state = (plane.slots for plane in planes)
+        if update.padding_row >= 0:
+            (padding,) = self.directory.find(np.array([update.padding_row])).tolist()
+        if weight.itemsize == 2:
+            slot_rows = slots.new_empty(len(weight)).index_copy_(0, slots, rows)
+        changes: dict[str, Any] = {"weight": weight, "state": tuple(state), "padding_row": padding}
+        return update._replace(**changes, slot_rows=slot_rows), slots
+
+    def slots_to_change(self, rows: Tensor) -> Tensor:
         """Return the slots of distinct rows that are about to change, valid until `end_update`."""
         with self.working("the update"):
             found = self._admit(rows.cpu().numpy(), counts=False, pins=False).found
@@ -180,13 +213,15 @@ class RowCache:
             places = self._used_slots()
             self._write_back(places, self.directory.rows[places])
 
-    def restart(self, directory: Directory, rows: Ints, scores: Any) -> None:
-        """Go on under another directory, with only these rows in the cache."""
+    def restart(self, policy: Policy, rows: Ints, scores: Any) -> None:
+        """Go on under another policy, with only these rows, scored from every row's `scores`."""
         self.flush()
         with self.working("warming up"):
             self._unpin()
-            self.directory = directory
-            directory.seed(self._admit(rows, counts=False, pins=False).found, scores)
+            self.policy = policy
+            self.directory = Directory(self.capacity, policy.counts, is_static=policy.is_static)
+            found = self._admit(rows, counts=False, pins=False).found
+            self.directory.seed(found, scores[rows] if len(rows) else 0)
 
     def changed_rows(self, plane: Plane) -> Iterator[Ints]:
         """Yield, in batches, all rows of a plane that may differ from their first values."""
@@ -284,6 +319,10 @@ class RowCache:
             plane.resize(room, kept)
         self._dirty = np.pad(self._dirty[:kept_end], (0, room - kept_end))
         self.room, self._idle_steps = room, 0
+
+
+def _unset(rows: Any) -> Tensor:
+    raise RuntimeError("rows were read before they were given values")
 
 
 def _batches(count: int, plane: Plane) -> Iterator[slice]:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from planner.placement import Piece, cache_rows
+from sharding.kernels import select_backend
 from sharding.kernels.jobs import Ints
 from sharding.modules.initial import block_rows
 from sharding.stores.backing import scratch_folder
-from sharding.stores.cache import CacheStatistics, RowCache
-from sharding.stores.directory import Directory
+from sharding.stores.cache import CacheStatistics, Policy, RowCache
+from sharding.stores.device_cache import DeviceCache
 from sharding.stores.handles import CachedTensor
 from sharding.stores.memory import MemoryStore
-from sharding.stores.planes import Plane
 
 STRATEGIES = ("lfu", "dataset")
 
@@ -44,9 +44,15 @@ class CachedStore(MemoryStore):
         self.config, self.piece, self.shape = form.config, form.piece, form.shape
         # In a tuple, so that its weight on `meta` is not one of the model's.
         self._form = (form,)
-        rows, folder = self.shape[0], scratch_folder(cache_dir) if device.type == "cpu" else None
-        self._cache = RowCache(name, rows, cache_rows(rows, cache_ratio), device, folder)
-        self._plane: Plane = self._cache.add_plane(self.shape[1:], form.dtype, _unset)
+        sizes = name, self.shape[0], cache_rows(self.shape[0], cache_ratio), device
+        self._cache: RowCache | DeviceCache
+        if directory_type := select_backend(device).directory_type:
+            self._cache = DeviceCache(*sizes, directory_type)
+        else:
+            self._cache = RowCache(
+                *sizes, scratch_folder(cache_dir) if device.type == "cpu" else None
+            )
+        self._plane: Any = self._cache.add_plane(self.shape[1:], form.dtype, None)
         self.weight = nn.Parameter(CachedTensor(self._plane), requires_grad=False)
 
     @property
@@ -57,10 +63,10 @@ class CachedStore(MemoryStore):
         return self._form[0].stored_columns(piece)
 
     def initialise(self, key: int) -> None:
-        """Have each row get its first values when it is first wanted."""
-        self._plane.initial = partial(_initial, self._form[0], key)
-        if self.config.init_fn is not None:
-            self._plane.whole_blocks = partial(_blocks_of, self.piece.rows, block_rows(self.config))
+        """Give the piece its first values: on CPU, each row when it is first wanted."""
+        blocks = partial(_blocks_of, self.piece.rows, block_rows(self.config))
+        initial = partial(_initial, self._form[0], key)
+        self._plane.start_from(initial, None if self.config.init_fn is None else blocks)
 
     def statistics(self) -> CacheStatistics:
         """Return this rank's hits, evictions and bytes moved."""
@@ -85,21 +91,23 @@ class CachedStore(MemoryStore):
             raise ValueError(f"evict_strategy must be 'lfu' or 'dataset', got {evict_strategy!r}")
         if not isinstance(warmup_ratio, Real) or not 0 <= warmup_ratio <= 1:
             raise ValueError(f"warmup_ratio must be from 0 to 1, got {warmup_ratio!r}")
-        counts, capacity = self._own_counts(ids_freq_mapping), self._cache.directory.capacity
-        directory = Directory(capacity, counts, is_static=strategy == "dataset")
-        wanted = 0 if counts is None else math.ceil(round(capacity * warmup_ratio, 6))
-        rows = _most_frequent(counts, wanted)
-        self._cache.restart(directory, rows, counts[rows] if wanted else 0)
+        counts, is_static = self._own_counts(ids_freq_mapping), strategy == "dataset"
+        wanted = 0 if counts is None else math.ceil(round(self._cache.capacity * warmup_ratio, 6))
+        policy = Policy(is_static, counts if is_static else None)
+        self._cache.restart(policy, _most_frequent(counts, wanted), counts)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {self._cache.directory.capacity:,} rows cached"
+        return f"{super().extra_repr()}, {self._cache.capacity:,} rows cached"
 
-    def _cache_now(self) -> RowCache:
+    def _cache_now(self) -> Any:
         """Return the cache, having told it if its gradient was cleared without an update."""
         self._cache.awaits_update &= self.weight.grad is not None
         return self._cache
 
-    def _prefetch(self, rows: Ints) -> None:
+    def _look_up(self, rows: Any, holder: object | None) -> Any:
+        return self._cache_now().look_up(self._plane, rows, holder)
+
+    def _prefetch(self, rows: Any) -> None:
         # An `init_fn` draws from torch's one generator, which the training thread uses too.
         self._cache_now().prefetch(rows, in_background=self.config.init_fn is None)
 
@@ -114,10 +122,6 @@ class CachedStore(MemoryStore):
                 f"its {rows:,} ids, got {counts.dtype} of shape {list(counts.shape)}"
             )
         return counts[self.piece.rows.start : self.piece.rows.stop].astype(np.float32)
-
-
-def _unset(rows: Any) -> Tensor:
-    raise RuntimeError("rows were read before they were given values")
 
 
 def _initial(form: MemoryStore, key: int, rows: range | Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from sharding.kernels import slots as kernels
 from sharding.kernels.jobs import Ints
 
 # Scores are halved whenever this many ids a slot have been looked up.
-_AGEING_IDS = 32
+AGEING_IDS = 32
 # A prefetched row that is never asked for becomes a victim after this many calls.
 _AWAITED_CALLS = 32
 
@@ -50,10 +50,6 @@ class Directory:
     def rows(self) -> Ints:
         """The row in each slot."""
         return self._slots["row"]
-
-    def emptied(self) -> "Directory":
-        """Return a directory with the same size and policy, and no rows."""
-        return Directory(self.capacity, self._counts, is_static=self._is_static)
 
     def count_pinned(self) -> int:
         """Return the number of rows that are pinned."""
@@ -110,7 +106,7 @@ class Directory:
 
     def _age(self, ids: int) -> None:
         self._unaged += ids
-        if self._unaged >= _AGEING_IDS * self.capacity:
+        if self._unaged >= AGEING_IDS * self.capacity:
             self._unaged = 0
             self._slots["score"][: self.filled] *= 0.5
             self._heap["key"][: self.filled] *= 0.5

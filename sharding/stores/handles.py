@@ -14,6 +14,7 @@ from sharding.state.pieces import PieceTensor
 from sharding.state.regions import Region, split_parts
 from sharding.state.virtual import VirtualTensor, plain, views_of
 from sharding.stores.cache import RowCache
+from sharding.stores.device_cache import DeviceCache, DevicePlane
 from sharding.stores.planes import Plane
 
 _aten = torch.ops.aten
@@ -28,11 +29,11 @@ class CachedTensor(VirtualTensor):
     elementwise work in place go block by block. Anything else reads the whole box.
     """
 
-    plane: Plane
+    plane: Plane | DevicePlane
     _box: Box
     _regions: tuple[Region, ...] | None = None
 
-    def __new__(cls, plane: Plane, box: Box | None = None, shape: Any = None) -> Any:
+    def __new__(cls, plane: Plane | DevicePlane, box: Box | None = None, shape: Any = None) -> Any:
         box = box or whole_box((plane.cache.rows, *plane.row_shape))
         tensor = cls.shell(
             box_shape(box) if shape is None else shape, plane.dtype, plane.cache.device
@@ -128,26 +129,14 @@ class CachedTensor(VirtualTensor):
                 return first._view(*[slice(None)] * (dim % first.dim()), slice(start, stop))
         others = [each for each in (*args[1:], *kwargs.values()) if isinstance(each, Tensor)]
         if name is _aten.add_ and others and others[0].is_sparse and is_whole_plane(first):
-            return first._add_sparse(others[0], kwargs)
+            first.plane.add_sparse(others[0].coalesce(), **kwargs)
+            return first
         is_elementwise = name in _BY_BLOCKS or torch.Tag.pointwise in operator.tags
         if is_elementwise and name.__name__.endswith("_") and not any(t.dim() for t in others):
             for block in map(first._view, first._blocks(len(first))):
                 block.assign(operator(plain(block), *args[1:], **kwargs))
             return first
         return super().run_operator(operator, args, kwargs)
-
-    def _add_sparse(self, change: Tensor, options: dict[str, Any]) -> Tensor:
-        """Do the step of one of torch's own optimizers, on the rows' slots."""
-        change, cache = change.coalesce(), self.plane.cache
-        places = cache.begin_update(change.indices()[0])
-        indices = torch.cat([places[None], change.indices()[1:]])
-        slots = self.plane.slots
-        moved = torch.sparse_coo_tensor(
-            indices, change.values(), slots.shape, check_invariants=False
-        )
-        slots.add_(moved, **options)
-        cache.end_update()
-        return self
 
     def _blocks(self, rows: int) -> Iterator[slice]:
         size = max(_BLOCK_BYTES // self.plane.row_bytes, 1)
@@ -230,6 +219,6 @@ def is_whole_plane(tensor: Any) -> bool:
     return tensor.shape == (tensor.plane.cache.rows, *tensor.plane.row_shape)
 
 
-def cache_of(tensor: Tensor) -> RowCache | None:
+def cache_of(tensor: Tensor) -> RowCache | DeviceCache | None:
     """Return the cache that a weight, or some optimizer state, is behind."""
     return tensor.plane.cache if isinstance(tensor, CachedTensor) else None

@@ -48,6 +48,20 @@ class Plane:
         # `dcp.async_save` copies a tensor's attributes along with its values.
         return self
 
+    def start_from(
+        self, initial: Callable[[Any], Tensor], whole_blocks: Callable[[Ints], list[range]] | None
+    ) -> None:
+        """Have each row get its first values when it is first wanted."""
+        self.initial, self.whole_blocks = initial, whole_blocks
+
+    def add_sparse(self, change: Tensor, **options: Any) -> None:
+        """Add a coalesced sparse tensor, as one of torch's own optimizers does, to the slots."""
+        places = self.cache.slots_to_change(change.indices()[0])
+        indices, shape = torch.cat([places[None], change.indices()[1:]]), self.slots.shape
+        moved = torch.sparse_coo_tensor(indices, change.values(), shape, check_invariants=False)
+        self.slots.add_(moved, **options)
+        self.cache.end_update()
+
     def resize(self, room: int, kept: tuple[slice, ...]) -> None:
         """Hold `room` slots from now on, keeping the values of some."""
         old = self.slots

@@ -1,12 +1,15 @@
 """Finding the ranks, the device and the timeout of the running job."""
 
 import os
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from sharding.kernels import is_device_path, select_backend
+from sharding.stages.groups import backends_of, default_device_type, on_device
 from sharding.stages.peers import Peers, find_peers
 from sharding.stages.sharing import gather, together
 from sharding.wrapping.checks import refuse_differences
@@ -20,12 +23,22 @@ def join_job(
 ) -> Peers:
     """Return this rank's peers, once all have agreed on how to make their groups. Collective."""
     group = find_group(group)
-    found, duration = together(
-        group, lambda: (_find_device(device, model, group), _duration(timeout)), "wrapping"
-    )
-    facts = {"the device": found.type, "the argument timeout": str(duration)}
-    refuse_differences(gather(group, facts, "wrapping"))
-    return find_peers(group, found, duration)
+
+    def find() -> tuple[torch.device, timedelta | None]:
+        select_backend(found := _find_device(device, model, group))
+        return found, _duration(timeout)
+
+    with ExitStack() as stack:
+        # If this fails, `together` has it fail again on every rank.
+        with suppress(Exception):
+            stack.enter_context(on_device(_find_device(device, model, group)))
+        found, duration = together(group, find, "wrapping")
+        facts = {"the device": found.type, "the argument timeout": str(duration)}
+        facts["SHARDWISE_KERNELS=triton on CPU"] = str(
+            found.type == "cpu" and is_device_path(found)
+        )
+        refuse_differences(gather(group, facts, "wrapping"))
+        return find_peers(group, found, duration)
 
 
 def find_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -48,13 +61,18 @@ def _find_device(
     device: torch.device | str | None, model: nn.Module, group: dist.ProcessGroup | None
 ) -> torch.device:
     if device is None:
-        if group is not None and dist.get_backend(group) == "nccl":
+        if group is not None and default_device_type(group) == "cuda":
             device = "cuda"
         else:
             device = next((p.device for p in model.parameters() if not p.is_meta), "cpu")
     device = torch.device(device)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be a CPU or a CUDA device, got {device}")
+    if group is not None and group.size() > 1 and device.type not in backends_of(group):
+        raise ValueError(
+            f"the process group has the back ends {backends_of(group)}, and none for {device}; "
+            f"call init_process_group('cpu:gloo,cuda:nccl'), or give another device="
+        )
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if device.type == "cpu" else device

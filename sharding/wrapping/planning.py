@@ -50,7 +50,9 @@ def settle_plan(
 
     if plan is None:
         own = planner([size // sharers for size in memory_bytes])
-        return own.collective_plan(model, pg=peers.ids.group) if peers.others else own.plan(model)
+        return (
+            own.collective_plan(model, pg=peers.object_group) if peers.others else own.plan(model)
+        )
     tables = describe_model(model)
     plan.check_covers(tables, peers.world_size)
     refuse_overflow(plan, tables, memory_bytes, sharers)

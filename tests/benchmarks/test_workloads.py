@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.workloads import WORKLOADS, make_batches
+from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS, make_batches
 from tests.support.models import SHARED
 
 SHAPES = SHARED / "data/shapes/mlperf-dlrm-dcnv2.json"
@@ -15,6 +15,7 @@ SHAPES = SHARED / "data/shapes/mlperf-dlrm-dcnv2.json"
 def test_the_tables_are_those_of_mlperf_with_capped_rows():
     published, workload = json.loads(SHAPES.read_text())["tables"], WORKLOADS["multi-hot"]
     assert workload.rows == tuple(min(table["rows"], 500_000) for table in published)
+    assert GPU_WORKLOADS["small"].rows == tuple(min(t["rows"], 4_000_000) for t in published)
     assert workload.ids_per_sample == tuple(table["pooling"][0] for table in published)
 
 

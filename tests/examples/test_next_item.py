@@ -7,15 +7,23 @@ import socket
 import subprocess
 import sys
 import time
+from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import next_item
 import pytest
 import serve_quantized
+import torch
+import torch.distributed as dist
+from ratings import generate_histories, read_histories
 
 from sharding import checkpoint
 from sharding.checkpoint.reading import Checkpoint
-from tests.support.models import ROOT, SHARED, torchrun
+from tests.support.launches import interpreted
+from tests.support.models import ROOT, SHARED, kernels, torchrun
+from tests.support.ranks import on_ranks
 
 RATINGS = SHARED / "data/ml-latest-small/ratings.csv"
 
@@ -34,6 +42,29 @@ def run_example(tmp_path, *options):
 @pytest.mark.skipif(not RATINGS.exists(), reason="the MovieLens ratings are not beside the project")
 def test_movielens_is_learned(tmp_path):
     assert "610 users" in run_example(tmp_path, "--data", RATINGS, "--steps", 700)
+
+
+@interpreted
+@on_ranks(2)
+def test_the_gpu_kernels_give_the_losses_and_the_metrics_of_the_cpus(rank, tmp_path):
+    data = read_histories(RATINGS) if RATINGS.exists() else generate_histories(0)
+    # The interpreter takes seconds to serve each batch of users.
+    data = replace(data, sequences=data.sequences[:200])
+    options = Namespace(steps=3, data=None, seed=0, checkpoint=None, json=tmp_path / "metrics.json")
+    losses, metrics, real = {}, {}, torch.Tensor.backward
+    for choice in ("auto", "triton"):
+        with (
+            kernels(choice),
+            mock.patch.object(torch.Tensor, "backward", autospec=True) as backward,
+        ):
+            backward.side_effect = real
+            next_item.run(data, options, torch.device("cpu"))
+        losses[choice] = [call.args[0].item() for call in backward.mock_calls]
+        dist.barrier()
+        metrics[choice] = json.loads(options.json.read_text())["int8"]
+    assert len(losses["auto"]) == 3
+    assert losses["triton"] == pytest.approx(losses["auto"], rel=1e-6)
+    assert metrics["triton"] == pytest.approx(metrics["auto"])
 
 
 def lose_a_worker(tmp_path, *options):

@@ -3,6 +3,7 @@
 `pytest tests/sharding/test_property.py --draws 5000` is the long run.
 """
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -82,9 +83,13 @@ def scenarios(draw):
 
 @pytest.mark.timeout(0)  # Each draw has its own.
 def test_any_plan_trains_as_plain_pytorch(request):
+    check_scenarios(request.config.getoption("--draws"))
+
+
+def check_scenarios(count, backend="gloo", **fixed):
     @seed(1)
     @settings(
-        max_examples=request.config.getoption("--draws"),
+        max_examples=count,
         deadline=None,
         database=None,
         # A failure restarts the ranks, which makes shrinking take hours.
@@ -94,6 +99,6 @@ def test_any_plan_trains_as_plain_pytorch(request):
     @given(scenarios())
     def check(drawn):
         ranks, scenario = drawn
-        run(ranks, check_parity, scenario)
+        run(ranks, check_parity, replace(scenario, **fixed), backend=backend)
 
     check()

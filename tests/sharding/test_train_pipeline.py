@@ -1,6 +1,6 @@
 """The pipeline against a plain loop."""
 
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from unittest import mock
 
@@ -19,9 +19,13 @@ from sharding import (
 )
 from sharding.modules.sharded import ShardedCollection
 from sharding.optim import Adagrad, RowWiseAdagrad, apply_optimizer_in_backward
+from sharding.stages.early import vote
+from sharding.stages.exchange import Exchange, LaunchOrder
 from sharding.stores.cached import CachedStore
+from sharding.streams import SideStream
 from sharding.structures import moved
-from tests.support.models import assert_equal, batch, cached, collection, plan_for, shard
+from tests.support.launches import interpreted
+from tests.support.models import assert_equal, batch, cached, collection, kernels, plan_for, shard
 from tests.support.ranks import on_ranks, own_peers
 
 
@@ -119,6 +123,60 @@ def test_caches_get_the_next_rows_before_backward(rank):
 
     assert compare(job, cached("row_wise", 0.3)) == 3
     assert counts == [0, 5 * 3]
+
+
+@interpreted
+@on_ranks(2)
+def test_the_gpu_path_sends_early_on_the_side_stream_and_never_overlaps_two_groups(rank):
+    events, real = [], Exchange.start
+
+    @contextmanager
+    def running(_):
+        events.append("side")
+        yield
+        events.append("main")
+
+    def start(self, *args):
+        wait = real(self, *args)
+        if self.order:
+            assert events.pop() == ("ordered", self.group)
+            events.append((self.group.group_name, args[-1].partition(" of ")[0]))
+        return wait
+
+    def job(loop, _):
+        batches, seen = make_clicks(3), []
+        seen.append(loop.progress(batches))
+        with (
+            mock.patch.object(SideStream, "running", running),
+            mock.patch.object(Exchange, "start", start),
+            mock.patch.object(
+                LaunchOrder, "before", lambda _, group: events.append(("ordered", group))
+            ),
+        ):
+            events.clear()
+            return [*seen, loop.progress(batches)]
+
+    with kernels("triton"):
+        assert compare(job) == 3
+    groups = {"sizes": events[4][0], "payload": events[-1][0]}
+    sizes, ids = ([(groups[name], "input_dist")] * 3 for name in groups)
+    assert groups["sizes"] != groups["payload"]
+    assert events[:7] == ["side", "main", "side", *sizes, "main"]
+    # DDP waits for the sizes before it may broadcast.
+    assert events[7][1].group_name == groups["payload"]
+    results, gradients = (
+        [(groups["payload"], name)] * 3 for name in ("output_dist", "the gradient exchange")
+    )
+    assert events[8:] == [*results, "side", *ids, "main", *gradients]
+
+
+@on_ranks(2)
+def test_a_vote_tells_of_a_backward_pass_that_a_gpu_has_only_queued(rank):
+    with own_peers(0) as options:
+        model = shard(Model(), "row_wise", **options)
+    model._peers.ledger.passes += rank
+    with pytest.raises(ExchangeError, match="not every rank has called backward"):
+        vote(model.module.bags._site, 1)()
 
 
 def _in_place(features, step):

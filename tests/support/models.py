@@ -26,6 +26,7 @@ from sharding import (
     full_state_dict,
 )
 from sharding.optim import apply_optimizer_in_backward
+from tests.support.launches import quicken_interpreter
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -187,4 +188,6 @@ def torchrun(*arguments):
 @contextmanager
 def kernels(choice):
     with mock.patch.dict(os.environ, SHARDWISE_KERNELS=choice):
+        if choice == "triton":
+            quicken_interpreter()
         yield

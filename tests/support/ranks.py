@@ -131,7 +131,10 @@ def _serve(pipe, rank, size, backend, address):
     torch.set_num_threads(1)
     warnings.simplefilter("error", RuntimeWarning)
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if size > torch.cuda.device_count():
+            # NCCL lets two ranks share a GPU only if they seem to be on different hosts.
+            os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
     timeout = timedelta(seconds=TIMEOUT_S)
     dist.init_process_group(backend, address, timeout, rank=rank, world_size=size)
     while True:

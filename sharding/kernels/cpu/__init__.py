@@ -1,8 +1,15 @@
-"""Tuned CPU kernels, compiled by Numba. `sharding.kernels.Kernels` says what each one does."""
+"""Tuned CPU kernels, compiled by Numba."""
 
 from sharding.kernels.cpu.gradients import sum_by_row
 from sharding.kernels.cpu.routing import route
-from sharding.kernels.cpu.rows import read, spread
+from sharding.kernels.cpu.rows import gather, scatter_add
 from sharding.kernels.cpu.weights import fill_uniform, sum_and_update, update
+from sharding.kernels.host import HostBackend, Kernels
 
-__all__ = ["fill_uniform", "read", "route", "spread", "sum_and_update", "sum_by_row", "update"]
+
+class CpuBackend(HostBackend):
+    """The default on CPU."""
+
+    name = "Numba"
+    kernels = Kernels(route, gather, scatter_add, sum_by_row, sum_and_update)
+    update, fill_uniform = staticmethod(update), staticmethod(fill_uniform)

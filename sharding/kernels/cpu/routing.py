@@ -33,7 +33,7 @@ def route(bands: Bands, batch: Batch, deduplicated: Flags, buffers: Buffers) -> 
     words = buffers.take((WORD_ROWS, columns), torch.int32)
     cell_ids, cell_bags = np.zeros((2, bands.cells + 1), dtype=np.int64)
     band_distinct = np.zeros(len(deduplicated) + 1, dtype=np.int64)
-    weights = 0 if batch.weights is None else batch.weights.data_ptr()
+    weights = 0 if batch.bag_weights is None else batch.bag_weights.data_ptr()
     source = (batch.values.data_ptr(), batch.lengths.data_ptr(), weights, batch.size, batch.pooled)
     in_range = _route(
         bands.tables,

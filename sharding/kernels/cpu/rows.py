@@ -1,4 +1,4 @@
-"""Jobs on CPU: pool rows into their targets, and spread gradients back."""
+"""Jobs on CPU: pool rows into their targets, and scatter gradients back."""
 
 from functools import partial
 from typing import Any
@@ -39,12 +39,12 @@ _RUN_IDS = 128
 _STREAMED_BYTES = 8 * 2**20
 
 
-def read(jobs: Jobs) -> None:
-    in_parts(partial(_read, jobs.records), partial(values_moved, jobs.records))
+def gather(jobs: Jobs) -> None:
+    in_parts(partial(_gather, jobs.records), partial(values_moved, jobs.records))
 
 
-def spread(jobs: Jobs) -> None:
-    in_parts(partial(_spread, jobs.records), partial(values_moved, jobs.records))
+def scatter_add(jobs: Jobs) -> None:
+    in_parts(partial(_scatter_add, jobs.records), partial(values_moved, jobs.records))
 
 
 def values_moved(jobs: Records) -> int:
@@ -93,7 +93,7 @@ def load_row(like: Any, encoding: int, row: int, stride: int, column: int) -> An
 
 
 @kernel
-def _read(jobs: Any, part: int, parts: int) -> None:
+def _gather(jobs: Any, part: int, parts: int) -> None:
     written = added_rows = 0
     for job in jobs:
         written += 4 * job.bags * job.width * (job.encoding != BYTES)
@@ -228,7 +228,7 @@ def _pool(like: Any, job: Any, bags: Any, done: int) -> int:
 
 
 @kernel
-def _spread(jobs: Any, part: int, parts: int) -> None:
+def _scatter_add(jobs: Any, part: int, parts: int) -> None:
     total, before, owner, previous = 1, 0, 0, 0
     for job in jobs:
         total += job.count

@@ -37,7 +37,7 @@ from sharding.kernels.cpu.simd import (
 from sharding.kernels.cpu.threads import in_parts
 from sharding.kernels.jobs import BF16, FP16, FP32, Ints, Jobs
 from sharding.kernels.memory import Buffers
-from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, Rule, Update
+from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, RowGradients, Rule, Update
 
 _ENCODINGS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 # Sorting an entry takes about as long as summing this many of its values.
@@ -64,7 +64,12 @@ def fill_uniform(
     in_parts(fill, out.numel)
 
 
-def update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor | None) -> None:
+def update(steps: Sequence[tuple[Update, RowGradients]]) -> None:
+    for each, gradients in steps:
+        _update(each, *gradients)
+
+
+def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor | None) -> None:
     # Summed gradients are groups of one entry each.
     count = len(rows)
     scratch = np.empty((ADDRESSES + 1, count + AHEAD + 1), dtype=np.int64)

@@ -1,16 +1,14 @@
-"""Plain torch kernels for any device. `sharding.kernels.Kernels` says what each one does."""
+"""Plain torch kernels for any device, which the others are tested against."""
 
+from sharding.kernels.host import HostBackend, Kernels
 from sharding.kernels.reference.routing import route
-from sharding.kernels.reference.rows import decode, read, spread, sum_by_row
+from sharding.kernels.reference.rows import gather, scatter_add, sum_by_row
 from sharding.kernels.reference.weights import fill_uniform, sum_and_update, update
 
-__all__ = [
-    "decode",
-    "fill_uniform",
-    "read",
-    "route",
-    "spread",
-    "sum_and_update",
-    "sum_by_row",
-    "update",
-]
+
+class ReferenceBackend(HostBackend):
+    """Used under `SHARDWISE_KERNELS=torch`, and where the tuned kernels cannot load."""
+
+    name = "torch"
+    kernels = Kernels(route, gather, scatter_add, sum_by_row, sum_and_update)
+    update, fill_uniform = staticmethod(update), staticmethod(fill_uniform)

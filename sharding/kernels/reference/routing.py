@@ -72,13 +72,13 @@ def route(bands: Bands, batch: Batch, deduplicated: Flags, buffers: Buffers) -> 
     words[OFFSETS, : len(offsets)] = offsets
     words[OFFSETS, len(offsets)] = len(row)
     words[PLACES, : len(offsets)] = place[offsets]
-    if batch.weights is not None:
-        words[WEIGHTS, : len(row)] = batch.weights[position].view(torch.int32)
+    if batch.bag_weights is not None:
+        words[WEIGHTS, : len(row)] = batch.bag_weights[position].view(torch.int32)
     cell_ids = torch.searchsorted(cell, torch.arange(bands.cells + 1, device=device))
     return Routed(
         words,
         cell_ids.cpu().numpy(),
         torch.searchsorted(offsets, cell_ids).cpu().numpy(),
         np.append(band_distinct.cpu().numpy(), len(distinct)),
-        batch.weights is not None,
+        batch.bag_weights is not None,
     )

@@ -26,7 +26,7 @@ def decode(rows: Tensor, encoding: int) -> Tensor:
     return codes.float() * scale[:, None] + bias[:, None]
 
 
-def read(jobs: Jobs) -> None:
+def gather(jobs: Jobs) -> None:
     for job in _each(jobs):
         ids, bags, weights = job.entries()
         stored = job.source(torch.uint8, job.width if job.encoding == BYTES else job.source_stride)
@@ -46,7 +46,7 @@ def read(jobs: Jobs) -> None:
             target.index_copy_(0, places, values)
 
 
-def spread(jobs: Jobs) -> None:
+def scatter_add(jobs: Jobs) -> None:
     for job in _each(jobs):
         ids, gradients = job.adjoint()
         job.source(torch.float32, job.width, job.column).index_add_(0, ids, gradients)

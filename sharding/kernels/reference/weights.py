@@ -9,7 +9,7 @@ from sharding.kernels.hashing import uniform
 from sharding.kernels.jobs import Ints, Jobs
 from sharding.kernels.memory import Buffers
 from sharding.kernels.reference.rows import sum_by_row
-from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, Update
+from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, RowGradients, Update
 
 
 def fill_uniform(
@@ -18,7 +18,12 @@ def fill_uniform(
     out.copy_(uniform(key, rows[:, None] * dim + columns)).mul_(span[1] - span[0]).add_(span[0])
 
 
-def update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor | None) -> None:
+def update(steps: Sequence[tuple[Update, RowGradients]]) -> None:
+    for each, gradients in steps:
+        _update(each, *gradients)
+
+
+def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor | None) -> None:
     rule, state = update.rule, update.state
     if 0 <= update.padding_row < len(update.weight):
         moves = rows != update.padding_row
@@ -51,7 +56,7 @@ def sum_and_update(
 ) -> None:
     for each, (start, stop) in zip(updates, bounds.tolist(), strict=True):
         own = Jobs(jobs.records[start:stop], jobs.buffers)
-        update(each, *sum_by_row(own, scale, buffers), None)
+        _update(each, *sum_by_row(own, scale, buffers), None)
 
 
 def _round(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from sharding.kernels import cpu, reference
 from sharding.kernels.memory import Buffers
 from sharding.kernels.routing import IDS, OFFSETS, PLACES, WEIGHTS
 from sharding.modules.inputs import read_batch
-from sharding.stages.wiring import Wiring
+from sharding.stages.routing_table import build_routing_table
 from tests.sharding.test_parity import configs_for
 from tests.support.models import assert_equal, batch, collection, every_form, tables
 from tests.support.parity import Scenario, build_collection, check_parity, random_batch
@@ -42,12 +42,13 @@ def test_few_bands_and_many_are_routed_as_the_torch_kernel_does(bands, kind):
     source = build_collection(configs, kind == "weighted")
     layouts = {config.name: row_wise() for config in configs}
     plan = construct_module_sharding_plan(source, layouts, world_size=bands)
-    wiring, device = Wiring(source._configs, source._lookups, plan, 0), torch.device("cpu")
+    table = build_routing_table(source._configs, source._lookups, plan, 0, weighted=False)
+    device = torch.device("cpu")
     features = random_batch(configs, 40, 5, torch.Generator().manual_seed(0))
     pooled = kind == "weighted"
     given = read_batch(features, source._lookups, device, pooled=pooled, weighted=pooled)
     ours, expected = (
-        kernels.route(wiring.bands, given, wiring.band_is_asked, Buffers(device))
+        kernels.route(table.bands, given, table.band_is_asked, Buffers(device))
         for kernels in (cpu, reference)
     )
     for name in ("cell_ids", "cell_bags", "band_distinct"):

@@ -11,6 +11,7 @@ from planner import DataType
 from sharding import find_caches, optim
 from sharding.stores import backing
 from tests.sharding.test_parity import KINDS, OPTIMIZERS, configs_for
+from tests.support.launches import interpreted
 from tests.support.models import LAYOUTS, assert_equal, cached, kernels, outputs, tables, trainer
 from tests.support.parity import build_collection, random_batch
 from tests.support.ranks import run
@@ -19,10 +20,13 @@ SPLIT_LAYOUTS = [name for name in LAYOUTS if name != "data_parallel"]
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--draws") * 4 // 3))
+    draws = metafunc.config.getoption("--draws")
+    metafunc.parametrize(
+        "seed", range(draws // 20 if "gpu" in metafunc.function.__name__ else draws * 4 // 3)
+    )
 
 
-def train(seed, is_cached):
+def train(seed, is_cached, steps=5):
     """Return every output, then the tables and their state. One seed gives one job."""
     rng, rank = random.Random(seed), dist.get_rank()
     (kind, route), fused = rng.choice(KINDS), rng.random() < 0.5
@@ -45,7 +49,7 @@ def train(seed, is_cached):
 
     generator, seen = torch.Generator().manual_seed(seed * 4 + rank), []
     batches = [random_batch(configs, rng.choice([0, 2, 9]), 4, generator) for _ in range(24)]
-    for _ in range(5):
+    for _ in range(steps):
         passes = rng.choice([1, 1, 2])
         for number in range(passes):
             with model.no_sync() if number < passes - 1 else nullcontext():
@@ -75,3 +79,12 @@ def test_a_cache_changes_no_bit(seed):
             assert_equal(found, train(seed, is_cached=False))
 
     run(random.Random(seed).choice([1, 1, 2, 2, 3, 4]), compare)
+
+
+@interpreted
+def test_nor_does_the_cache_of_a_gpu(seed):
+    def compare():
+        with kernels("triton"):
+            assert_equal(*(train(seed, is_cached, steps=2) for is_cached in (True, False)))
+
+    run(1 + (seed % 3 == 2), compare)

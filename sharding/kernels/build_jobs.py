@@ -1,22 +1,14 @@
-"""Turning a call's counts into buffer layouts and jobs. This runs on the host, for any device.
+"""Turning a call's counts into buffer layouts and jobs. These kernels run on the host.
 
-A request with bags is on the bags route: its ids, then its offsets, then any weights, and one FP32
-sum a bag comes back. Any other is distinct ids, and their stored rows come back. Either way one
-FP32 gradient row is returned for each result row. Both ends derive the layout from the counts.
-
-`routed` is `Routed.summary`, and `matrices` is `[2, lookups]`: the address and row stride of each
-lookup's output, or of its gradient. An inbox or an outbox is the address of each rank's part.
+`routed` is `Routed.summary`, and `matrices` is `Matrices.places`. An inbox or an outbox is the
+address of each rank's part.
 """
 
 from typing import Any
 
 from sharding.kernels.compiler import host_kernel, host_routine
-from sharding.kernels.jobs import BYTES, FP32, record_type
-from sharding.kernels.routing import DISTINCT, IDS, OFFSETS, PLACES, SLOTS, WEIGHTS
-
-ALIGNMENT_BYTES = 64
-# One record a tile. `request`, `result` and `gradient` count from its rank's part of each box.
-TRAFFIC = record_type("ids", "bags", "rows", "request", "result", "result_stride", "gradient")
+from sharding.kernels.jobs import BYTES, FP32
+from sharding.kernels.routing import ALIGNMENT_BYTES, DISTINCT, IDS, OFFSETS, PLACES, SLOTS, WEIGHTS
 
 
 @host_kernel

@@ -1,0 +1,96 @@
+"""Declaring and launching kernels, and choosing their sizes."""
+
+import inspect
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
+# The elements that a program of four warps takes at once, in the kernels that work on ids.
+BLOCK = 512
+_MAX_COLUMNS = 256
+# The interpreter's time goes by operations, whatever their size, so its tiles are tall.
+_FIXED_ROWS, _MAX_PROGRAMS = (256, 2) if IS_INTERPRETED else (None, None)
+# Without fused multiply-adds, sums and decoded rows round as they do on CPU. Without a stated limit
+# on registers, the assembler spills a few to reach a round number.
+_OPTIONS = {"enable_fp_fusion": False, "maxnreg": 255}
+# The interpreter patches `triton.language` while a kernel runs.
+_INTERPRETER_LOCK = threading.Lock()
+
+
+class Fields(tl.constexpr):
+    """The position of each field of an int64 record, as an attribute, and its size as `words`."""
+
+    def __init__(self, record: np.dtype) -> None:
+        names = [*(record.names or ()), "words"]
+        super().__init__(_Offsets(tuple(names)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "value":
+            raise AttributeError(name)
+        return getattr(self.value, name)
+
+
+class _Offsets:
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._names = names
+        vars(self).update({name: offset for offset, name in enumerate(names)})
+
+    def __repr__(self) -> str:
+        # Triton keys its cache of compiled kernels by this.
+        return repr(self._names)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Offsets) and self._names == other._names
+
+    def __hash__(self) -> int:
+        return hash(self._names)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Declare a kernel that is compiled for its constants and its types, and never for a value."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [each.name for each in parameters if each.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+
+def launch(function: Any, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+    """Run a kernel on the current stream of the device of its first argument."""
+    start = partial(function[(programs,)], *arguments, num_warps=warps, **_OPTIONS)
+    if IS_INTERPRETED:
+        # Masked lanes compute on whatever they hold, as they do on a GPU.
+        with _INTERPRETER_LOCK, np.errstate(all="ignore"):
+            start(**{name: tl.constexpr(value) for name, value in constants.items()})
+    else:
+        with torch.cuda.device(arguments[0].device):
+            start(**constants)
+
+
+class Tile(NamedTuple):
+    """The rows and columns that one warp takes at once. No result depends on the rows."""
+
+    ROWS: int
+    COLUMNS: int
+
+
+def tile_for(width: int, values_a_thread: int) -> Tile:
+    """Return the tile for rows of up to `width` values. Sizes are never tuned by timing."""
+    columns = min(max(triton.next_power_of_2(width), 16), _MAX_COLUMNS)
+    return Tile(_FIXED_ROWS or min(max(32 * values_a_thread // columns, 1), 16), columns)
+
+
+def programs_for(blocks: int, device: torch.device) -> int:
+    """Return the grid of a kernel whose programs take turns over at most `blocks` blocks."""
+    return max(min(blocks, _MAX_PROGRAMS or _resident_programs(device)), 1)
+
+
+@cache
+def _resident_programs(device: torch.device) -> int:
+    # Several times what fits at once, so that programs that finish early are replaced.
+    return 128 * torch.cuda.get_device_properties(device).multi_processor_count

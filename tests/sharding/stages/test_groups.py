@@ -1,0 +1,107 @@
+"""Where NCCL differs from Gloo, as far as it can be seen without a GPU."""
+
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sharding import DistributedModelParallel, ExchangeError
+from sharding.stages import groups, peers
+from sharding.stages.exchange import Exchange, LaunchOrder
+from sharding.streams import wait_for_event
+from sharding.wrapping import joining
+from tests.support.models import T, assert_equal, batch, collection, shard
+from tests.support.ranks import Group, on_ranks
+
+
+def configured(config):
+    return mock.patch.object(dist, "get_backend_config", return_value=config)
+
+
+@pytest.mark.parametrize(
+    ("config", "device"),
+    [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cuda"), ("cpu:gloo,cuda:gloo", "cpu")],
+)
+def test_nccl_is_recognised_however_it_was_asked_for(config, device):
+    group = mock.Mock(size=lambda: 2)
+    with configured(config), mock.patch.object(torch.cuda, "current_device", return_value=3):
+        assert groups.default_device_type(group) == device
+        found = joining._find_device(None, torch.nn.Linear(1, 1), group)
+    assert found == torch.device("cuda:3" if device == "cuda" else "cpu")
+
+
+def _look_up():
+    assert_equal(shard(collection(T=T), "row_wise")(batch(T=[[0, 7]]))["T"], [[9, 90]])
+
+
+@pytest.mark.parametrize("backend", [None, "cpu:gloo"])
+def test_a_group_of_any_spelling_can_be_wrapped_on(backend):
+    if torch.cuda.is_available():
+        backend = "cpu:gloo"
+    with Group(2, backend, start="forkserver") as group:
+        assert group.outcomes(_look_up) == [("ok", None)] * 2
+
+
+@on_ranks(2)
+def test_a_device_that_the_group_cannot_serve_is_named(rank):
+    with configured("cuda:nccl"), pytest.raises(ValueError, match="and none for cpu; call init"):
+        DistributedModelParallel(collection(T=T), device="cpu")
+
+
+@on_ranks(2)
+def test_objects_travel_through_the_given_gpu_and_then_through_gloo(rank):
+    asked, gpu, real = [], torch.device("cuda", 5), peers.new_twin
+
+    def twin(parent, backend, timeout):
+        asked.append((backend, timeout.seconds, current.return_value.__exit__.called))
+        return real(parent, "gloo", timeout)
+
+    with (
+        configured("cuda:nccl"),
+        mock.patch.object(torch.cuda, "device") as current,
+        mock.patch.object(peers, "new_twin", twin),
+        mock.patch.object(joining, "select_backend"),
+        mock.patch.object(dist.distributed_c10d, "_get_object_coll_device", return_value="cpu"),
+    ):
+        found = joining.join_job(torch.nn.Module(), None, gpu, 100)
+    current.assert_called_once_with(gpu)
+    # NCCL's watchdog comes after our own timeout.
+    assert asked == [("nccl", 130, False)] * 2 + [("gloo", 100, False)] * 2
+    assert found.dense_group is found.results.group
+    assert found.gather(rank, "the test") == [0, 1]
+
+
+@on_ranks(4)
+def test_a_subgroup_is_not_split_from_a_world_that_is_bound_to_a_gpu(rank):
+    halves = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    source = mock.patch.object(dist.distributed_c10d, "_get_split_source", return_value=None)
+    dist.group.WORLD.bound_device_id = gpu = torch.device("cuda", 0)
+    try:
+        with source as split:
+            groups.new_twin(halves[rank // 2], "gloo", timedelta(seconds=60))
+            assert (split.called, dist.group.WORLD.bound_device_id) == (False, gpu)
+    finally:
+        dist.group.WORLD.bound_device_id = None
+
+
+def test_a_collective_waits_for_the_latest_of_another_group_only():
+    order, first, second = LaunchOrder(), mock.Mock(), mock.Mock()
+    box = torch.empty(0, dtype=torch.uint8)
+    for group in (first, first, second):
+        assert not first.alltoall_base.return_value.wait.called
+        Exchange(group, order=order).start(box, [0], box, [0], "the test")
+    first.alltoall_base.return_value.wait.assert_called_once()
+
+
+def test_a_gpu_that_never_finishes_raises_at_the_timeout_and_its_groups_are_aborted():
+    own, event = peers.Peers(None, torch.device("cpu"), None), mock.Mock(query=lambda: False)
+    own.sizes, own.results = (Exchange(mock.Mock(), is_stream_ordered=True) for _ in range(2))
+    with mock.patch.object(peers, "download", return_value=lambda: wait_for_event(event, 0.01)):
+        wait = own.download(torch.zeros(1), "input_dist")
+    with pytest.raises(ExchangeError, match=r"input_dist failed: .*within 0\.01 s"):
+        wait()
+    assert own.sizes.group.abort.called
+    assert own.results.group.abort.called
+    wait_for_event(mock.Mock(query=mock.Mock(side_effect=[False, True])), 60)
