@@ -158,7 +158,12 @@ def _waits_and_launches(step: _Step, batch: _Batch) -> list[str]:
         synchronize(batch[0].device)
     events = profile.events()
     waits = sum(each.name in ("cudaStreamSynchronize", "cudaEventSynchronize") for each in events)
-    return [str(waits), str(sum(each.device_type.name == "CUDA" for each in events))]
+    return [
+        str(waits),
+        str(
+            sum(each.device_type.name == "CUDA" and not each.is_user_annotation for each in events)
+        ),
+    ]
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The unsharded quantized collections."""
 
 from collections.abc import Sequence
+from operator import is_not
 from typing import Any
 
 import torch
@@ -61,7 +62,8 @@ class QuantCollection(Collection):
     def _tuned_site(self) -> Site | None:
         """Return the tables as a world of one, if they lie as the tuned kernels need."""
         site, weights = self._site, self._weights()
-        if site is None or any(a is not b for a, b in zip(weights, site.weights, strict=True)):
+        is_current = site and site.peers.device == weights[0].device
+        if not site or not is_current or any(map(is_not, weights, site.weights)):
             if select_backend(weights[0].device) is ReferenceBackend:
                 self._site = None
                 return None

@@ -113,6 +113,15 @@ def without_splitting() -> Iterator[None]:
         world.bound_device_id = device
 
 
+def abort_together(groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
+    """Abort NCCL groups as one. Aborted in turn, one may wait for a kernel of the next."""
+    backend: Any = groups[0]._get_backend(device)
+    backend._group_start()
+    for group in groups:
+        group.abort()
+    backend._group_end()
+
+
 def version_of(tensor: Tensor) -> int:
     """Return a count that grows whenever `tensor` is changed in place."""
     return tensor._version

@@ -20,6 +20,7 @@ POOLED_BYTES = 64 * 2**10
 _IDLE_TAKES = 512
 # cudaHostRegisterPortable | cudaHostRegisterMapped
 _MAPPED = 3
+_UNUSED: list[tuple[int, mmap.mmap, torch.device]] = []
 _NUMPY_TYPES = {torch.uint8: np.uint8, torch.int32: np.int32, torch.float32: np.float32}
 
 
@@ -57,8 +58,12 @@ def allocate_pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.de
 
 def _unpin(address: int, pages: mmap.mmap, device: torch.device) -> None:
     """Release pinned memory once no kernel uses it. Until then `pages` keeps it mapped."""
-    torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(address)
+    _UNUSED.append((address, pages, device))
+    # A garbage collection may come during a graph's capture, which a wait would spoil.
+    while _UNUSED and not torch.cuda.is_current_stream_capturing():
+        address, pages, device = _UNUSED.pop()
+        torch.cuda.synchronize(device)
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def upload(values: NDArray[np.int64], device: torch.device) -> Tensor:

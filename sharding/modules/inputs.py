@@ -29,7 +29,7 @@ def view_batch(
 ) -> Batch:
     """Do the part of `read_batch` that reads no tensor's values."""
     lookup_keys = np.array(key_positions(features, lookups), dtype=np.int64)
-    keys, size = features.keys(), features.stride()
+    keys, size = features.keys(), int(features.stride())
     values = _integers("values", features.values(), device)
     lengths = _integers("lengths", features.lengths(), device)
     if len(lengths) != len(keys) * size:

@@ -60,6 +60,7 @@ def _deliver_to(
         else:
             kept.append(table)
     if kept and (skip is None or not skip.item()):
+        site.peers.wait_for_exchanges(f"the gradient exchange of {site.name}")
         # An empty gradient keeps optimizers, and their step counts, alike on every rank.
         for table, summed in zip(kept, backend.sum_by_row(jobs, kept, scale), strict=True):
             _add_gradient(site.weights[table], site.tags[table], *summed)

@@ -1,7 +1,6 @@
 """Stage three: send the results back and assemble them. Its adjoint carries the gradients."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from operator import add
 
 import numpy as np
@@ -85,8 +84,12 @@ class _Adjoint:
         with profiled("shardwise.update"):
             own = self._join_own_columns(matrices)
             jobs = backend.build_update_jobs(call, own, outbox, inbox, skipped)
-        contribution = Contribution(site, call, jobs, self.mode.defers, (outbox, inbox))
-        return contribution, partial(backend.read_headers, inbox, others, len(header))
+
+        def read_headers() -> list[bytes]:
+            site.peers.wait_for_exchanges(what)
+            return backend.read_headers(inbox, others, len(header))
+
+        return Contribution(site, call, jobs, self.mode.defers, (outbox, inbox)), read_headers
 
     def _as_matrices(self, gradients: Sequence[Tensor | None] | None) -> Matrices:
         """Return FP32 gradients with contiguous rows. Equal rows (zeros, say) are stored once."""

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -21,8 +21,8 @@ from sharding.stages.post import Post
 from sharding.stages.scheduling import patient_threads
 from sharding.stages.segments import join_segments
 from sharding.stages.sharing import gather, together
-from sharding.streams import SideStream, download
-from sharding.torch_private import timeout_of
+from sharding.streams import SideStream, download, wait_for_event
+from sharding.torch_private import abort_together, timeout_of
 
 T = TypeVar("T")
 # NCCL's watchdog ends the process, so it must fire after our own wait has raised.
@@ -100,22 +100,26 @@ class Peers:
 
     def download(self, tensor: Tensor, what: str) -> Callable[[], Ints]:
         """Start copying a tensor to the host; return what waits for it, up to the timeout."""
-        wait = download(tensor, self._timeout_s)
+        return partial(self._within_timeout, download(tensor, self._timeout_s), what)
 
-        def finish() -> Ints:
-            try:
-                return wait()
-            except TimeoutError as error:
-                self.abort()
-                raise failure(what, error) from error
-
-        return finish
+    def wait_for_exchanges(self, what: str) -> None:
+        """Wait, up to the timeout, for any exchange that a read of the device would wait for."""
+        if self.world_size > 1 and self.results.is_stream_ordered:
+            event = torch.cuda.current_stream(self.device).record_event()
+            self._within_timeout(partial(wait_for_event, event, self._timeout_s), what)
 
     def abort(self) -> None:
         """Stop any collective that a GPU is stuck in. The ranks can exchange nothing after it."""
-        for exchange in (self.sizes, self.results):
-            if exchange.group is not None and exchange.is_stream_ordered:
-                exchange.group.abort()
+        groups = [each.group for each in (self.sizes, self.results) if each.group]
+        if groups and self.results.is_stream_ordered:
+            abort_together(groups, self.device)
+
+    def _within_timeout(self, wait: Callable[[], T], what: str) -> T:
+        try:
+            return wait()
+        except TimeoutError as error:
+            self.abort()
+            raise failure(what, error) from error
 
     @property
     def others(self) -> list[int]:

@@ -12,6 +12,13 @@ import triton
 import triton.language as tl
 
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
+if not IS_INTERPRETED and torch.cuda.is_available():
+    try:
+        # Triton builds its driver with a C compiler, and would fail only at the first launch.
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        raise ImportError(f"Triton needs a C compiler and Python's headers: {error}") from error
+
 # The elements that a program of four warps takes at once, in the kernels that work on ids.
 BLOCK = 512
 _MAX_COLUMNS = 256

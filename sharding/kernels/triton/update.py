@@ -59,11 +59,13 @@ def describe(steps: Sequence[Update], rates: dict[Tensor, Tensor]) -> Records:
         key, step_size, lr_decay, addresses = each.noise_key, rule.step_size, 0.0, [0, 0]
         if counted:
             key, lr_decay, addresses[0] = counted.key, counted.lr_decay, counted.steps.data_ptr()
-            if isinstance(lr := counted.lr, Tensor):
+            step_size = 0.0
+            if isinstance(lr := counted.lr, Tensor) and lr.device == weight.device:
                 if lr not in rates:
-                    rates[lr] = lr.detach().to(weight.device, torch.float64)
+                    rates[lr] = lr.detach().double()
                 addresses[1] = rates[lr].data_ptr()
-            step_size = 0.0 if isinstance(lr, Tensor) else lr
+            else:
+                step_size = float(lr)
         rows.append(
             (
                 *(

@@ -104,4 +104,8 @@ def test_a_gpu_that_never_finishes_raises_at_the_timeout_and_its_groups_are_abor
         wait()
     assert own.sizes.group.abort.called
     assert own.results.group.abort.called
+    assert [name for name, *_ in own.sizes.group._get_backend().mock_calls] == [
+        "_group_start",
+        "_group_end",
+    ]
     wait_for_event(mock.Mock(query=mock.Mock(side_effect=[False, True])), 60)

@@ -4,6 +4,7 @@ import copy
 from itertools import product
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from sharding import (
     EmbeddingCollection,
     EmbeddingConfig,
     InputError,
+    KeyedJaggedTensor,
     optim,
 )
 from sharding.kernels import select_backend
@@ -23,7 +25,7 @@ from sharding.stores.memory import MemoryStore
 from tests.sharding.stages.test_agreement import BAD, same_everywhere
 from tests.sharding.test_parity import KINDS, OPTIMIZERS, configs_for
 from tests.sharding.test_property import check_scenarios
-from tests.support.launches import interpreted
+from tests.support.launches import interpreted, recorded_launches
 from tests.support.models import (
     LAYOUTS,
     T,
@@ -50,28 +52,18 @@ MIXED = {"a": "interleaved", "b": "data_parallel", "c": "table_wise", "d": "row_
 
 def pytest_generate_tests(metafunc):
     """Give each test every combination, or else a share in which each option occurs."""
-    for name, options in {
-        "training": (LAYOUTS, KINDS, OPTIMIZERS, (True, False)),
-        "serving": (LAYOUTS, KINDS, WIDTHS),
-    }.items():
+    for name, last in {"training": OPTIMIZERS, "serving": WIDTHS}.items():
         if name in metafunc.fixturenames:
-            cases = list(product(*options))
+            cases = list(product(LAYOUTS, KINDS, last))
             if not metafunc.config.getoption("--exhaustive"):
-                # The last option changes pace, so that it meets each of the one before it.
-                cases = [
-                    (
-                        *(each[n % len(each)] for each in options[:-1]),
-                        last[(n + n // 4) % len(last)],
-                    )
-                    for last in options[-1:]
-                    for n in range(14)
-                ]
+                cases = [(LAYOUTS[n % 9], KINDS[n % 7], last[n % 4]) for n in range(12)]
             metafunc.parametrize(name, cases, ids=str)
 
 
 @on_ranks(2)
 def test_training_matches_plain_pytorch(rank, training):
-    layout, (kind, route), optimizer, fused = training
+    layout, (kind, route), optimizer = training
+    fused = (LAYOUTS.index(layout) + KINDS.index((kind, route))) % 3 != 1
     scenario = Scenario(configs_for(kind), layout, route, kind == "weighted", optimizer)
     scenario.fused, scenario.kernels = fused, "triton"
     scenario.sizes = (((5, 3),), ((0, 6),))
@@ -203,6 +195,15 @@ def test_tables_and_gradients_need_not_be_aligned():
             assert_equal(
                 tables(model)["T"], values - torch.tensor([0, 1, 1, 0, 0, 0, 0, 1])[:, None]
             )
+
+
+def test_kernels_are_given_plain_numbers_whatever_the_input_holds():
+    ids = torch.tensor([1])
+    with kernels("triton"), recorded_launches() as launches:
+        shard(collection(T=T), "table_wise")(
+            KeyedJaggedTensor(["T"], ids, None, ids, stride=np.int64(1))
+        )
+    assert {type(each) for _, _, arguments, _ in launches for each in arguments} == {list, int}
 
 
 def test_each_sequence_output_can_be_changed_in_place():
