@@ -18,7 +18,7 @@ from sharding.kernels.memory import Buffers, upload
 from sharding.kernels.routing import Batch, Matrices, RoutingTable
 from sharding.kernels.updates import RowGradients, Update
 
-# Starts copying an int64 tensor to the host, and returns the function that waits for it.
+# Starts copying a tensor to the host, and returns the function that waits for it.
 Download: TypeAlias = Callable[[Tensor], Callable[[], Ints]]
 
 
@@ -51,6 +51,7 @@ class Call:
         trained: For each table, whether the call's gradients reach it.
         asked: What this rank asks of the others, and `served`, what they ask of it. Both are
             known after `read_sizes`; `asked` is from the start, unless counts are on the device.
+            In a world of one both are.
         requests: The other ranks' requests, once they have come.
         is_refused: Whether `read_sizes` has found that the kernels refused the batch.
         fault: After `defer_check`, one number on the device, which is not 0 for a refused batch.
@@ -103,7 +104,7 @@ class Backend(ABC, Generic[C, J]):
     def read_sizes(
         self, call: C, messages: Tensor, header_words: int, download: Download
     ) -> Callable[[], Ints]:
-        """Take the other ranks' messages, one a row; return what waits for their headers."""
+        """Take the bytes of the other ranks' messages; return what waits for their headers."""
 
     @abstractmethod
     def pack_requests(self, call: C, outbox: Parts) -> None:

@@ -51,7 +51,7 @@ class HostCall(Call):
     routed: Routed
     asked_tiles: Records
     divisors: list[Tensor]
-    served_tiles: Any = None
+    served_tiles: Records
     adds: Any = None
 
 
@@ -76,13 +76,15 @@ class HostBackend(Backend[HostCall, HostJobs]):
             return None
         tiles = np.zeros(len(routing.asked), TRAFFIC)
         build_jobs.count_requests(routing.asked, tiles, routed.summary, pools)
+        asked = self._lay_out(routing.asked, tiles, trained)
         return HostCall(
             batch=batch,
             trained=trained,
             routed=routed,
-            asked=self._lay_out(routing.asked, tiles, trained),
+            asked=asked,
+            served=asked,
             asked_tiles=tiles,
-            served_tiles=tiles[:0],
+            served_tiles=tiles,
             divisors=self._mean_divisors(batch),
         )
 
@@ -98,7 +100,8 @@ class HostBackend(Backend[HostCall, HostJobs]):
         wait, served = download(messages), self.routing.served
 
         def finish() -> Ints:
-            words, call.served_tiles = wait(), np.zeros(len(served), TRAFFIC)
+            words = wait().view(np.int64).reshape(self.routing.world_size - 1, -1)
+            call.served_tiles = np.zeros(len(served), TRAFFIC)
             build_jobs.read_sizes(served, call.served_tiles, words, header_words)
             call.served = self._lay_out(served, call.served_tiles, call.trained)
             return words[:, :header_words]

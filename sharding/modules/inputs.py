@@ -142,9 +142,7 @@ def _integers(name: str, tensor: Tensor, device: torch.device) -> Tensor:
         or (tensor.dtype not in _INTEGER_DTYPES and tensor.numel())
     ):
         raise InputError(f"{name} must be a 1-D int32 or int64 tensor, got {_describe(tensor)}")
-    if tensor.dtype is not torch.int64 or tensor.device != device:
-        tensor = tensor.to(device, torch.int64)
-    return tensor.contiguous()
+    return (tensor if tensor.device == device else tensor.to(device)).long().contiguous()
 
 
 def _weights(weights: Tensor | None, count: int, device: torch.device) -> Tensor:

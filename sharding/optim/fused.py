@@ -130,22 +130,22 @@ class FusedOptimizer(TableOptimizer):
             on_device: Whether to leave the counting to the kernels, which may skip the step.
         """
         rules: dict[tuple[int, int], Rule] = {}
+        methods = [METHODS[group["optimizer"]] for group in self.param_groups]
         updates: list[Update | None] = []
         for weight, tag in tables:
             number, state = self._group_numbers[weight], self.state[weight]
-            group = self.param_groups[number]
-            method = METHODS[group["optimizer"]]
-            step = 1 if on_device else count_step(weight, method, group, state)
-            if (number, step) not in rules:
-                refuse_dense_options(method, group, tag)
-                rules[number, step] = method.rule(group | {"lr": 0} if on_device else group, step)
-            if not weight.numel():
-                updates.append(None)
-                continue
+            group, method = self.param_groups[number], methods[number]
             if on_device and not state:
                 state.update(make_state(weight, method, group))
-            update = prepare_update(weight, tag, method, rules[number, step], state, step)
-            if on_device:
+            step = 1 if on_device else count_step(weight, method, group, state)
+            if (rule := rules.get((number, step))) is None:
+                refuse_dense_options(method, group, tag)
+                rule = method.rule(group | {"lr": 0} if on_device else group, step)
+                rules[number, step] = rule
+            update = (
+                prepare_update(weight, tag, method, rule, state, step) if weight.numel() else None
+            )
+            if update and on_device:
                 schedule = group["lr"], group.get("lr_decay", 0.0), tag.rounding_key
                 update = update._replace(
                     device_step=DeviceStep(steps_on_device(weight, state), *schedule)

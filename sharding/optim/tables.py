@@ -30,9 +30,9 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
     return torch.float64 if weight.dtype is torch.float64 else torch.float32
 
 
-def state_shape(weight: Tensor, method: Method) -> torch.Size:
+def state_shape(weight: Tensor, method: Method) -> tuple[int, ...]:
     """Return the shape of each of a table's state tensors."""
-    return weight.shape[:1] if method.is_row_wise else weight.shape
+    return (weight.shape[0],) if method.is_row_wise else weight.shape
 
 
 def refuse_dense_options(method: Method, group: Group, tag: TableTag) -> None:
@@ -72,7 +72,7 @@ def count_step(weight: Tensor, method: Method, group: Group, state: State) -> in
     """Count one more step of a table, and return its number."""
     if not state:
         state.update(make_state(weight, method, group))
-    if _is_beside(steps := state["step"], weight):
+    if type(steps := state["step"]) is not int and _is_beside(steps, weight):
         # A CUDA graph may hold its address.
         return int(steps.add_(1))
     state["step"] = int(steps) + 1

@@ -51,7 +51,7 @@ def _deliver_to(
     # The loss is the mean of the ranks' losses, as under DDP.
     scale, jobs = 1 / site.peers.world_size, [each.jobs for each in calls]
     backend, optimizer, at_once, kept = site.backend, site.optimizer, {}, []
-    for table in reduce(or_, (each.call.trained for each in calls)).nonzero()[0].tolist():
+    for table in reduce(or_, [each.call.trained for each in calls]).nonzero()[0].tolist():
         weight, tag = site.weights[table], site.tags[table]
         if table in site.cached:
             site.cached[table]._cache.awaits_update = True

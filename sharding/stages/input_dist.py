@@ -94,8 +94,8 @@ def route_alone(site: Site, batch: Batch) -> Call:
     call = _route(site, batch, np.zeros(len(site.configs), bool))
     if site.backend.counts_on_device:
         _exchange_sizes(site, call, [0], f"input_dist of {site.name}")()
-        if call.is_refused:
-            raise _input_error(site, batch)
+    if call.is_refused:
+        raise _input_error(site, batch)
     return call
 
 
@@ -113,8 +113,10 @@ def _exchange_sizes(
 
     if call and site.deferred_errors and site.deferred_errors.takes(call):
         return no_headers
-    inbox = torch.empty((peers.world_size - 1, own_words), dtype=torch.int64, device=peers.device)
-    outbox = inbox
+    if peers.world_size == 1 and not backend.counts_on_device:
+        return no_headers
+    size = 8 * own_words * (peers.world_size - 1)
+    outbox = inbox = torch.empty(size, dtype=torch.uint8, device=peers.device)
     if peers.world_size > 1:
         outbox = backend.write_sizes(call, header, words) if call else _refusal(site, header, words)
     in_bytes = [8 * own_words * (rank != peers.rank) for rank in range(peers.world_size)]

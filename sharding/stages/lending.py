@@ -7,6 +7,7 @@ sender's outbox is, and which of the earlier exchanges the sender may still read
 import logging
 import weakref
 from collections.abc import Callable, Sequence
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -112,7 +113,7 @@ class SharedPost(Post):
         self._lent = {n: box for n, box in self._lent.items() if n >= first_unlisted or n in held}
         if not fits:
             return self._carry(loan.outbox, in_bytes, what)
-        places = np.array([a + start for a, start in zip(self._addresses, starts, strict=True)])
+        places = np.array(list(map(add, self._addresses, starts)))
         inbox = Box(self._everyone, starts, in_bytes, places)
         inbox.loan = loan
         return lambda: inbox

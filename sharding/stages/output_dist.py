@@ -69,7 +69,8 @@ class _Adjoint:
         with profiled("shardwise.spread"):
             # Every other rank's part opens with the header.
             skipped = len(header) + -len(header) % ALIGNMENT_BYTES
-            raw = [skipped * (rank != site.peers.rank) for rank in range(site.peers.world_size)]
+            raw = [skipped] * site.peers.world_size
+            raw[site.peers.rank] = 0
             sent, received = (
                 Sizes(list(map(add, raw, traffic.gradient_bytes)), raw)
                 for traffic in (call.asked, call.served)

@@ -9,11 +9,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from sharding.read_ahead import ReadAhead
+from sharding.streams import SideStream
 
 
 @pytest.fixture
 def ahead():
-    return ReadAhead(torch.device("cpu"))
+    return ReadAhead(cpu := torch.device("cpu"), SideStream(cpu))
 
 
 def in_place():

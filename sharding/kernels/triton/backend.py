@@ -117,6 +117,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
     ) -> Callable[[], Ints]:
         ranks, keys = self.routing.world_size, len(call.batch.names)
         if ranks > 1:
+            messages = messages.view(torch.int64).view(ranks - 1, -1)
             call.served_tiles = sizes.read_sizes(
                 self._plan, call.routed, call.trains, messages, header_words
             )

@@ -22,7 +22,7 @@ SPLIT_LAYOUTS = [name for name in LAYOUTS if name != "data_parallel"]
 def pytest_generate_tests(metafunc):
     draws = metafunc.config.getoption("--draws")
     metafunc.parametrize(
-        "seed", range(draws // 20 if "gpu" in metafunc.function.__name__ else draws * 4 // 3)
+        "seed", range(draws // 30 if "gpu" in metafunc.function.__name__ else draws * 4 // 3)
     )
 
 

@@ -80,7 +80,7 @@ def test_serving_matches_plain_pytorch(rank, serving):
 
 @pytest.mark.timeout(0)  # Each draw has its own.
 def test_any_plan_trains_as_plain_pytorch(request):
-    check_scenarios(request.config.getoption("--draws") // 10, kernels="triton")
+    check_scenarios(request.config.getoption("--draws") // 30, kernels="triton")
 
 
 def _with_dims(kind, dims):

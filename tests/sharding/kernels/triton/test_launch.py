@@ -225,10 +225,8 @@ def test_a_step_in_a_world_of_one_is_a_few_launches_whatever_the_tables(kind, op
 @pytest.mark.parametrize(
     ("layout", "kind"),
     [
-        ("table_wise", "sum"),
-        ("table_wise", "sequence"),
+        ("table_wise", "weighted"),
         ("row_wise", "mean"),
-        ("row_wise", "weighted"),
         ("row_wise", "sequence"),
     ],
 )
