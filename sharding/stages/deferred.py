@@ -37,10 +37,13 @@ class DeferredErrors:
         if batch.pooled:
             return
         counts = [len(batch.values)] if len(batch.names) == 1 else features.length_per_key_or_none()
+        if batch.weights is not None:
+            # torch's operators pool these rows, and need lengths that are known to be valid.
+            counts = None
         if counts is None and capturing:
             raise RuntimeError(
                 "a CUDA graph cannot wait to learn how many rows each feature returns; give the "
-                "KeyedJaggedTensor its length_per_key"
+                "KeyedJaggedTensor its length_per_key, and no weights that need a gradient"
             )
         if counts is None:
             return

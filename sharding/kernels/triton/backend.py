@@ -13,12 +13,14 @@ from sharding.kernels.jobs import Flags, Ints, Records, words_of
 from sharding.kernels.memory import Buffers, upload
 from sharding.kernels.reference.weights import fill_uniform
 from sharding.kernels.routing import Batch, Matrices, RoutingTable
-from sharding.kernels.triton import gather, gradients, routing, sizes
+from sharding.kernels.triton import gather, routing, sizes
+from sharding.kernels.triton.apply import apply_sums
 from sharding.kernels.triton.build_jobs import Inputs, build_jobs, point_at_cache
 from sharding.kernels.triton.cache import DeviceDirectory
-from sharding.kernels.triton.gradients import Entries, Shape
+from sharding.kernels.triton.entries import Entries, list_rows, sort_entries
 from sharding.kernels.triton.launch import IS_INTERPRETED
 from sharding.kernels.triton.plan import DevicePlan
+from sharding.kernels.triton.sums import Shape, find_spans, store_sums
 from sharding.kernels.triton.update import GROUP, describe
 from sharding.kernels.updates import RowGradients, Update
 
@@ -192,19 +194,19 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         flags = {"aligned": jobs.aligned, "cached": jobs.cached}
         gather.gather(self._plan, jobs.records, jobs.bound, jobs.encodings, **flags)
 
-    def scatter_add(self, call: DeviceCall, given: Matrices, outbox: Parts, skipped: int) -> None:
+    def scatter_add(
+        self, call: DeviceCall, gradients: Matrices, outbox: Parts, skipped: int
+    ) -> None:
         plan = self._plan
         if not plan.returned_groups:
             return
-        inputs = self._inputs(call, given, (None, None, outbox), skipped, call.trained)
+        inputs = self._inputs(call, gradients, (None, None, outbox), skipped, call.trained)
         groups = plan.returned_jobs.new_empty((plan.returned_groups, words_of(GROUP)))
         jobs = build_jobs(plan, plan.returned_jobs, inputs, block_rows=0, groups=groups)
         end_key, weighted = len(outbox.whole) // 4, self.routing.weighted
-        entries = gradients.sort_entries([(jobs, call.returned)], end_key, weighted=weighted)
-        shape = Shape(plan.max_dim, plan.vector if _is_aligned(given) else 1)
-        gradients.store_sums(
-            groups, gradients.find_spans(groups, entries, shape), entries, shape, 1.0
-        )
+        entries = sort_entries([(jobs, call.returned)], end_key, weighted=weighted)
+        shape = Shape(plan.max_dim, plan.vector if _is_aligned(gradients) else 1)
+        store_sums(groups, find_spans(groups, entries, shape), entries, shape, 1.0)
         if self.routing.has_replicas and self.routing.world_size > 2:
             sizes.copy_to_replicas(plan, call.asked_tiles, plan.upload(outbox.places + skipped))
 
@@ -224,7 +226,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
                 repeats * min(int(ids[table.lookup_table == number].sum()), own) + call.served_ids
             )
             some = range(table.lookup_edges[number], table.lookup_edges[number + 1])
-            found.append(gradients.list_rows(jobs.records, some, bound) if some else None)
+            found.append(list_rows(jobs.records, some, bound) if some else None)
         return found
 
     def read_from_cache(self, jobs: DeviceJobs, table: int, found: Sequence[Tensor]) -> None:
@@ -239,7 +241,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         counts, records = np.zeros(len(tables), np.int64), np.zeros(len(tables), GROUP)
         if has_jobs := len(self._plan.update_jobs):
             entries, shape = self._sort(jobs, records, tables)
-            spans = gradients.find_spans(self._upload(records), entries, shape)
+            spans = find_spans(self._upload(records), entries, shape)
             # A sparse tensor's size is on the host, so this wait cannot be spared.
             runs = np.array(spans[:, :2].tolist())
             counts = runs[:, 1] - runs[:, 0]
@@ -250,7 +252,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
             records["width"], records["stride"] = widths, 4 * widths
             records["rows"] = rows.data_ptr() + 8 * (counts.cumsum() - counts)
             records["values"] = sums.data_ptr() + 4 * ((counts * widths).cumsum() - counts * widths)
-            gradients.store_sums(self._upload(records), spans, entries, shape, scale)
+            store_sums(self._upload(records), spans, entries, shape, scale)
         parts = zip(
             rows.split(counts.tolist()), sums.split((counts * widths).tolist()), widths, strict=True
         )
@@ -267,7 +269,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         records = describe(list(updates.values()), rates)
         entries, shape = self._sort(jobs, records, list(updates))
         groups = self._upload(records)
-        gradients.apply_sums(records, groups, entries, shape, scale, skip)
+        apply_sums(records, groups, entries, shape, scale, skip)
 
     @staticmethod
     def update(steps: Sequence[tuple[Update, RowGradients]]) -> None:
@@ -281,7 +283,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
             record["squares"] = 0 if squares is None else squares.data_ptr()
         shape = Shape(int(records["width"].max()), 4 if _are_aligned(records) else 1)
         groups = upload(records.view(np.int64), steps[0][0].weight.device)
-        gradients.apply_sums(records, groups, None, shape, 1.0, None)
+        apply_sums(records, groups, None, shape, 1.0, None)
 
     def _inputs(
         self,
@@ -332,7 +334,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         )
         calls, end_key = [(each.records, each.bound) for each in jobs], int(plan.table_keys[-1])
         aligned = all(each.aligned for each in jobs) and _are_aligned(records)
-        entries = gradients.sort_entries(calls, end_key, weighted=self.routing.weighted)
+        entries = sort_entries(calls, end_key, weighted=self.routing.weighted)
         return entries, Shape(plan.max_dim, plan.vector if aligned else 1)
 
     def _upload(self, records: Records) -> Tensor:

@@ -102,6 +102,12 @@ def test_sequences_defer_where_the_host_has_their_sizes_and_checks_them():
         model.check_errors()
 
 
+def test_weights_that_need_a_gradient_are_checked_at_once():
+    model = wrap(collection(weighted=True, T=T))
+    with pytest.raises(InputError, match="rank 0: feature 'T' has id 9"):
+        model(batch(torch.ones(1, requires_grad=True), T=[[9]]))
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [(optim.Adam, {"betas": (0, 0.9)}), (optim.RowWiseAdagrad, {"lr_decay": 0.5})],

@@ -1,0 +1,203 @@
+"""The kernel that takes an optimizer step on each row, as it sums the row's gradients."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sharding.kernels.jobs import Records
+from sharding.kernels.triton.entries import Entries
+from sharding.kernels.triton.launch import (
+    Fields,
+    kernel,
+    launch,
+    programs_for,
+)
+from sharding.kernels.triton.rows import FP32, find_slots, load_rows, mark_dirty, pointers, within
+from sharding.kernels.triton.sums import (
+    LONG,
+    SPAN,
+    Shape,
+    block_runs,
+    find_spans,
+    sum_entries,
+    with_partial_sums,
+)
+from sharding.kernels.triton.update import (
+    GROUP,
+    ROW_WISE_ADAGRAD,
+    adapt,
+    number,
+    store_rows,
+    stored_at,
+    sum_squares,
+)
+
+_GROUP, _SPAN = Fields(GROUP), Fields(SPAN)
+
+
+def apply_sums(
+    records: Records,
+    groups: Tensor,
+    entries: Entries | None,
+    shape: Shape,
+    scale: float,
+    skip: Tensor | None,
+) -> None:
+    """Step each row, with a launch for each optimizer and type. `groups` is `records`, uploaded."""
+    spans = find_spans(groups, entries, shape, steps=True, skip=skip)
+    if entries:
+        rows, terms = len(entries.keys), with_partial_sums(groups, len(spans), entries, shape)
+    else:
+        rows, terms = int(records["end_key"].sum()), (*[groups] * 5, 0, 0)
+    for kind, encoding in sorted(set(records[["kind", "encoding"]].tolist())):
+        launch(
+            _apply_sums,
+            programs_for(rows // shape.tile.ROWS + len(spans), spans.device),
+            *(groups, len(spans), spans, scale, *terms),
+            SUMMED=entries is None,
+            WEIGHTED=bool(entries and entries.factors is not None),
+            KIND=kind,
+            ENCODING=encoding,
+            CACHED=bool(records["directory"].any()),
+            WIDE=kind == ROW_WISE_ADAGRAD.value and shape.width > shape.tile.COLUMNS,
+            VECTOR=shape.vector,
+            warps=1,
+            **shape.tile._asdict(),
+        )
+
+
+@triton.jit
+def _values_and_change(
+    group: tl.tensor,
+    terms: tl.tuple,
+    lanes: tl.tuple,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    done: tl.tensor,
+    SUMMED: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    ENCODING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tuple:
+    """Return some columns of the rows at `weights`, and their gradient with its sign and decay."""
+    run, first, end, live = lanes
+    width = tl.load(group + _GROUP.width)
+    mask = within(live, width - done, COLUMNS, VECTOR)
+    values = load_rows(weights, live, width, done, width - done, ENCODING, COLUMNS, VECTOR)
+    if SUMMED:
+        given = tl.load(group + _GROUP.values) + 4 * (run * width + done)
+        change = tl.load(pointers(given, tl.float32, COLUMNS, VECTOR), mask, 0.0)
+    else:
+        change = sum_entries(terms, first, end, LONG, done, mask, WEIGHTED, VECTOR)
+    change *= scale * number(group + _GROUP.sign).to(tl.float32)
+    decay = number(group + _GROUP.weight_decay).to(tl.float32)
+    return values, tl.where(decay != 0, change + decay * values, change)
+
+
+@kernel
+def _apply_sums(
+    groups: tl.tensor,
+    count: tl.int64,
+    spans: tl.tensor,
+    scale: tl.float32,
+    keys: tl.tensor,
+    starts: tl.tensor,
+    addresses: tl.tensor,
+    factors: tl.tensor,
+    partials: tl.tensor,
+    stride: tl.int64,
+    shorts: tl.int32,
+    SUMMED: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    KIND: tl.constexpr,
+    ENCODING: tl.constexpr,
+    CACHED: tl.constexpr,
+    WIDE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Step the groups that have one optimizer and one encoding."""
+    terms = addresses, factors, partials.to(tl.int64), stride, shorts
+    blocks = tl.load(spans + (count - 1) * _SPAN.words + _SPAN.block_end)
+    for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
+        group, span, run, live = block_runs(groups, count, spans, block, ROWS)
+        if SUMMED:
+            first, end = run, run
+            row = tl.load(tl.load(group + _GROUP.rows).to(tl.pointer_type(tl.int64)) + run, live, 0)
+            # These rows come from a user's `.grad`.
+            live &= (row >= 0) & (row < tl.load(group + _GROUP.row_count))
+        else:
+            first, end = tl.load(starts + run, live, 0), tl.load(starts + run + 1, live, 0)
+            row = tl.load(keys + first) - tl.load(group + _GROUP.first_key)
+        is_own = (tl.load(group + _GROUP.kind) == KIND) & (
+            tl.load(group + _GROUP.encoding) == ENCODING
+        )
+        live &= is_own & (row != tl.load(group + _GROUP.padding_row))
+        slot, lanes = row, (run, first, end, live)
+        width = tl.where(is_own, tl.load(group + _GROUP.width), 0)
+        if CACHED:
+            directory = tl.load(group + _GROUP.directory)
+            found = find_slots(directory, row, live)
+            mark_dirty(directory, found)
+            slot = tl.where(directory != 0, found, row)
+        row_bytes = width * (4 if ENCODING == FP32 else 2)
+        weights = stored_at(group + _GROUP.weight, row, slot, row_bytes, CACHED)
+
+        if KIND == ROW_WISE_ADAGRAD:
+            state = stored_at(group + _GROUP.state, row, slot, 4, CACHED).to(
+                tl.pointer_type(tl.float32)
+            )
+            given = tl.load(group + _GROUP.squares)
+            sums = tl.load(state, live, 0.0)
+            sums += tl.load(given.to(tl.pointer_type(tl.float32)) + run, live & (given != 0), 0.0)
+            if WIDE:
+                # A row's rate needs all its columns, which take more than one tile.
+                squares = tl.zeros((ROWS,), tl.float32)
+                for done in range(0, tl.where(given == 0, width, 0), COLUMNS):
+                    _, part = _values_and_change(
+                        group,
+                        terms,
+                        lanes,
+                        weights,
+                        scale,
+                        done,
+                        SUMMED,
+                        WEIGHTED,
+                        ENCODING,
+                        COLUMNS,
+                        VECTOR,
+                    )
+                    squares += sum_squares(part)
+                sums += tl.div_rn(squares, width.to(tl.float32))
+        for done in range(0, width, COLUMNS):
+            values, change = _values_and_change(
+                group,
+                terms,
+                lanes,
+                weights,
+                scale,
+                done,
+                SUMMED,
+                WEIGHTED,
+                ENCODING,
+                COLUMNS,
+                VECTOR,
+            )
+            rate = tl.zeros((ROWS,), tl.float32) + number(span + _SPAN.step_size).to(tl.float32)
+            if KIND == ROW_WISE_ADAGRAD:
+                if not WIDE:
+                    sums += tl.where(
+                        given == 0, tl.div_rn(sum_squares(change), width.to(tl.float32)), 0.0
+                    )
+                rate = tl.div_rn(rate, tl.sqrt_rn(sums) + number(group + _GROUP.eps).to(tl.float32))
+            values -= rate[:, None] * adapt(
+                group, change, row, slot, live, done, KIND, CACHED, VECTOR
+            )
+            noise_key = tl.load(span + _SPAN.noise_key)
+            store_rows(group, noise_key, values, weights, row, live, done, ENCODING, VECTOR)
+        if KIND == ROW_WISE_ADAGRAD:
+            # Several threads read each row's sum, and all must have before one writes it.
+            tl.debug_barrier()
+            tl.store(state, sums, live)
