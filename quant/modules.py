@@ -22,6 +22,7 @@ from sharding.stages.lookup import look_up_alone
 from sharding.stages.peers import Peers
 from sharding.stages.site import Site, whole_tables
 from sharding.stores.memory import MemoryStore
+from sharding.torch_private import is_exporting
 
 
 class QuantCollection(Collection):
@@ -45,7 +46,7 @@ class QuantCollection(Collection):
         return decode(weight.index_select(0, ids), config.data_type, config.embedding_dim)
 
     def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
-        if not torch.compiler.is_exporting() and (found := run_eagerly(self._by_kernels, features)):
+        if not is_exporting() and (found := run_eagerly(self._by_kernels, features)):
             return found
         return super()._look_up(features)
 

@@ -27,6 +27,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from sharding.state.boxes import Box, Part, box_shape
 
+# Older compilers cannot list an object's attributes.
+_TRACES_VARS = torch.__version__ >= "2.13"
+
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the backward pass in progress ends."""
@@ -164,6 +167,11 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return backend.options._timeout
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` is running. In torch 2.11 the public call says so of `compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def record_check(condition: Tensor, message: str) -> None:
     """Raise unless a one-element tensor is true, also in a program that is being exported."""
     torch._assert_async(condition, message)
@@ -211,7 +219,8 @@ def register_container(
     def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
         present = [name for name in tensors if getattr(value, name) is not None]
         # Attributes that a user has added come along.
-        added = {name: field for name, field in vars(value).items() if name not in kind_fields}
+        own = vars(value) if _TRACES_VARS or not torch.compiler.is_dynamo_compiling() else {}
+        added = {name: field for name, field in own.items() if name not in kind_fields}
         present += [name for name, field in added.items() if isinstance(field, Tensor)]
         others = {name: field for name, field in added.items() if name not in present}
         children = [(GetAttrKey(name), getattr(value, name)) for name in present]

@@ -15,7 +15,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from sharding.dense.operators import attention, dropout, lifted, linear, lowered, summed
+from sharding.dense.operators import (
+    attention,
+    batched_product,
+    dropout,
+    is_split_by_batch,
+    lifted,
+    linear,
+    lowered,
+    summed,
+)
 from sharding.torch_private import map_tensors
 
 
@@ -71,6 +80,8 @@ class Lifting(TorchFunctionMode):
             return dropout(mesh, *args, **kwargs)
         if func is F.scaled_dot_product_attention:
             return attention(mesh, *args, **kwargs)
+        if func in _PRODUCTS and len(args) == 2 and not kwargs and is_split_by_batch(*args):
+            return batched_product(mesh, *args)
         if func in _ON_PIECES or _keeps_pieces(func, args, kwargs, spread):
             args, kwargs = map_tensors(lambda each: summed(lifted(each, mesh)), (args, kwargs))
             return func(*args, **kwargs)
@@ -96,7 +107,7 @@ def _keeps_pieces(func: Any, args: Any, kwargs: Any, spread: list[DTensor]) -> b
     """Whether a product, or a cut, leaves the split dimensions alone, as it does the heads'."""
     first = spread[0]
     if func in _PRODUCTS:
-        return all(dim < each.dim() - 2 for each in spread for dim in _split_dims(each))
+        return not any(_split_dims(each) for each in spread)
     if func in _CHUNKS:
         dim = args[2] if len(args) > 2 else kwargs.get("dim", 0)
         return dim % first.dim() not in _split_dims(first)

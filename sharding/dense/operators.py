@@ -116,6 +116,27 @@ def linear(mesh: DeviceMesh, input: Tensor, weight: Tensor, bias: Tensor | None 
     return result if bias is None else result + lifted(bias, mesh).to(result.dtype)
 
 
+def is_split_by_batch(first: Any, second: Any) -> bool:
+    """Whether two stacks of matrices are split alike, and only between their matrices."""
+    if not isinstance(first, DTensor) or not isinstance(second, DTensor):
+        return False
+    batch = range(first.dim() - 2)
+    return (
+        min(first.dim(), second.dim()) > 2
+        and (first.shape[:-2], first.placements) == (second.shape[:-2], second.placements)
+        and all(
+            each == Replicate() or any(each == Shard(d) for d in batch) for each in first.placements
+        )
+    )
+
+
+def batched_product(mesh: DeviceMesh, first: DTensor, second: DTensor) -> Tensor:
+    """Multiply the pieces of tensors that are split by batch, which torch 2.11's DTensor cannot."""
+    placements = list(first.placements)
+    product = _piece(first, placements, placements) @ _piece(second, placements, placements)
+    return _joined(product, mesh, placements, (*first.shape[:-1], second.shape[-1]))
+
+
 def _joined(piece: Tensor, mesh: DeviceMesh, placements: list[Placement], shape: Any) -> DTensor:
     strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
     return DTensor.from_local(piece.contiguous(), mesh, placements, shape=shape, stride=strides)

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import torch
 
 from sharding.sparse.jagged import is_jagged
-from sharding.torch_private import flatten_nest, mark_any_length
+from sharding.torch_private import flatten_nest, is_exporting, mark_any_length
 
 T = TypeVar("T")
 
 
 def run_eagerly(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Return the function's result. A compiled model breaks its graph here."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         raise RuntimeError(
             "sharded and cached tables cannot be exported; export the unsharded model"
         )
@@ -26,7 +26,7 @@ def run_eagerly(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
 
 def run_or_export(function: Callable[..., T], *args: Any) -> T:
     """Return the result of a function that `torch.export` may record and no compiler should."""
-    return function(*args) if torch.compiler.is_exporting() else run_eagerly(function, *args)
+    return function(*args) if is_exporting() else run_eagerly(function, *args)
 
 
 def mark_jagged(nest: Any) -> None:

@@ -16,6 +16,7 @@ from sharding.sparse.jagged import KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
 from sharding.sparse.results import keyed_result
 from sharding.stores.memory import MemoryStore
+from sharding.torch_private import is_exporting
 
 
 class EmbeddingBagCollection(Collection):
@@ -78,7 +79,7 @@ class EmbeddingBagCollection(Collection):
         weights: Tensor | None,
     ) -> Tensor:
         ids = table_rows(config, ids)
-        if table.dtype != torch.float32 or torch.compiler.is_exporting() or not len(ids):
+        if table.dtype != torch.float32 or is_exporting() or not len(ids):
             return pool_rows(config, self._read_rows(config, table, ids), ids, lengths, weights)
         return F.embedding_bag(
             ids,

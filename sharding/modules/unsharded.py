@@ -17,6 +17,7 @@ from sharding.modules.tags import TableTag, attach_tag, tag_of
 from sharding.modules.traced import trace_batch
 from sharding.optim.in_backward import step_after_gradient
 from sharding.stores.memory import MemoryStore, whole_piece
+from sharding.torch_private import is_exporting
 
 
 class Collection(nn.Module):
@@ -89,7 +90,7 @@ class Collection(nn.Module):
         return F.embedding(ids, weight, config.padding_idx, sparse=True)
 
     def _read_input(self, features: Any, *, pooled: bool, weighted: bool) -> Batch:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             tables = self._configs, self._lookups
             return trace_batch(features, *tables, pooled=pooled, weighted=weighted)
         self._tag_weights()

@@ -223,14 +223,18 @@ def test_an_untidy_loop_over_shared_layers_and_batch_statistics_still_matches(ra
     assert_same_weights(model, plain)
 
 
-class Heads(nn.ModuleDict):
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(2, 2), nn.Linear(2, 2)
+
     def forward(self, x, name):
-        return self[name](x)
+        return getattr(self, name)(x)
 
 
 @on_ranks(2)
 def test_a_split_parameter_that_only_some_ranks_use_is_an_error(rank):
-    model = Heads({name: nn.Linear(2, 2) for name in "ab"})
+    model = Heads()
     shard_dense(model, {"fsdp": 2}, Specs({"*": P("fsdp", None)}))
     model(torch.ones(2), "a").sum().backward()
     with pytest.raises(RuntimeError, match=r"only 1 of 2 ranks used 'a\.weight'"):
