@@ -104,10 +104,8 @@ def _dtensors(values: Iterable[Any]) -> list[DTensor]:
 
 
 def _keeps_pieces(func: Any, args: Any, kwargs: Any, spread: list[DTensor]) -> bool:
-    """Whether a product, or a cut, leaves the split dimensions alone, as it does the heads'."""
+    """Whether a cut leaves the split dimensions alone, as it does the heads'."""
     first = spread[0]
-    if func in _PRODUCTS:
-        return not any(_split_dims(each) for each in spread)
     if func in _CHUNKS:
         dim = args[2] if len(args) > 2 else kwargs.get("dim", 0)
         return dim % first.dim() not in _split_dims(first)
