@@ -27,8 +27,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from sharding.state.boxes import Box, Part, box_shape
 
-# Older compilers cannot list an object's attributes.
-_TRACES_VARS = torch.__version__ >= "2.13"
+# Whether the compiler can list an object's attributes, DTensor can merge a split dimension into the
+# one before it, and pipeline stages can send integers. torch 2.11 can do none of these.
+_TRACES_VARS = MERGES_SPLIT_DIMS = PIPES_INTEGERS = torch.__version__ >= "2.13"
 
 
 def after_backward(callback: Callable[[], None]) -> None:

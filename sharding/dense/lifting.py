@@ -4,6 +4,7 @@ Only the operators listed here work on pieces. All others get whole tensors: DTe
 some, such as mean losses, slice assignment and random draws, are wrong without an error.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -25,7 +26,7 @@ from sharding.dense.operators import (
     lowered,
     summed,
 )
-from sharding.torch_private import map_tensors
+from sharding.torch_private import MERGES_SPLIT_DIMS, map_tensors
 
 
 def _functions(names: str) -> frozenset[Any]:
@@ -50,6 +51,7 @@ _ON_PIECES = _functions(
     "transpose permute unsqueeze softmax layer_norm cat stack"
 )
 _PRODUCTS, _CHUNKS = _functions("matmul __matmul__"), _functions("chunk")
+_RESHAPES = frozenset() if MERGES_SPLIT_DIMS else _functions("view reshape flatten")
 _IN_PLACE = frozenset(
     getattr(Tensor, name)
     for name in dir(Tensor)
@@ -82,7 +84,8 @@ class Lifting(TorchFunctionMode):
             return attention(mesh, *args, **kwargs)
         if func in _PRODUCTS and len(args) == 2 and not kwargs and is_split_by_batch(*args):
             return batched_product(mesh, *args)
-        if func in _ON_PIECES or _keeps_pieces(func, args, kwargs, spread):
+        is_listed = func in _ON_PIECES and not _merges_split_dim(func, args, kwargs)
+        if is_listed or _keeps_pieces(func, args, kwargs, spread):
             args, kwargs = map_tensors(lambda each: summed(lifted(each, mesh)), (args, kwargs))
             return func(*args, **kwargs)
         whole_args, whole_kwargs = map_tensors(lowered, (args, kwargs))
@@ -101,6 +104,17 @@ def _dtensors(values: Iterable[Any]) -> list[DTensor]:
         elif isinstance(value, (list, tuple)):
             found += _dtensors(value)
     return found
+
+
+def _merges_split_dim(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a reshape joins a split dimension to the one before it, where DTensor cannot."""
+    if func not in _RESHAPES or not args or not isinstance(first := args[0], DTensor):
+        return False
+    shape = func(
+        torch.empty(first.shape, dtype=first.dtype, device="meta"), *args[1:], **kwargs
+    ).shape
+    starts = [math.prod(shape[:dim]) for dim in range(len(shape))]
+    return any(math.prod(first.shape[:dim]) not in starts for dim in _split_dims(first))
 
 
 def _keeps_pieces(func: Any, args: Any, kwargs: Any, spread: list[DTensor]) -> bool:

@@ -28,7 +28,7 @@ from sharding.errors import InputError
 from sharding.sparse.jagged import is_jagged
 from sharding.stages.exchange import as_bytes
 from sharding.stages.sharing import gather, together
-from sharding.torch_private import flatten_nest, map_tensors
+from sharding.torch_private import PIPES_INTEGERS, flatten_nest, map_tensors
 
 _WHAT = "running the pipeline"
 
@@ -221,7 +221,11 @@ class Pipeline:
             for each in samples[self._stage : self._stage + 2]
         )
         takes = takes if self._stage else (torch.arange(size, device=self._device),)
-        module = _Stage(lambda *tensors: self._run_stage(program, tensors))
+        run = self._run_stage if PIPES_INTEGERS else self._run_stage_on_floats
+        if not PIPES_INTEGERS:
+            takes = tuple(map(_as_float, takes)) if self._stage else takes
+            gives = tuple(map(_as_float, gives)) if self._stage < self._last else gives
+        module = _Stage(lambda *tensors: run(program, tensors))
         stage_count = self._last + 1
         own = PipelineStage(
             module, self._stage, stage_count, self._device, takes, gives, group=self._group
@@ -249,6 +253,24 @@ class Pipeline:
             )
         return tuple(each.contiguous() for each in _flat(output)[0])
 
+    def _run_stage_on_floats(
+        self, program: _Program, tensors: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """Do `_run_stage` for a torch that wants a gradient for all that a stage receives."""
+        own = tensors
+        if self._stage:
+            kinds = zip(tensors, _flat(program.nests[self._stage])[0], strict=True)
+            own = [
+                t if like.is_floating_point() else t.detach().view(torch.int64).to(like.dtype)
+                for t, like in kinds
+            ]
+        nothing = sum(each[:0].sum().float() for each in tensors if each.requires_grad)
+        outputs = [
+            (t + nothing).to(t.dtype) if t.is_floating_point() else t
+            for t in self._run_stage(program, own)
+        ]
+        return tuple(map(_as_float, outputs) if self._stage < self._last else outputs)
+
     def _raise_any(self) -> None:
         if self._errors:
             raise self._errors[0]
@@ -269,6 +291,10 @@ class _Stage(nn.Module):
 
 def _flat(nest: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     return flatten_nest(nest, is_jagged)
+
+
+def _as_float(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_floating_point() else tensor.long().view(torch.float64)
 
 
 def _sendable(tensor: Tensor) -> Tensor:

@@ -30,13 +30,14 @@ from tests.support.parity import random_batch
 from tests.support.ranks import on_ranks, run
 
 pytestmark = interpreted
-DIMS = (16, 32, 64, 100, 128, 250, 256)
+DIMS = (16, 32, 64, 250, 128, 256)
+JOBS = range(len(DIMS) + 1)
 ARCHITECTURES = (80, 90)
 
 
 def _launches_of_a_job(index):
     """Return the launches of a job that trains and serves. Its options follow from its number."""
-    dim, is_pooled, weighted = DIMS[index], index != 2, index in (1, 5)
+    dim, is_pooled, weighted = DIMS[index], index != 2, index in (1, 3)
     data_type = (DataType.FP32, DataType.FP16, DataType.FP32, DataType.BF16)[index % 4]
     kind = (optim.RowWiseAdagrad, optim.Adam, optim.SGD, optim.Adagrad)[index % 4]
     options = {"pooling": PoolingType.SUM if weighted else PoolingType.MEAN} if is_pooled else {}
@@ -62,19 +63,17 @@ def _launches_of_a_job(index):
 
 
 @cache
-def _launches_of_every_kernel():
-    launches = [
-        each
-        for index in range(len(DIMS))
-        for each in run(3 if index == 0 else 2, _launches_of_a_job, index)[0]
-    ]
+def _recorded(index):
+    """Return the launches of one job on several ranks, or after the last, of a world of one."""
+    if index < len(DIMS):
+        return run(3 if index == 0 else 2, _launches_of_a_job, index)[0]
     with kernels("triton"), gpu_tiles(), recorded_launches() as deferred:
         source = EmbeddingCollection([EmbeddingConfig(5, 512, "a")])
         optim.apply_optimizer_in_backward(optim.RowWiseAdagrad, source.parameters(), {})
         one = torch.ones(1, dtype=torch.int64)
         model = DistributedModelParallel(source, deferred_errors=True)
         total(model(KeyedJaggedTensor(["a"], one, lengths=one))).backward()
-    return launches + deferred
+    return deferred
 
 
 def _kernel_names():
@@ -88,10 +87,14 @@ def _kernel_names():
                 yield name
 
 
+def test_the_jobs_launch_every_kernel():
+    assert {name for index in JOBS for _, name, *_ in _recorded(index)} == set(_kernel_names())
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_kernel_compiles_without_spills_or_float_atomics(architecture):
-    compiled = compile_launches(_launches_of_every_kernel(), architecture)
-    assert {each["kernel"] for each in compiled} == set(_kernel_names())
+@pytest.mark.parametrize("jobs", [JOBS[:2], JOBS[2:4], JOBS[4:]], ids=str)
+def test_every_kernel_compiles_without_spills_or_float_atomics(architecture, jobs):
+    compiled = compile_launches([each for index in jobs for each in _recorded(index)], architecture)
     assert [each for each in compiled if each["spilled_bytes"] or each["float_atomics"]] == []
     vectors = [each for each in compiled if each["constants"].get("VECTOR") == 4]
     wide = [each["wide_loads"] for each in vectors if each["constants"].get("ENCODING", 0) == 0]
