@@ -20,4 +20,4 @@ def test_the_floor_counts_each_distinct_row_of_each_table_once():
 @peer.needs_torchrec
 def test_a_dry_run_gives_a_row_for_each_side():
     (rows,) = run(1, measure, "small", 1, "cpu")
-    assert [row[2] for row in rows] == ["torchrec", "shardwise", "deferred"] * 2
+    assert [row[2] for row in rows] == ["shardwise", "torchrec", "deferred"] * 2
