@@ -139,5 +139,7 @@ def _keeps_pieces(func: Any, args: Any, kwargs: Any, spread: list[DTensor]) -> b
     return True
 
 
-def _split_dims(tensor: DTensor) -> list[int]:
-    return [each.dim for each in tensor.placements if hasattr(each, "dim")]
+def _split_dims(tensor: Any) -> list[int]:
+    return [
+        each.dim for each in tensor.placements if not (each.is_replicate() or each.is_partial())
+    ]
