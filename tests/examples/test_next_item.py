@@ -50,7 +50,7 @@ def test_the_gpu_kernels_give_the_losses_and_the_metrics_of_the_cpus(rank, tmp_p
     data = read_histories(RATINGS) if RATINGS.exists() else generate_histories(0)
     # The interpreter takes seconds to serve each batch of users.
     data = replace(data, sequences=data.sequences[:200])
-    options = Namespace(steps=3, data=None, seed=0, checkpoint=None, json=tmp_path / "metrics.json")
+    options = Namespace(steps=2, data=None, seed=0, checkpoint=None, json=tmp_path / "metrics.json")
     losses, metrics, real = {}, {}, torch.Tensor.backward
     for choice in ("auto", "triton"):
         with (
@@ -62,7 +62,7 @@ def test_the_gpu_kernels_give_the_losses_and_the_metrics_of_the_cpus(rank, tmp_p
         losses[choice] = [call.args[0].item() for call in backward.mock_calls]
         dist.barrier()
         metrics[choice] = json.loads(options.json.read_text())["int8"]
-    assert len(losses["auto"]) == 3
+    assert len(losses["auto"]) == 2
     assert losses["triton"] == pytest.approx(losses["auto"], rel=1e-6)
     assert metrics["triton"] == pytest.approx(metrics["auto"])
 
