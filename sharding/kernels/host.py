@@ -160,7 +160,7 @@ class HostBackend(Backend[HostCall, HostJobs]):
         build_jobs.received_jobs(
             jobs, *served, routing.weighted, call.requests.places, inbox.places + skipped
         )
-        # An adjoint reads no table, and adds to no output.
+        # An adjoint reads no table.
         tables, adds = np.zeros(len(call.trained), np.int64), call.adds
         build_jobs.own_jobs(jobs, routing.kept, routed.summary, gradients.places, tables, adds)
         if routing.has_replicas:
@@ -224,7 +224,7 @@ class HostBackend(Backend[HostCall, HostJobs]):
         return [
             self.kernels.sum_by_row(Jobs(own, memory), scale, self.buffers)
             if len(own := records[edges[table] : edges[table + 1]])
-            else self.no_gradient(table)
+            else self._no_gradient(table)
             for table in tables
         ]
 
@@ -239,7 +239,7 @@ class HostBackend(Backend[HostCall, HostJobs]):
         bounds = np.array([(edges[table], edges[table + 1]) for table in updates])
         self.kernels.sum_and_update(list(updates.values()), merged, bounds, scale, self.buffers)
 
-    def no_gradient(self, table: int) -> tuple[Tensor, Tensor]:
+    def _no_gradient(self, table: int) -> tuple[Tensor, Tensor]:
         """Return what `sum_by_row` does for a table of which this rank holds nothing."""
         sums = torch.empty(
             (0, self.routing.piece_widths[table]), dtype=torch.float32, device=self.device

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -26,6 +27,7 @@ Records: TypeAlias = NDArray[np.void]
 # How a source row is decoded. BYTES copies `width` bytes as they are.
 FP32, FP16, BF16, INT8, INT4, INT2, BYTES = range(7)
 ENCODINGS = dict(zip(DataType, range(BYTES), strict=True))
+FLOAT_ENCODINGS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 BITS = tuple(data_type.bits for data_type in ENCODINGS)
 
 

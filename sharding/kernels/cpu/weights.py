@@ -35,11 +35,10 @@ from sharding.kernels.cpu.simd import (
     zeros,
 )
 from sharding.kernels.cpu.threads import in_parts
-from sharding.kernels.jobs import BF16, FP16, FP32, Ints, Jobs
+from sharding.kernels.jobs import FLOAT_ENCODINGS, FP16, FP32, Ints, Jobs
 from sharding.kernels.memory import Buffers
 from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, RowGradients, Rule, Update
 
-_ENCODINGS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 # Sorting an entry takes about as long as summing this many of its values.
 _SORTING_VALUES = 32
 _PIECE_FIELDS = (
@@ -106,7 +105,7 @@ def _records(updates: Sequence[Update]) -> NDArray[np.void]:
             (
                 *each.rule,
                 each.weight.data_ptr(),
-                _ENCODINGS[each.weight.dtype],
+                FLOAT_ENCODINGS[each.weight.dtype],
                 each.weight.shape[1],
                 each.state[0].data_ptr() if each.state else 0,
                 each.state[-1].data_ptr() if each.state else 0,

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sharding.kernels import jobs, updates
-from sharding.kernels.jobs import Records
+from sharding.kernels import updates
+from sharding.kernels.jobs import FLOAT_ENCODINGS, Records
 from sharding.kernels.triton.launch import Fields
 from sharding.kernels.triton.rows import FP16, FP32, pointers, within
 from sharding.kernels.triton.search import draw
@@ -42,7 +41,6 @@ _GROUP = Fields(GROUP)
 _ADAGRAD, ROW_WISE_ADAGRAD, _ADAM = map(
     tl.constexpr, (updates.ADAGRAD, updates.ROW_WISE_ADAGRAD, updates.ADAM)
 )
-_ENCODINGS = {torch.float32: jobs.FP32, torch.float16: jobs.FP16, torch.bfloat16: jobs.BF16}
 
 
 def describe(steps: Sequence[Update], rates: dict[Tensor, Tensor]) -> Records:
@@ -78,7 +76,7 @@ def describe(steps: Sequence[Update], rates: dict[Tensor, Tensor]) -> Records:
                     0,
                     0,
                 ),
-                *(rule.kind, _ENCODINGS[weight.dtype], weight.data_ptr(), *states, *cache),
+                *(rule.kind, FLOAT_ENCODINGS[weight.dtype], weight.data_ptr(), *states, *cache),
                 *(each.padding_row, key, each.first_row, each.columns.data_ptr(), each.dim),
                 *addresses,
                 *(
