@@ -5,16 +5,19 @@ waits hides its launches. `--dry-run` tries the program itself, with tiny tables
 """
 
 import argparse
+import gc
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from benchmarks.launch import launch, parse_with_workloads, print_table
+from benchmarks.launch import parse_with_workloads, print_table
 from benchmarks.serving import DTYPES, quantized_sides
 from benchmarks.sides import (
     BUILDERS,
@@ -29,7 +32,6 @@ from benchmarks.sides import (
 from benchmarks.workloads import DISTRIBUTIONS, GPU_WORKLOADS, Workload, make_batches
 from planner import DataType
 from planner.tables import row_bytes
-from sharding import full_state_dict
 from sharding.streams import synchronize
 
 _Batch = tuple[Tensor, Tensor]
@@ -40,41 +42,42 @@ _SERVED = {
     for name in ("sequence", "multi-hot")
 }
 _COPIED_BYTES = 2**28
+_HEADERS = (
+    *("workload", "ids", "side", "TorchRec's over it", "by block", "ms", "GPU busy ms"),
+    *("floor ms", "waits", "launches", "scratch MiB"),
+)
 
 
-def measure(name: str, blocks: int, device_type: str) -> list[list[str]]:
-    """Return the table's rows for one workload."""
+class Profile(NamedTuple):
+    """What an average step does on the GPU. Copies count as launches."""
+
+    kernel_ms: dict[str, float]
+    waits: float
+    launches: float
+    scratch_mib: float
+
+
+def measure(name: str, blocks: int, device: torch.device) -> Iterator[tuple[list[str], Profile]]:
+    """Yield the table's rows for one workload, each with the profile of its steps."""
     shape, width = _SERVED.get(name, (name, None))
-    workload, device, rows = GPU_WORKLOADS[shape], torch.empty(0, device=device_type).device, []
+    workload = GPU_WORKLOADS[shape]
     if device.type == "cpu":
         workload = replace(workload, rows=tuple(min(n, 100) for n in workload.rows), batch_size=4)
-    steps = _serving_steps(workload, width, device) if width else _training_steps(workload, device)
+    drawn = {ids: make_batches(workload, ids, rank=0, device=device) for ids in DISTRIBUTIONS}
+    first = drawn["uniform"][0]
+    steps = _serving_steps(workload, width, first) if width else _training_steps(workload, first)
     byte_s = _seconds_a_byte(device)
-    for distribution in DISTRIBUTIONS:
-        batches = [
-            (ids.to(device), lengths.to(device))
-            for ids, lengths in make_batches(workload, distribution, rank=0)
-        ]
+    for distribution, batches in drawn.items():
         runs = {side: partial(_time_queued, step, batches) for side, step in steps.items()}
-        times, floor_ms = (
-            take_turns(runs, blocks),
-            1e3 * byte_s * least_bytes(workload, batches[0], width),
-        )
+        times = take_turns(runs, blocks)
+        floor_ms = 1e3 * byte_s * least_bytes(workload, batches[0], width)
         for side, step in steps.items():
-            ratio = ratio_cells(times["torchrec"], times[side])
-            counts = _waits_and_launches(step, batches[0])
-            rows.append(
-                [
-                    name,
-                    distribution,
-                    side,
-                    f"{median_ms(times[side]):.3f}",
-                    *ratio,
-                    *counts,
-                    f"{floor_ms:.3f}",
-                ]
-            )
-    return rows
+            profile = _profile(step, batches)
+            milliseconds = (median_ms(times[side]), sum(profile.kernel_ms.values()), floor_ms)
+            cells = [name, distribution, side, *ratio_cells(times["torchrec"], times[side])]
+            cells += [f"{each:.3f}" for each in milliseconds]
+            cells += [f"{each:.0f}" for each in profile[1:]]
+            yield cells, profile
 
 
 def least_bytes(workload: Workload, batch: _Batch, width: DataType | None) -> int:
@@ -91,36 +94,34 @@ def least_bytes(workload: Workload, batch: _Batch, width: DataType | None) -> in
     return ids.nbytes + outputs + distinct if width else 2 * (ids.nbytes + outputs) + 3 * distinct
 
 
-def _training_steps(workload: Workload, device: torch.device) -> dict[str, _Step]:
+def _training_steps(workload: Workload, batch: _Batch) -> dict[str, _Step]:
+    device = batch[0].device
     sides = {label: build(workload, device=device) for label, build in BUILDERS.items()}
-    copy_into_torchrec(full_state_dict(sides["shardwise"].model), sides["torchrec"].model)
-    _check_outputs(workload, list(sides.values()), device, 1e-4)
-    noise = gradient_noise(workload).to(device)
+    copy_into_torchrec(dict(sides["shardwise"].model.named_parameters()), sides["torchrec"].model)
+    _check_outputs(sides.values(), batch, 1e-4)
+    noise = gradient_noise(workload, device)
     if workload.pooled:
         sides["deferred"] = build_shardwise(workload, device=device, deferred_errors=True)
     steps: dict[str, _Step] = {
         label: partial(side.step, noise=noise) for label, side in sides.items()
     }
     if workload.pooled and device.type == "cuda":
-        steps["graph"] = _captured(steps["deferred"], workload, device)
+        steps["graph"] = _captured(steps["deferred"], batch)
     return steps
 
 
-def _serving_steps(workload: Workload, width: DataType, device: torch.device) -> dict[str, _Step]:
-    sides = quantized_sides(workload, DTYPES[width.name], device)
-    _check_outputs(workload, list(sides.values()), device, 1e-3)
+def _serving_steps(workload: Workload, width: DataType, batch: _Batch) -> dict[str, _Step]:
+    sides = quantized_sides(workload, DTYPES[width.name], batch[0].device)
+    _check_outputs(sides.values(), batch, 1e-3)
     return {label: torch.no_grad()(side.forward) for label, side in sides.items()}
 
 
-def _check_outputs(
-    workload: Workload, sides: Sequence[Side], device: torch.device, error: float
-) -> None:
-    batch = [each.to(device) for each in make_batches(workload, "uniform", rank=0, count=1)[0]]
+def _check_outputs(sides: Iterable[Side], batch: _Batch, error: float) -> None:
     torch.testing.assert_close(*(side.by_feature(*batch) for side in sides), rtol=error, atol=error)
 
 
-def _captured(step: _Step, workload: Workload, device: torch.device) -> _Step:
-    held = [each.to(device) for each in make_batches(workload, "uniform", rank=0, count=1)[0]]
+def _captured(step: _Step, batch: _Batch) -> _Step:
+    held = [each.clone() for each in batch]
     step(*held)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step(*held)
@@ -150,47 +151,46 @@ def _seconds_a_byte(device: torch.device) -> float:
     )
 
 
-def _waits_and_launches(step: _Step, batch: _Batch) -> list[str]:
-    """Return a step's waits for the GPU, and its kernels and copies there, by the profiler."""
-    activities: Any = torch.profiler.supported_activities()
-    with torch.profiler.profile(activities=activities) as profile:
-        step(*batch)
-        synchronize(batch[0].device)
+def _profile(step: _Step, batches: Sequence[_Batch]) -> Profile:
+    device, kernel_ms = batches[0][0].device, defaultdict[str, float](float)
+    if device.type != "cuda":
+        return Profile(kernel_ms, 0, 0, 0)
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _time_queued(step, batches)
     events = profile.events()
     waits = sum(each.name in ("cudaStreamSynchronize", "cudaEventSynchronize") for each in events)
-    return [
-        str(waits),
-        str(
-            sum(each.device_type.name == "CUDA" and not each.is_user_annotation for each in events)
-        ),
-    ]
+    launches = [e for e in events if e.device_type.name == "CUDA" and not e.is_user_annotation]
+    for each in launches:
+        kernel_ms[each.name] += each.device_time / 1e3 / len(batches)
+    scratch_mib = (torch.cuda.max_memory_allocated() - held) / 2**20
+    return Profile(kernel_ms, waits / len(batches), len(launches) / len(batches), scratch_mib)
 
 
 def main() -> None:
-    """Run each workload in a process of its own, and print one table."""
+    """Run the workloads in turn, and print one table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=11, help="timed blocks a side (default 11)")
+    parser.add_argument("--kernels", action="store_true", help="list each step's slowest kernels")
     parser.add_argument("--dry-run", action="store_true", help="tiny tables, on CPU")
     options = parse_with_workloads(parser, [*GPU_WORKLOADS, *_SERVED])
     if not options.dry_run and not torch.cuda.is_available():
         parser.error("there is no GPU; `python -m benchmarks.training` measures the CPU")
-    device, backend = ("cpu", "gloo") if options.dry_run else ("cuda", "nccl")
-    run = partial(launch, "benchmarks.gpu:measure", ranks=1, BENCHMARK_BACKEND=backend)
-    rows = [row for name in options.workloads for row in run(name, options.blocks, device)[0]]
-    print_table(
-        [
-            "workload",
-            "ids",
-            "side",
-            "ms",
-            "TorchRec's over it",
-            "by block",
-            "waits",
-            "launches",
-            "floor ms",
-        ],
-        rows,
-    )
+    device, backend = ("cpu", "gloo") if options.dry_run else ("cuda:0", "nccl")
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    rows = []
+    for name in options.workloads:
+        for cells, profile in measure(name, options.blocks, torch.device(device)):
+            rows.append(cells)
+            if options.kernels:
+                slowest = Counter(profile.kernel_ms).most_common(12)
+                print(*cells[:3], *(f"\n  {ms:7.3f} ms  {kernel[:80]}" for kernel, ms in slowest))
+        # The sides hold tens of GiB in reference cycles.
+        gc.collect()
+    dist.destroy_process_group()
+    print_table(_HEADERS, rows)
 
 
 if __name__ == "__main__":

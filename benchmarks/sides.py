@@ -72,10 +72,10 @@ class Side:
         torch.autograd.backward(outputs, gradients)
 
 
-def gradient_noise(workload: Workload) -> Tensor:
+def gradient_noise(workload: Workload, device: torch.device = _CPU) -> Tensor:
     """Return enough random numbers to cut any batch's output gradients from."""
     rows = len(workload.rows) if workload.pooled else 2 * sum(workload.ids_per_sample)
-    return torch.randn(workload.batch_size * rows * workload.dim)
+    return torch.randn(workload.batch_size * rows * workload.dim, device=device)
 
 
 def time_block(

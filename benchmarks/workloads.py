@@ -1,7 +1,7 @@
 """The benchmark's tables and batches."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -73,24 +73,26 @@ DISTRIBUTIONS = ("power-law", "uniform")
 
 
 def make_batches(
-    workload: Workload, distribution: str, *, rank: int, count: int = 8
+    workload: Workload,
+    distribution: str,
+    *,
+    rank: int,
+    count: int = 8,
+    device: torch.device | str = "cpu",
 ) -> list[tuple[Tensor, Tensor]]:
     """Return batches as (ids, lengths). All ranks share which rows are popular."""
-    generator = np.random.default_rng([1, rank])
-    parts: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in range(count)]
+    generator, tensor = np.random.default_rng([1, rank]), partial(torch.as_tensor, device=device)
+    parts: list[list[tuple[Tensor, Tensor]]] = [[] for _ in range(count)]
     for table, (rows, mean) in enumerate(zip(workload.rows, workload.ids_per_sample, strict=True)):
         shares = np.arange(1.0, rows + 1) ** (-_EXPONENT if distribution == "power-law" else 0)
-        cumulative = shares.cumsum() / shares.sum()
-        scattered = np.random.default_rng([0, table]).permutation(rows)
+        cumulative = tensor(shares.cumsum() / shares.sum())
+        scattered = tensor(np.random.default_rng([0, table]).permutation(rows))
         for batch in parts:
             least, most = (mean, mean) if workload.pooled else (1, 2 * mean - 1)
             lengths = generator.integers(least, most + 1, workload.batch_size)
-            places = np.searchsorted(cumulative, generator.random(lengths.sum())).clip(max=rows - 1)
-            batch.append((scattered[places], lengths))
+            places = torch.searchsorted(cumulative, tensor(generator.random(lengths.sum())))
+            batch.append((scattered[places.clamp(max=rows - 1)], tensor(lengths).int()))
     return [
-        (
-            torch.from_numpy(np.concatenate([ids for ids, _ in batch])),
-            torch.from_numpy(np.concatenate([lengths for _, lengths in batch])).int(),
-        )
+        (torch.cat([ids for ids, _ in batch]), torch.cat([lengths for _, lengths in batch]))
         for batch in parts
     ]

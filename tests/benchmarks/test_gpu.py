@@ -19,5 +19,5 @@ def test_the_floor_counts_each_distinct_row_of_each_table_once():
 
 @peer.needs_torchrec
 def test_a_dry_run_gives_a_row_for_each_side():
-    (rows,) = run(1, measure, "small", 1, "cpu")
+    (rows,) = run(1, lambda: [cells for cells, _ in measure("small", 1, torch.device("cpu"))])
     assert [row[2] for row in rows] == ["shardwise", "torchrec", "deferred"] * 2
