@@ -5,7 +5,7 @@ device and get back byte counts for their exchanges; they never look inside a ca
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from sharding.kernels.jobs import Flags, Ints
 from sharding.kernels.memory import Buffers, upload
 from sharding.kernels.routing import Batch, Matrices, RoutingTable
-from sharding.kernels.updates import RowGradients, Update
+from sharding.kernels.updates import RowGradients, Update, Updates
 
 # Starts copying a tensor to the host, and returns the function that waits for it.
 Download: TypeAlias = Callable[[Tensor], Callable[[], Ints]]
@@ -162,7 +162,7 @@ class Backend(ABC, Generic[C, J]):
 
     @abstractmethod
     def sum_and_update(
-        self, jobs: Sequence[J], updates: Mapping[int, Update], scale: float, skip: Tensor | None
+        self, jobs: Sequence[J], updates: Updates, scale: float, skip: Tensor | None
     ) -> None:
         """Do `sum_by_row` and `update` at once, unless a one-element `skip` is set."""
 

@@ -1,7 +1,7 @@
 """What the CPU and the reference back ends share: counts and jobs on the host."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +14,7 @@ from sharding.kernels.backend import Backend, Call, Download, Parts, Traffic
 from sharding.kernels.jobs import JOB, Flags, Ints, Jobs, Records
 from sharding.kernels.memory import Buffers
 from sharding.kernels.routing import TRAFFIC, Bands, Batch, Matrices, Routed, bag_sizes
-from sharding.kernels.updates import Update
+from sharding.kernels.updates import Updates
 
 # Past this many runs of columns, one call that zeroes everything is quicker.
 _MAX_ZEROED_RUNS = 16
@@ -35,7 +35,7 @@ class Kernels(NamedTuple):
     gather: Callable[[Jobs], None]
     scatter_add: Callable[[Jobs], None]
     sum_by_row: Callable[[Jobs, float, Buffers], tuple[Tensor, Tensor]]
-    sum_and_update: Callable[[Sequence[Update], Jobs, Ints, float, Buffers], None]
+    sum_and_update: Callable[[Updates, Jobs, Ints, float, Buffers], None]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -231,13 +231,13 @@ class HostBackend(Backend[HostCall, HostJobs]):
     def sum_and_update(
         self,
         jobs: Sequence[HostJobs],
-        updates: Mapping[int, Update],
+        updates: Updates,
         scale: float,
         skip: Tensor | None,
     ) -> None:
         merged, edges = self._merged(jobs)
-        bounds = np.array([(edges[table], edges[table + 1]) for table in updates])
-        self.kernels.sum_and_update(list(updates.values()), merged, bounds, scale, self.buffers)
+        bounds = np.array([(edges[table], edges[table + 1]) for table in updates.tables])
+        self.kernels.sum_and_update(updates, merged, bounds, scale, self.buffers)
 
     def _no_gradient(self, table: int) -> tuple[Tensor, Tensor]:
         """Return what `sum_by_row` does for a table of which this rank holds nothing."""

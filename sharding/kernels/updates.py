@@ -1,14 +1,25 @@
 """What the optimizer kernels take."""
 
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
+
+from sharding.kernels.jobs import FLOAT_ENCODINGS, Records
 
 SGD, ADAGRAD, ROW_WISE_ADAGRAD, ADAM = range(4)
 
 
 class Rule(NamedTuple):
-    """One step of an optimizer. `step_size` already has any decay and bias correction in it."""
+    """One step of an optimizer.
+
+    Attributes:
+        step_size: With any decay and bias correction in it. Where the device counts the steps, it
+            is the bare learning rate, to which the kernels add any float64 at `lr_address`.
+        lr_decay: Only where the device counts the steps.
+    """
 
     kind: int
     step_size: float
@@ -17,22 +28,8 @@ class Rule(NamedTuple):
     beta1: float = 0.0
     beta2: float = 0.0
     sign: float = 1.0
-
-
-class DeviceStep(NamedTuple):
-    """A table's step count, kept on the device so that a CUDA graph advances it.
-
-    The kernels then derive `Rule.step_size` and `Update.noise_key` from it.
-
-    Attributes:
-        steps: int64, one element: the steps taken so far.
-        key: What `step_key` takes.
-    """
-
-    steps: Tensor
-    lr: float | Tensor
-    lr_decay: float
-    key: int
+    lr_decay: float = 0.0
+    lr_address: int = 0
 
 
 class CacheView(NamedTuple):
@@ -71,6 +68,8 @@ class Update(NamedTuple):
             each stored one) and `dim`, so that it does not depend on how the table is cut.
         slot_rows: int64, if `weight` is a cache's slots: the piece's row in each that changes.
         cache: If `weight` and `state` are a device cache's slots. Rows are then the piece's.
+        steps: int64, one element: the steps so far, if the kernels count them, as a CUDA graph
+            needs. They then draw each step's key from `noise_key`.
     """
 
     rule: Rule
@@ -83,4 +82,60 @@ class Update(NamedTuple):
     dim: int
     slot_rows: Tensor | None = None
     cache: CacheView | None = None
-    device_step: DeviceStep | None = None
+    steps: Tensor | None = None
+
+
+# An `Update`, with addresses in place of its tensors.
+UPDATE = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            *("encoding", "row_count", "width", "weight", "state", "second_state"),
+            *("directory", "weight_backing", "state_backing", "second_state_backing"),
+            *("padding_row", "noise_key", "first_row", "columns", "dim", "slot_rows", "steps"),
+        )
+    ]
+    + [(name, np.dtype(f"{kind.__name__}64")) for name, kind in Rule.__annotations__.items()]
+)
+
+
+class Updates(NamedTuple):
+    """One step of some of a collection's pieces.
+
+    Attributes:
+        records: An `UPDATE` for each table. It stays the same object while nothing in it changes.
+        pieces: The same with tensors, which may be made only as they are read.
+        memory: Whatever else the records point into.
+    """
+
+    tables: list[int]
+    records: Records
+    pieces: Iterable[Update]
+    memory: object
+
+
+def describe(updates: Iterable[Update]) -> Records:
+    """Return an `UPDATE` for each."""
+    return np.array([_fields(each) for each in updates], dtype=UPDATE)
+
+
+def with_rules(records: Records, rules: Sequence[Rule]) -> Records:
+    """Return a copy of some `UPDATE` records, with another rule for each."""
+    changed, start = records.copy(), 0
+    for rule, run in groupby(rules):
+        stop = start + len(list(run))
+        changed[list(Rule._fields)][start:stop], start = rule, stop
+    return changed
+
+
+def _fields(update: Update) -> tuple[float, ...]:
+    weight, cache = update.weight, update.cache or CacheView(0, len(update.weight), ())
+    return (
+        *(FLOAT_ENCODINGS[weight.dtype], cache.rows, weight.shape[1], weight.data_ptr()),
+        *(*map(Tensor.data_ptr, update.state), 0, 0)[:2],
+        *(cache.directory, *cache.backing, 0, 0, 0)[:4],
+        *(update.padding_row, update.noise_key, update.first_row, update.columns.data_ptr()),
+        update.dim,
+        *(0 if each is None else each.data_ptr() for each in (update.slot_rows, update.steps)),
+        *update.rule,
+    )

@@ -1,14 +1,13 @@
 """The optimizer of the tables that are updated during backward."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sharding.kernels.updates import DeviceStep, Rule, Update
 from sharding.modules.tags import TableTag
 from sharding.optim.base import TableOptimizer
 from sharding.optim.idle import IdleWatch
@@ -17,12 +16,9 @@ from sharding.optim.methods import METHODS, Group, Method
 from sharding.optim.optimizers import SGD, Adagrad, Adam, RowWiseAdagrad
 from sharding.optim.scaling import unscale_or_skip
 from sharding.optim.tables import (
-    count_step,
-    make_state,
-    prepare_update,
     refuse_dense_options,
-    steps_on_device,
 )
+from sharding.stores.handles import cache_of
 
 _OURS: Mapping[type, type[TableOptimizer]] = {
     **{ours: ours for ours in (SGD, Adagrad, RowWiseAdagrad, Adam)},
@@ -121,41 +117,13 @@ class FusedOptimizer(TableOptimizer):
         finally:
             self.is_deferring = before
 
-    def advance(
-        self, tables: Iterable[tuple[Tensor, TableTag]], *, on_device: bool
-    ) -> list[Update | None]:
-        """Count a step of each table, and return its update, or `None` if this rank has no rows.
-
-        Args:
-            on_device: Whether to leave the counting to the kernels, which may skip the step.
-        """
-        rules: dict[tuple[int, int], Rule] = {}
-        methods = [METHODS[group["optimizer"]] for group in self.param_groups]
-        updates: list[Update | None] = []
-        for weight, tag in tables:
-            number, state = self._group_numbers[weight], self.state[weight]
-            group, method = self.param_groups[number], methods[number]
-            if on_device and not state:
-                state.update(make_state(weight, method, group))
-            step = 1 if on_device else count_step(weight, method, group, state)
-            if (rule := rules.get((number, step))) is None:
-                refuse_dense_options(method, group, tag)
-                rule = method.rule(group | {"lr": 0} if on_device else group, step)
-                rules[number, step] = rule
-            update = (
-                prepare_update(weight, tag, method, rule, state, step) if weight.numel() else None
-            )
-            if update and on_device:
-                schedule = group["lr"], group.get("lr_decay", 0.0), tag.rounding_key
-                update = update._replace(
-                    device_step=DeviceStep(steps_on_device(weight, state), *schedule)
-                )
-            updates.append(update)
-        return updates
+    def group_number(self, weight: Tensor) -> int:
+        """Return the position of a fused table's parameter group."""
+        return self._group_numbers[weight]
 
     def can_update_at_once(self, weight: Tensor, tag: TableTag) -> bool:
-        """Whether a table's rows can be updated as their gradients are summed."""
-        if tag.fused is None or weight.grad is not None:
+        """Whether a table with no `.grad` can be updated as its rows' gradients are summed."""
+        if tag.fused is None or ((cache := cache_of(weight)) and not cache.is_found_by_kernels):
             return False
         if tag.placement and tag.placement.splits_columns:
             return not self._method(self.param_groups[self._group_numbers[weight]]).is_row_wise

@@ -70,9 +70,9 @@ def _uncapturable(site: Site, mode: Mode) -> str | None:
         return "it waits for the device; use the Triton kernels, one rank and deferred_errors=True"
     if site.cached:
         return "a cache keeps time on the host; capture a model whose tables are all on the device"
-    tables = zip(site.weights, site.tags, mode.trained, strict=True)
-    for weight, tag, trains in tables:
-        if trains and (mode.defers or not site.optimizer.can_update_at_once(weight, tag)):
+    tables = zip(site.weights, site.tags, mode.trained, site.fuses_update, strict=True)
+    for weight, tag, trains, fuses in tables:
+        if trains and (mode.defers or not fuses or weight.grad is not None):
             return (
                 f"table {tag.config.name!r} would get a sparse .grad, whose size the host must "
                 f"read; use apply_optimizer_in_backward, outside no_sync()"

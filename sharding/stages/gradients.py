@@ -5,13 +5,12 @@ from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sharding.kernels.backend import Call
-from sharding.kernels.updates import RowGradients
 from sharding.modules.tags import TableTag
-from sharding.optim.tables import on_slots
 from sharding.stages.post import Box
 
 if TYPE_CHECKING:
@@ -50,35 +49,19 @@ def _deliver_to(
 ) -> None:
     # The loss is the mean of the ranks' losses, as under DDP.
     scale, jobs = 1 / site.peers.world_size, [each.jobs for each in calls]
-    backend, optimizer, at_once, kept = site.backend, site.optimizer, {}, []
-    for table in reduce(or_, [each.call.trained for each in calls]).nonzero()[0].tolist():
-        weight, tag = site.weights[table], site.tags[table]
-        if table in site.cached:
-            site.cached[table]._cache.awaits_update = True
-        if not defers and optimizer.can_update_at_once(weight, tag):
-            at_once[table] = weight, tag
-        else:
-            kept.append(table)
-    if kept and (skip is None or not skip.item()):
+    trained = reduce(or_, [each.call.trained for each in calls])
+    for table, store in site.cached.items():
+        store._cache.awaits_update |= bool(trained[table])
+    has_gradient = np.array([weight.grad is not None for weight in site.weights])
+    is_kept = trained if defers else trained & (has_gradient | ~site.fuses_update)
+    if (kept := is_kept.nonzero()[0].tolist()) and (skip is None or not skip.item()):
         site.peers.wait_for_exchanges(f"the gradient exchange of {site.name}")
         # An empty gradient keeps optimizers, and their step counts, alike on every rank.
-        for table, summed in zip(kept, backend.sum_by_row(jobs, kept, scale), strict=True):
+        for table, summed in zip(kept, site.backend.sum_by_row(jobs, kept, scale), strict=True):
             _add_gradient(site.weights[table], site.tags[table], *summed)
-
-    advanced = optimizer.advance(at_once.values(), on_device=site.deferred_errors is not None)
-    updates = {table: update for table, update in zip(at_once, advanced, strict=True) if update}
-    torch.autograd.graph.increment_version([site.weights[table] for table in updates])
-    for table in [table for table in site.cached if table in updates]:
-        cache = site.cached[table]._cache
-        if cache.is_found_by_kernels:
-            updates[table], _ = on_slots(updates[table], None)
-            continue
-        ((rows, sums),) = backend.sum_by_row(jobs, [table], scale)
-        update, slots = on_slots(updates.pop(table), rows)
-        backend.update([(update, RowGradients(slots, sums))])
-        cache.end_update()
-    if updates:
-        backend.sum_and_update(jobs, updates, scale, skip)
+    updates = site.fused_update((trained & ~is_kept).nonzero()[0].tolist()).advance()
+    if updates.tables:
+        site.backend.sum_and_update(jobs, updates, scale, skip)
 
 
 def _add_gradient(weight: Tensor, tag: TableTag, rows: Tensor, sums: Tensor) -> None:

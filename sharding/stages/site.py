@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from planner.placement import Shard, TablePlan
 from planner.plan import ModulePlan
 from sharding.kernels import select_backend
+from sharding.kernels.jobs import Flags
 from sharding.kernels.routing import Matrices
 from sharding.modules.configs import Lookup, TableConfig
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.fused import FusedOptimizer
+from sharding.optim.fused_update import FusedUpdate
 from sharding.stages.deferred import DeferredErrors
 from sharding.stages.peers import Peers
 from sharding.stages.routing_table import build_routing_table
@@ -53,6 +55,8 @@ class Site:
         self.name = f"collection {path!r}" if path else "the collection"
         self._backend_type = select_backend(peers.device)
         self._seen: tuple[list[int], Matrices] | None
+        self._fuses_update: Flags | None
+        self._update: FusedUpdate | None
         self._follow(plan)
         self.weights: list[nn.Parameter] = [store.weight for store in stores]
         self.cached = {
@@ -75,6 +79,23 @@ class Site:
                 f"float model, and quantize it afterwards"
             )
         return self._optimizer
+
+    @property
+    def fuses_update(self) -> Flags:
+        """For each table, whether the kernel that sums its gradients can apply them."""
+        if self._fuses_update is None:
+            tables = zip(self.weights, self.tags, strict=True)
+            self._fuses_update = np.array([self.optimizer.can_update_at_once(*t) for t in tables])
+        return self._fuses_update
+
+    def fused_update(self, tables: list[int]) -> FusedUpdate:
+        """Return the update of some tables, which is kept for as long as they stay the same."""
+        if self._update is None or self._update.tables != tables:
+            on_device = self.deferred_errors is not None
+            self._update = FusedUpdate(
+                self.optimizer, tables, self.weights, self.tags, on_device=on_device
+            )
+        return self._update
 
     def enrol(self) -> None:
         """Take the next collection number. Every rank must enrol the same collections in turn."""
@@ -120,6 +141,7 @@ class Site:
         self.routing = build_routing_table(*tables, plan, peers.rank, weighted=self.weighted)
         self.backend = self._backend_type(self.routing, peers.device, peers.buffers)
         self._seen = None
+        self._fuses_update = self._update = None
 
     def _check(self, store: MemoryStore, tag: TableTag) -> None:
         weight = store.weight

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sharding.kernels.compiler import inline, kernel, routine
@@ -35,20 +34,20 @@ from sharding.kernels.cpu.simd import (
     zeros,
 )
 from sharding.kernels.cpu.threads import in_parts
-from sharding.kernels.jobs import FLOAT_ENCODINGS, FP16, FP32, Ints, Jobs
+from sharding.kernels.jobs import FP16, FP32, Ints, Jobs
 from sharding.kernels.memory import Buffers
-from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, RowGradients, Rule, Update
+from sharding.kernels.updates import (
+    ADAGRAD,
+    ADAM,
+    ROW_WISE_ADAGRAD,
+    RowGradients,
+    Update,
+    Updates,
+    describe,
+)
 
 # Sorting an entry takes about as long as summing this many of its values.
 _SORTING_VALUES = 32
-_PIECE_FIELDS = (
-    *("weight", "encoding", "width", "state", "second_state"),
-    *("padding_row", "noise_key", "first_row", "columns", "dim", "slot_rows"),
-)
-_UPDATE = np.dtype(
-    [(name, np.int64 if name == "kind" else np.float64) for name in Rule._fields]
-    + [(name, np.int64) for name in _PIECE_FIELDS]
-)
 
 
 def fill_uniform(
@@ -76,7 +75,7 @@ def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tenso
     scratch[ENDS] = np.arange(1, scratch.shape[1] + 1)
     scratch[ADDRESSES] = gradients.data_ptr() + (scratch[ENDS] - 1) * 4 * gradients.shape[1]
     squares = 0 if mean_squares is None else mean_squares.data_ptr()
-    where, records = (scratch.ctypes.data, scratch.strides[0]), _records([update])
+    where, records = (scratch.ctypes.data, scratch.strides[0]), describe([update])
 
     def apply(part: int, parts: int) -> None:
         groups = (count * part // parts, count * (part + 1) // parts)
@@ -86,9 +85,9 @@ def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tenso
 
 
 def sum_and_update(
-    updates: Sequence[Update], jobs: Jobs, bounds: Ints, scale: float, buffers: Buffers
+    updates: Updates, jobs: Jobs, bounds: Ints, scale: float, buffers: Buffers
 ) -> None:
-    records, rules, entries = jobs.records, _records(updates), np.empty(len(bounds), np.int64)
+    records, rules, entries = jobs.records, updates.records, np.empty(len(bounds), np.int64)
     stride = 8 * (_count_entries(records, bounds, entries) + AHEAD + 1)
 
     def apply(part: int, parts: int) -> None:
@@ -97,29 +96,6 @@ def sum_and_update(
         _sum_and_update(rules, records, bounds, entries, scale, where, part, parts)
 
     in_parts(apply, lambda: values_moved(records))
-
-
-def _records(updates: Sequence[Update]) -> NDArray[np.void]:
-    return np.array(
-        [
-            (
-                *each.rule,
-                each.weight.data_ptr(),
-                FLOAT_ENCODINGS[each.weight.dtype],
-                each.weight.shape[1],
-                each.state[0].data_ptr() if each.state else 0,
-                each.state[-1].data_ptr() if each.state else 0,
-                each.padding_row,
-                each.noise_key,
-                each.first_row,
-                each.columns.data_ptr(),
-                each.dim,
-                0 if each.slot_rows is None else each.slot_rows.data_ptr(),
-            )
-            for each in updates
-        ],
-        dtype=_UPDATE,
-    )
 
 
 @kernel

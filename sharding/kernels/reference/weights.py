@@ -9,7 +9,7 @@ from sharding.kernels.hashing import uniform
 from sharding.kernels.jobs import Ints, Jobs
 from sharding.kernels.memory import Buffers
 from sharding.kernels.reference.rows import sum_by_row
-from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, RowGradients, Update
+from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, RowGradients, Update, Updates
 
 
 def fill_uniform(
@@ -52,9 +52,9 @@ def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tenso
 
 
 def sum_and_update(
-    updates: Sequence[Update], jobs: Jobs, bounds: Ints, scale: float, buffers: Buffers
+    updates: Updates, jobs: Jobs, bounds: Ints, scale: float, buffers: Buffers
 ) -> None:
-    for each, (start, stop) in zip(updates, bounds.tolist(), strict=True):
+    for each, (start, stop) in zip(updates.pieces, bounds.tolist(), strict=True):
         own = Jobs(jobs.records[start:stop], jobs.buffers)
         _update(each, *sum_by_row(own, scale, buffers), None)
 

@@ -1,17 +1,14 @@
 """The kernel that takes an optimizer step on each row, as it sums the row's gradients."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from sharding.kernels.jobs import Records
 from sharding.kernels.triton.entries import Entries
-from sharding.kernels.triton.launch import (
-    Fields,
-    kernel,
-    launch,
-    programs_for,
-)
+from sharding.kernels.triton.launch import Fields, Kernel, is_aligned, programs_for
 from sharding.kernels.triton.rows import FP32, find_slots, load_rows, mark_dirty, pointers, within
 from sharding.kernels.triton.sums import (
     LONG,
@@ -35,34 +32,56 @@ from sharding.kernels.triton.update import (
 _GROUP, _SPAN = Fields(GROUP), Fields(SPAN)
 
 
+class Steps(NamedTuple):
+    """Some `GROUP` records that are about to take a step, and what their launches depend on.
+
+    Attributes:
+        kinds: Each pair of an optimizer and an encoding that occurs.
+        aligned: Whether their widths and addresses allow 16-byte loads.
+    """
+
+    groups: Records
+    kinds: list[tuple[int, int]]
+    cached: bool
+    aligned: bool
+
+    @classmethod
+    def of(cls, groups: Records) -> "Steps":
+        """Return the steps of some groups."""
+        kinds = sorted(set(zip(groups["kind"].tolist(), groups["encoding"].tolist(), strict=True)))
+        bits = 4 * groups["width"] | groups["values"] | groups["weight"]
+        bits |= groups["state"] | groups["second_state"]
+        return cls(groups, kinds, bool(groups["directory"].any()), is_aligned(bits))
+
+
 def apply_sums(
-    records: Records,
+    steps: Steps,
     groups: Tensor,
     entries: Entries | None,
     shape: Shape,
     scale: float,
     skip: Tensor | None,
 ) -> None:
-    """Step each row, with a launch for each optimizer and type. `groups` is `records`, uploaded."""
-    spans = find_spans(groups, entries, shape, steps=True, skip=skip)
+    """Step each row, with a launch for each optimizer and type. `groups` is theirs, uploaded."""
+    spans, count = find_spans(groups, entries, shape, steps=True, skip=skip), len(steps.groups)
     if entries:
-        rows, terms = len(entries.keys), with_partial_sums(groups, len(spans), entries, shape)
+        rows, terms = entries.keys.numel(), with_partial_sums(groups, count, entries, shape)
     else:
-        rows, terms = int(records["end_key"].sum()), (*[groups] * 5, 0, 0)
-    for kind, encoding in sorted(set(records[["kind", "encoding"]].tolist())):
-        launch(
-            _apply_sums,
-            programs_for(rows // shape.tile.ROWS + len(spans), spans.device),
-            *(groups, len(spans), spans, scale, *terms),
+        rows, terms = int(steps.groups["end_key"].sum()), (*[groups] * 5, 0, 0)
+    for kind, encoding in steps.kinds:
+        tile = shape.tile
+        _apply_sums.launch(
+            programs_for(rows // tile.ROWS + count, spans.device),
+            *(groups, count, spans, scale, *terms),
             SUMMED=entries is None,
             WEIGHTED=bool(entries and entries.factors is not None),
             KIND=kind,
             ENCODING=encoding,
-            CACHED=bool(records["directory"].any()),
-            WIDE=kind == ROW_WISE_ADAGRAD.value and shape.width > shape.tile.COLUMNS,
+            CACHED=steps.cached,
+            WIDE=kind == ROW_WISE_ADAGRAD.value and shape.width > tile.COLUMNS,
             VECTOR=shape.vector,
             warps=1,
-            **shape.tile._asdict(),
+            **tile._asdict(),
         )
 
 
@@ -95,7 +114,7 @@ def _values_and_change(
     return values, tl.where(decay != 0, change + decay * values, change)
 
 
-@kernel
+@Kernel
 def _apply_sums(
     groups: tl.tensor,
     count: tl.int64,

@@ -1,6 +1,6 @@
 """The Triton back end: a call's counts and jobs stay on the device, and the host waits once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +14,15 @@ from sharding.kernels.memory import Buffers, upload
 from sharding.kernels.reference.weights import fill_uniform
 from sharding.kernels.routing import Batch, Matrices, RoutingTable
 from sharding.kernels.triton import gather, routing, sizes
-from sharding.kernels.triton.apply import apply_sums
+from sharding.kernels.triton.apply import Steps, apply_sums
 from sharding.kernels.triton.build_jobs import Inputs, build_jobs, point_at_cache
 from sharding.kernels.triton.cache import DeviceDirectory
 from sharding.kernels.triton.entries import Entries, list_rows, sort_entries
-from sharding.kernels.triton.launch import IS_INTERPRETED
+from sharding.kernels.triton.launch import IS_INTERPRETED, is_aligned
 from sharding.kernels.triton.plan import DevicePlan
 from sharding.kernels.triton.sums import Shape, find_spans, store_sums
-from sharding.kernels.triton.update import GROUP, describe
-from sharding.kernels.updates import RowGradients, Update
-
-_VECTOR_BYTES = 16
-_ADDRESS_FIELDS = ("values", "weight", "state", "second_state")
+from sharding.kernels.triton.update import GROUP, groups_of
+from sharding.kernels.updates import RowGradients, Update, Updates, describe
 
 
 @dataclass(eq=False, kw_only=True)
@@ -78,6 +75,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         super().__init__(table, device, buffers)
         self._plan = DevicePlan(table, device)
         self._nobody = np.zeros(table.world_size, dtype=np.int64)
+        self._steps: tuple[Records, Steps] | None = None
 
     @staticmethod
     def check_device(device: torch.device) -> None:
@@ -170,7 +168,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
     ) -> DeviceJobs:
         boxes = (call.requests, outbox, None) if outbox else (None, None, None)
         inputs, plan = self._inputs(call, outputs, boxes, 0, tables.places), self._plan
-        aligned = not (tables.places % _VECTOR_BYTES).any()
+        aligned = is_aligned(tables.places)
         jobs = self._forward_jobs(call, plan.lookup_jobs, inputs, aligned, call.served_ids)
         jobs.encodings = plan.lookup_encodings
         return jobs
@@ -188,7 +186,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
             call, gradients, (call.requests, inbox, outbox), skipped, call.trained
         )
         jobs = build_jobs(self._plan, self._plan.update_jobs, inputs, block_rows=0, groups=None)
-        return DeviceJobs(jobs, call.updated, _is_aligned(gradients), gradients)
+        return DeviceJobs(jobs, call.updated, is_aligned(gradients.places), gradients)
 
     def gather(self, jobs: DeviceJobs) -> None:
         flags = {"aligned": jobs.aligned, "cached": jobs.cached}
@@ -205,7 +203,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         jobs = build_jobs(plan, plan.returned_jobs, inputs, block_rows=0, groups=groups)
         end_key, weighted = len(outbox.whole) // 4, self.routing.weighted
         entries = sort_entries([(jobs, call.returned)], end_key, weighted=weighted)
-        shape = Shape(plan.max_dim, plan.vector if _is_aligned(gradients) else 1)
+        shape = Shape(plan.max_dim, plan.vector if is_aligned(gradients.places) else 1)
         store_sums(groups, find_spans(groups, entries, shape), entries, shape, 1.0)
         if self.routing.has_replicas and self.routing.world_size > 2:
             sizes.copy_to_replicas(plan, call.asked_tiles, plan.upload(outbox.places + skipped))
@@ -238,9 +236,10 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         self, jobs: Sequence[DeviceJobs], tables: Sequence[int], scale: float
     ) -> list[tuple[Tensor, Tensor]]:
         widths = np.array(self.routing.piece_widths)[tables]
-        counts, records = np.zeros(len(tables), np.int64), np.zeros(len(tables), GROUP)
+        counts = np.zeros(len(tables), np.int64)
+        records = self._with_keys(np.zeros(len(tables), GROUP), tables)
         if has_jobs := len(self._plan.update_jobs):
-            entries, shape = self._sort(jobs, records, tables)
+            entries, shape = self._sort(jobs, aligned=True)
             spans = find_spans(self._upload(records), entries, shape)
             # A sparse tensor's size is on the host, so this wait cannot be spared.
             runs = np.array(spans[:, :2].tolist())
@@ -259,31 +258,26 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         return [(own.data, values.view(len(own), width).data) for own, values, width in parts]
 
     def sum_and_update(
-        self,
-        jobs: Sequence[DeviceJobs],
-        updates: Mapping[int, Update],
-        scale: float,
-        skip: Tensor | None,
+        self, jobs: Sequence[DeviceJobs], updates: Updates, scale: float, skip: Tensor | None
     ) -> None:
-        rates: dict[Tensor, Tensor] = {}
-        records = describe(list(updates.values()), rates)
-        entries, shape = self._sort(jobs, records, list(updates))
-        groups = self._upload(records)
-        apply_sums(records, groups, entries, shape, scale, skip)
+        if self._steps is None or self._steps[0] is not updates.records:
+            groups = self._with_keys(groups_of(updates.records), updates.tables)
+            self._steps = updates.records, Steps.of(groups)
+        steps = self._steps[1]
+        entries, shape = self._sort(jobs, aligned=steps.aligned)
+        apply_sums(steps, self._upload(steps.groups), entries, shape, scale, skip)
 
     @staticmethod
     def update(steps: Sequence[tuple[Update, RowGradients]]) -> None:
-        records = describe([update for update, _ in steps], {})
-        for record, (_, (rows, values, squares)) in zip(records, steps, strict=True):
-            record["end_key"], record["rows"], record["values"] = (
-                len(rows),
-                rows.data_ptr(),
-                values.data_ptr(),
-            )
-            record["squares"] = 0 if squares is None else squares.data_ptr()
-        shape = Shape(int(records["width"].max()), 4 if _are_aligned(records) else 1)
-        groups = upload(records.view(np.int64), steps[0][0].weight.device)
-        apply_sums(records, groups, None, shape, 1.0, None)
+        groups = groups_of(describe(update for update, _ in steps))
+        for group, (_, (rows, values, squares)) in zip(groups, steps, strict=True):
+            group["end_key"], group["rows"] = len(rows), rows.data_ptr()
+            group["values"] = values.data_ptr()
+            group["squares"] = 0 if squares is None else squares.data_ptr()
+        own = Steps.of(groups)
+        shape = Shape(int(groups["width"].max()), 4 if own.aligned else 1)
+        uploaded = upload(groups.view(np.int64), steps[0][0].weight.device)
+        apply_sums(own, uploaded, None, shape, 1.0, None)
 
     def _inputs(
         self,
@@ -323,18 +317,17 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         own = call.batch.size * len(templates) if call.batch.pooled else call.routed.words.shape[1]
         return DeviceJobs(jobs, own + answers, aligned, None)
 
-    def _sort(
-        self, jobs: Sequence[DeviceJobs], records: Records, tables: Sequence[int]
-    ) -> tuple[Entries, Shape]:
-        """Give each table's group its keys, and return the calls' entries and their shape."""
-        plan, numbers = self._plan, np.array(tables)
-        records["first_key"], records["end_key"] = (
-            plan.table_keys[numbers],
-            plan.table_keys[numbers + 1],
-        )
-        calls, end_key = [(each.records, each.bound) for each in jobs], int(plan.table_keys[-1])
-        aligned = all(each.aligned for each in jobs) and _are_aligned(records)
-        entries = sort_entries(calls, end_key, weighted=self.routing.weighted)
+    def _with_keys(self, groups: Records, tables: Sequence[int]) -> Records:
+        """Give each table's group the keys of its rows."""
+        keys = self._plan.table_keys
+        groups["first_key"], groups["end_key"] = keys[:-1][tables], keys[1:][tables]
+        return groups
+
+    def _sort(self, jobs: Sequence[DeviceJobs], *, aligned: bool) -> tuple[Entries, Shape]:
+        """Return some calls' entries, and their shape."""
+        plan, calls = self._plan, [(each.records, each.bound) for each in jobs]
+        entries = sort_entries(calls, int(plan.table_keys[-1]), weighted=self.routing.weighted)
+        aligned = aligned and all(each.aligned for each in jobs)
         return entries, Shape(plan.max_dim, plan.vector if aligned else 1)
 
     def _upload(self, records: Records) -> Tensor:
@@ -345,12 +338,3 @@ def _traffic(totals: Records) -> Traffic:
     return Traffic(
         *(totals[name].tolist() for name in ("request", "result", "gradient", "raw_result"))
     )
-
-
-def _is_aligned(matrices: Matrices) -> bool:
-    return not (matrices.places % _VECTOR_BYTES).any()
-
-
-def _are_aligned(groups: Records) -> bool:
-    addresses = (groups[name] % _VECTOR_BYTES for name in _ADDRESS_FIELDS)
-    return not (groups["width"] % 4).any() and not any(each.any() for each in addresses)

@@ -10,7 +10,7 @@ from sharding.kernels import jobs as host
 from sharding.kernels import routing
 from sharding.kernels.jobs import record_type, words_of
 from sharding.kernels.triton import plan as roles
-from sharding.kernels.triton.launch import Fields, kernel, launch
+from sharding.kernels.triton.launch import Fields, Kernel
 from sharding.kernels.triton.plan import DevicePlan
 from sharding.kernels.triton.routing import DeviceRouted
 from sharding.kernels.triton.update import GROUP
@@ -66,8 +66,7 @@ def build_jobs(
     """
     table, routed = plan.routing, inputs.routed
     jobs = templates.new_empty((len(templates), words_of(DEVICE_JOB)))
-    launch(
-        _build_jobs,
+    _build_jobs.launch(
         1,
         *(templates, len(templates), jobs, jobs if groups is None else groups),
         *(routed.words.data_ptr(), routed.words.shape[1], routed.counts, table.bands.cells),
@@ -99,7 +98,7 @@ def _where_each(
     )
 
 
-@kernel
+@Kernel
 def _build_jobs(
     templates: tl.tensor,
     job_count: tl.int64,

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sharding.kernels.triton.launch import kernel, launch, programs_for, tile_for
+from sharding.kernels.triton.launch import Kernel, ceil_div, programs_for, tile_for
 from sharding.kernels.triton.rows import WAYS, find_slots, pointers, set_of, within
 from sharding.kernels.triton.runs import find_runs
 
@@ -44,7 +44,7 @@ class DeviceDirectory:
 
     def __init__(self, capacity: int, rows: int, device: torch.device) -> None:
         self.capacity, self._rows = capacity, rows
-        self._sets = max(triton.cdiv(capacity, WAYS.value), 1)
+        self._sets = max(ceil_div(capacity, WAYS.value), 1)
         with torch.inference_mode(False):
             self._tags = torch.full((self._sets * WAYS.value,), -1, device=device)
             self._scores = torch.zeros_like(self._tags, dtype=torch.float32)
@@ -67,8 +67,8 @@ class DeviceDirectory:
             by_row: Whether ties evict the last row, rather than the one unused for longest.
         """
         count, keys = len(rows), torch.empty_like(rows)
-        blocks, sizes = triton.cdiv(count, _LANES), (self._rows, self._sets)
-        launch(_key_by_set, blocks, rows, count, *sizes, keys, BLOCK=_LANES)
+        blocks, sizes = ceil_div(count, _LANES), (self._rows, self._sets)
+        _key_by_set.launch(blocks, rows, count, *sizes, keys, BLOCK=_LANES)
         keys = keys.sort()[0]
         run_of, starts = find_runs(keys)
         slots, old_rows, new_rows = rows.new_empty((3, count))
@@ -82,9 +82,8 @@ class DeviceDirectory:
             int(is_use and not by_row),
         )
         runs = (keys, starts, moves.total, self._rows, moves.slots, *state)
-        launch(_touch, blocks, *runs, self.address, BLOCK=_LANES)
-        launch(
-            _replace,
+        _touch.launch(blocks, *runs, self.address, BLOCK=_LANES)
+        _replace.launch(
             blocks,
             *(*runs, self._tags, self._dirty.view(torch.int8), self.capacity, stamps[0]),
             *(scores, int(by_row), moves.old_rows, moves.new_rows),
@@ -94,8 +93,8 @@ class DeviceDirectory:
 
     def find(self, rows: Tensor) -> Tensor:
         """Return each row's slot, or -1."""
-        slots, blocks = torch.empty_like(rows), max(triton.cdiv(len(rows), _LANES), 1)
-        launch(_find, blocks, rows, len(rows), self.address, slots, BLOCK=_LANES)
+        slots, blocks = torch.empty_like(rows), max(ceil_div(len(rows), _LANES), 1)
+        _find.launch(blocks, rows, len(rows), self.address, slots, BLOCK=_LANES)
         return slots
 
     def fill(self) -> Moves:
@@ -129,9 +128,9 @@ class DeviceDirectory:
         row_bytes = backing[0].nbytes if len(backing) else 0
         unit = 1 if row_bytes % 4 else 4
         tile = tile_for(row_bytes // unit, 4)
-        programs = programs_for(triton.cdiv(len(moves.slots), tile.ROWS), slots.device)
+        programs = programs_for(ceil_div(len(moves.slots), tile.ROWS), slots.device)
         arguments = (*moves, slots.data_ptr(), backing.data_ptr(), row_bytes)
-        launch(_move, programs, *arguments, UNIT=unit, warps=1, **tile._asdict())
+        _move.launch(programs, *arguments, UNIT=unit, warps=1, **tile._asdict())
 
     def _for_all(self, old_rows: Tensor, new_rows: Tensor) -> Moves:
         slots = torch.arange(self.capacity, device=self._tags.device)
@@ -140,7 +139,7 @@ class DeviceDirectory:
         )
 
 
-@kernel
+@Kernel
 def _key_by_set(
     rows: tl.tensor,
     count: tl.int64,
@@ -156,7 +155,7 @@ def _key_by_set(
     )
 
 
-@kernel
+@Kernel
 def _find(
     rows: tl.tensor, count: tl.int64, directory: tl.int64, slots: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
@@ -180,7 +179,7 @@ def _count(counter: tl.tensor, happened: tl.tensor) -> None:
     tl.atomic_add(counter, total, total > 0)
 
 
-@kernel
+@Kernel
 def _touch(
     keys: tl.tensor,
     starts: tl.tensor,
@@ -211,7 +210,7 @@ def _touch(
     _count(counters + _MISSES, live & ~hits & (is_use != 0))
 
 
-@kernel
+@Kernel
 def _replace(
     keys: tl.tensor,
     starts: tl.tensor,
@@ -277,7 +276,7 @@ def _replace(
         live &= (run < runs) & (tl.max(is_free.to(tl.int32), 1) > 0)
 
 
-@kernel
+@Kernel
 def _move(
     slots: tl.tensor,
     old_rows: tl.tensor,

@@ -4,17 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from sharding.kernels.triton.build_jobs import DEVICE_JOB
-from sharding.kernels.triton.launch import (
-    BLOCK,
-    Fields,
-    kernel,
-    launch,
-)
+from sharding.kernels.triton.launch import BLOCK, Fields, Kernel, ceil_div
 from sharding.kernels.triton.runs import Runs, find_runs, key_dtype
 from sharding.kernels.triton.search import bag_of, owner_of
 
@@ -66,10 +60,10 @@ def _list(
     jobs: Tensor, some: range, count: int, last_key: int, *out: Tensor, **flags: bool
 ) -> None:
     arguments = (jobs, some.start, len(some), count, last_key, *out)
-    launch(_list_entries, triton.cdiv(count, BLOCK), *arguments, BLOCK=BLOCK, **flags)
+    _list_entries.launch(ceil_div(count, BLOCK), *arguments, BLOCK=BLOCK, **flags)
 
 
-@kernel
+@Kernel
 def _list_entries(
     jobs: tl.tensor,
     first_job: tl.int64,

@@ -5,7 +5,7 @@ atomics.
 """
 
 from collections.abc import Iterable
-from functools import partial
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -16,9 +16,9 @@ from sharding.kernels.triton.build_jobs import DEVICE_JOB
 from sharding.kernels.triton.launch import (
     BLOCK,
     Fields,
+    Kernel,
     Tile,
-    kernel,
-    launch,
+    ceil_div,
     programs_for,
     tile_for,
 )
@@ -50,23 +50,23 @@ def gather(
         aligned: Whether the tables that they read are.
     """
     tile = tile_of(plan, aligned=aligned)
-    start = partial(launch, CACHED=cached, ROWS=tile.ROWS, warps=1)
     given = programs_for(rows // tile.ROWS + len(jobs), plan.device), jobs, len(jobs)
+    shared: dict[str, Any] = {"CACHED": cached, "ROWS": tile.ROWS, "warps": 1}
     for encoding in encodings:
         if encoding == BYTES.value:
             unit, columns = plan.row_unit if aligned else 1, max(tile.COLUMNS // 2, 16)
-            start(_copy_rows, *given, UNIT=unit, COLUMNS=columns)
+            _copy_rows.launch(*given, UNIT=unit, COLUMNS=columns, **shared)
         else:
             form = {"ENCODING": encoding, "VECTOR": plan.vector if aligned else 1}
-            start(_gather, *given, WEIGHTED=plan.routing.weighted, COLUMNS=tile.COLUMNS, **form)
+            weighted = plan.routing.weighted
+            _gather.launch(*given, WEIGHTED=weighted, COLUMNS=tile.COLUMNS, **form, **shared)
 
 
 def divide_means(plan: DevicePlan, batch: Batch, routed: DeviceRouted, pooled: Tensor) -> None:
     """Divide each averaged column of a contiguous pooled matrix by its bag's size."""
     padded = routed.padded
-    launch(
-        _divide_means,
-        programs_for(triton.cdiv(pooled.numel(), 4 * BLOCK), plan.device),
+    _divide_means.launch(
+        programs_for(ceil_div(pooled.numel(), 4 * BLOCK), plan.device),
         *(pooled, *pooled.shape, plan.mean_columns, routed.keys, batch.lengths),
         batch.lengths if padded is None else padded,
         PADDED=padded is not None,
@@ -76,8 +76,8 @@ def divide_means(plan: DevicePlan, batch: Batch, routed: DeviceRouted, pooled: T
 
 def clear_if(flag: Tensor, values: Tensor) -> None:
     """Fill a flat tensor with zeros if a number on the device is not 0."""
-    programs = min(programs_for(triton.cdiv(len(values), BLOCK), values.device), 1024)
-    launch(_clear_if, programs, flag, values, len(values), BLOCK=BLOCK)
+    programs = min(programs_for(ceil_div(len(values), BLOCK), values.device), 1024)
+    _clear_if.launch(programs, flag, values, len(values), BLOCK=BLOCK)
 
 
 @triton.jit
@@ -151,7 +151,7 @@ def _block_lanes(
     return job, (first.to(tl.int32) + tl.arange(0, ROWS))
 
 
-@kernel
+@Kernel
 def _gather(
     jobs: tl.tensor,
     job_count: tl.int64,
@@ -203,7 +203,7 @@ def _find_bags(job: tl.tensor, lane: tl.tensor, live: tl.tensor, rows: tl.tensor
     return bag, live & ((bags == rows) | (tl.load(places + bag, searches, -1) == lane))
 
 
-@kernel
+@Kernel
 def _copy_rows(
     jobs: tl.tensor,
     job_count: tl.int64,
@@ -227,7 +227,7 @@ def _copy_rows(
             tl.store(pointers(targets + done, KIND, COLUMNS, 1), stored, fits)
 
 
-@kernel
+@Kernel
 def _divide_means(
     pooled: tl.tensor,
     size: tl.int64,
@@ -254,7 +254,7 @@ def _divide_means(
         tl.store(pooled + start + lanes, tl.div_rn(sums, tl.maximum(ids, 1).to(tl.float32)), live)
 
 
-@kernel
+@Kernel
 def _clear_if(flag: tl.tensor, values: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
     end, stride = tl.where(tl.load(flag) != 0, count, 0), tl.num_programs(0).to(tl.int64) * BLOCK
     for start in range(tl.program_id(0).to(tl.int64) * BLOCK, end, stride):

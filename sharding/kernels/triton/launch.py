@@ -3,13 +3,15 @@
 import inspect
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+
+from sharding.kernels.jobs import Ints
 
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 if not IS_INTERPRETED and torch.cuda.is_available():
@@ -60,23 +62,48 @@ class _Offsets:
         return hash(self._names)
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """Declare a kernel that is compiled for its constants and its types, and never for a value."""
-    parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
+class Kernel:
+    """A Triton kernel that is compiled for its constants and its types, and never for a value."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        names = [each.name for each in parameters if each.annotation is not tl.constexpr]
+        self.jit = triton.jit(
+            function, do_not_specialize=names, do_not_specialize_on_alignment=names
+        )
+        self._tensors = [n for n, each in enumerate(parameters) if each.annotation is tl.tensor]
+        self._compiled: dict[tuple[object, ...], Any] = {}
+
+    def launch(self, programs: int, /, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+        """Run on the current stream of the device of the first argument."""
+        if IS_INTERPRETED:
+            # Masked lanes compute on whatever they hold, as they do on a GPU.
+            with _INTERPRETER_LOCK, np.errstate(all="ignore"):
+                wrapped = {name: tl.constexpr(value) for name, value in constants.items()}
+                self.jit[(programs,)](*arguments, num_warps=warps, **_OPTIONS, **wrapped)
+            return
+        device, plain, types = arguments[0].get_device(), [*arguments, *constants.values()], []
+        for position in self._tensors:
+            types.append(plain[position].dtype)
+            plain[position] = plain[position].data_ptr()
+        compiled = self._compiled.get(key := (device, warps, *types, *constants.items()))
+        if compiled and device == torch.cuda.current_device():
+            # Triton's own dispatch takes several times as long as the launch.
+            compiled[programs, 1, 1](*plain, stream=stream_handle(device))
+            return
+        with torch.cuda.device(device):
+            start = self.jit[(programs,)]
+            self._compiled[key] = start(*arguments, num_warps=warps, **_OPTIONS, **constants)
 
 
-def launch(function: Any, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
-    """Run a kernel on the current stream of the device of its first argument."""
-    start = partial(function[(programs,)], *arguments, num_warps=warps, **_OPTIONS)
-    if IS_INTERPRETED:
-        # Masked lanes compute on whatever they hold, as they do on a GPU.
-        with _INTERPRETER_LOCK, np.errstate(all="ignore"):
-            start(**{name: tl.constexpr(value) for name, value in constants.items()})
-    else:
-        with torch.cuda.device(arguments[0].device):
-            start(**constants)
+def stream_handle(device_index: int) -> int:
+    """Return the handle of a GPU's current stream, without making a `torch.cuda.Stream`."""
+    return triton.runtime.driver.active.get_current_stream(device_index)
+
+
+def ceil_div(count: int, size: int) -> int:
+    """Return the blocks of `size` that cover `count`. `triton.cdiv` is slow outside a kernel."""
+    return -(-count // size)
 
 
 class Tile(NamedTuple):
@@ -88,7 +115,7 @@ class Tile(NamedTuple):
 
 def tile_for(width: int, values_a_thread: int) -> Tile:
     """Return the tile for rows of up to `width` values. Sizes are never tuned by timing."""
-    columns = min(max(triton.next_power_of_2(width), 16), _MAX_COLUMNS)
+    columns = min(max(1 << (width - 1).bit_length(), 16), _MAX_COLUMNS)
     return Tile(_FIXED_ROWS or min(max(32 * values_a_thread // columns, 1), 16), columns)
 
 
@@ -101,3 +128,8 @@ def programs_for(blocks: int, device: torch.device) -> int:
 def _resident_programs(device: torch.device) -> int:
     # Several times what fits at once, so that programs that finish early are replaced.
     return 128 * torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def is_aligned(addresses: Ints) -> bool:
+    """Whether all of some addresses and strides allow 16-byte loads."""
+    return not np.bitwise_or.reduce(addresses, None) & 15

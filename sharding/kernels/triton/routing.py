@@ -15,7 +15,7 @@ from torch import Tensor
 from sharding.kernels import routing as terms
 from sharding.kernels.jobs import Flags
 from sharding.kernels.routing import DISTINCT, IDS, OFFSETS, PLACES, SLOTS, WEIGHTS, Batch
-from sharding.kernels.triton.launch import BLOCK, Fields, kernel, launch
+from sharding.kernels.triton.launch import BLOCK, Fields, Kernel, ceil_div
 from sharding.kernels.triton.plan import DevicePlan
 from sharding.kernels.triton.runs import find_runs, key_dtype
 from sharding.kernels.triton.search import bag_of, count_up_to, draw, owner_of
@@ -66,8 +66,7 @@ def route(plan: DevicePlan, batch: Batch, deduplicated: Flags, spare_words: int)
     summary = values.new_empty(2 + len(batch.names) + spare_words)
     ends, lookup_ends = batch.lengths.cumsum(0), values.new_empty(lookups)
     offsets = ends if batch.offsets is None else batch.offsets[:1].to(values)
-    launch(
-        _bound_lookups,
+    _bound_lookups.launch(
         1,
         *(ends, keys, lookups, len(batch.names), batch.size, len(values)),
         *(offsets, int(batch.offsets is not None)),
@@ -90,9 +89,8 @@ def route(plan: DevicePlan, batch: Batch, deduplicated: Flags, spare_words: int)
     # PLACES and SLOTS are free until the end, and hold ids and weights while those are unsorted.
     ids, weights = (words[PLACES], words[SLOTS]) if sorts else (words[IDS], words[WEIGHTS])
     flags = {"WEIGHTED": batch.bag_weights is not None, "DROPS_REPEATS": drops_repeats}
-    launch(
-        _place_ids,
-        triton.cdiv(max(columns, len(ends)), BLOCK),
+    _place_ids.launch(
+        ceil_div(max(columns, len(ends)), BLOCK),
         *(values, len(values), batch.lengths, len(ends), ends, batch.size),
         values if batch.bag_weights is None else batch.bag_weights.detach(),
         *(keys, lookups, lookup_ends, plan.lookup_table, plan.tables, plan.band_starts),
@@ -105,20 +103,19 @@ def route(plan: DevicePlan, batch: Batch, deduplicated: Flags, spare_words: int)
         BLOCK=BLOCK,
         **flags,
     )
-    blocks = triton.cdiv(columns, BLOCK)
+    blocks = ceil_div(columns, BLOCK)
     if sorts:
         unsorted = (ids, weights, bag_keys, rows)
         bag_keys, rows = torch.empty_like(bag_keys), torch.empty_like(rows)
         order, placed = cells.sort(stable=True)[1], (words[IDS], words[WEIGHTS], bag_keys, rows)
-        launch(_permute, blocks, order, columns, *unsorted, *placed, BLOCK=BLOCK, **flags)
+        _permute.launch(blocks, order, columns, *unsorted, *placed, BLOCK=BLOCK, **flags)
 
     bag_of_id = find_runs(bag_keys, words[OFFSETS]).run_of
     rows, order = rows.sort() if drops_repeats else (rows, bag_keys)
     slot_of = find_runs(rows).run_of if drops_repeats else bag_of_id
     counts = values.new_empty(2 * (bands.cells + 1) + len(deduplicated) + 1)
-    launch(
-        _list_cells,
-        max(blocks, triton.cdiv(bands.cells + 1, BLOCK)),
+    _list_cells.launch(
+        max(blocks, ceil_div(bands.cells + 1, BLOCK)),
         *(bag_keys, bag_of_id, rows, order, slot_of, columns, summary),
         *(plan.band_starts, len(deduplicated), bands.cells),
         *(words[IDS], words[PLACES], words[SLOTS], words[DISTINCT], counts),
@@ -132,8 +129,7 @@ def record_fault(batch: Batch, routed: DeviceRouted, record: Tensor, names: int)
     """Describe any fault in `record`, unless that holds one. Return 1 or 0, on the device."""
     values, fault = batch.values, batch.values.new_empty(1)
     offsets = routed.ends if batch.offsets is None else batch.offsets[:1].to(values)
-    launch(
-        _record_fault,
+    _record_fault.launch(
         1,
         *(routed.summary, values, len(values), batch.lengths, routed.ends, offsets, batch.size),
         *(routed.keys, len(batch.keys), len(batch.names), routed.lookup_ends),
@@ -148,7 +144,7 @@ def _key_start(ends: tl.tensor, key: tl.tensor, size: tl.tensor, live: tl.tensor
     return tl.load(ends + key * size - 1, live & (key * size > 0), 0)
 
 
-@kernel
+@Kernel
 def _bound_lookups(
     ends: tl.tensor,
     keys: tl.tensor,
@@ -212,7 +208,7 @@ def _find_entries(
     return lookup, position, place, live
 
 
-@kernel
+@Kernel
 def _place_ids(
     values: tl.tensor,
     value_count: tl.int64,
@@ -292,7 +288,7 @@ def _place_ids(
         tl.store(rows + entry, tl.where(is_listed, row, total_rows), inside)
 
 
-@kernel
+@Kernel
 def _permute(
     order: tl.tensor,
     columns: tl.int64,
@@ -319,7 +315,7 @@ def _permute(
         tl.store(rows + at, tl.load(old_rows + old), live)
 
 
-@kernel
+@Kernel
 def _list_cells(
     bag_keys: tl.tensor,
     bag_of_id: tl.tensor,
@@ -363,7 +359,7 @@ def _list_cells(
     tl.store(counts + 2 * (cell_count + 1) + at, listed, is_band)
 
 
-@kernel
+@Kernel
 def _record_fault(
     summary: tl.tensor,
     values: tl.tensor,

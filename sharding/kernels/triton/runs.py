@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sharding.kernels.triton.launch import BLOCK, kernel, launch
+from sharding.kernels.triton.launch import BLOCK, Kernel, ceil_div
 
 # Few enough for each program to add up the counts of all before it in one load.
 _MAX_PROGRAMS = 2048
@@ -28,13 +28,13 @@ class Runs(NamedTuple):
 def find_runs(keys: Tensor, starts: Tensor | None = None) -> Runs:
     """Return the runs of sorted keys, writing where they begin to `starts` if it is given."""
     count = len(keys)
-    stretch = BLOCK * triton.cdiv(count, BLOCK * _MAX_PROGRAMS)
-    programs = triton.cdiv(count, stretch)
+    stretch = BLOCK * ceil_div(count, BLOCK * _MAX_PROGRAMS)
+    programs = ceil_div(count, stretch)
     totals, run_of = (keys.new_empty(size, dtype=torch.int32) for size in (programs, count))
     starts = torch.empty_like(run_of) if starts is None else starts
-    launch(_count_runs, programs, keys, count, stretch, totals, BLOCK=BLOCK)
+    _count_runs.launch(programs, keys, count, stretch, totals, BLOCK=BLOCK)
     sizes = {"BLOCK": BLOCK, "PROGRAMS": _MAX_PROGRAMS}
-    launch(_list_runs, programs, keys, count, stretch, totals, run_of, starts, **sizes)
+    _list_runs.launch(programs, keys, count, stretch, totals, run_of, starts, **sizes)
     return Runs(run_of, starts)
 
 
@@ -49,7 +49,7 @@ def _opens_run(keys: tl.tensor, at: tl.tensor, count: tl.tensor) -> tl.tensor:
     return live & (tl.load(keys + at, live, 0) != tl.load(keys + at - 1, live & (at > 0), -1))
 
 
-@kernel
+@Kernel
 def _count_runs(
     keys: tl.tensor, count: tl.int64, stretch: tl.int64, totals: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
@@ -60,7 +60,7 @@ def _count_runs(
     tl.store(totals + tl.program_id(0), tl.sum(opened))
 
 
-@kernel
+@Kernel
 def _list_runs(
     keys: tl.tensor,
     count: tl.int64,

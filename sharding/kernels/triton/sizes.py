@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sharding.kernels import jobs, routing
 from sharding.kernels.jobs import record_type, words_of
-from sharding.kernels.triton.launch import BLOCK, Fields, kernel, launch, programs_for
+from sharding.kernels.triton.launch import BLOCK, Fields, Kernel, programs_for
 from sharding.kernels.triton.plan import DevicePlan
 from sharding.kernels.triton.routing import VALID, DeviceRouted
 
@@ -37,8 +37,7 @@ def write_sizes(
     table = plan.routing
     traffic = message.new_empty((len(table.asked), words_of(routing.TRAFFIC)))
     starts, pools = header_words, header_words + table.world_size
-    launch(
-        _count_asked,
+    _count_asked.launch(
         table.world_size,
         *(plan.asked, plan.asked_edges, plan.asked_spans, traffic, table.rank, int(table.weighted)),
         *(routed.counts, table.bands.cells, plan.kept_cells, len(table.kept)),
@@ -62,8 +61,7 @@ def read_sizes(
     table = plan.routing
     traffic = messages.new_empty((len(table.served), words_of(routing.TRAFFIC)))
     totals = _totals_of(plan, routed)[table.world_size * words_of(TOTALS) :]
-    launch(
-        _count_served,
+    _count_served.launch(
         table.world_size,
         *(plan.served, plan.served_edges, traffic, table.rank, int(table.weighted), trained),
         *(
@@ -94,8 +92,7 @@ def pack_requests(plan: DevicePlan, routed: DeviceRouted, traffic: Tensor, place
     """Copy each asked tile's ids, offsets and weights to its rank's address in `places`."""
     table, words = plan.routing, routed.words
     if count := len(table.asked):
-        launch(
-            _pack_requests,
+        _pack_requests.launch(
             programs_for(count * _COPIERS, plan.device),
             *(plan.asked, count, traffic, words, words.shape[1], routed.counts, table.bands.cells),
             *(int(table.weighted), places),
@@ -108,8 +105,8 @@ def copy_to_replicas(plan: DevicePlan, traffic: Tensor, places: Tensor) -> None:
     """Copy one replica's gradient rows to the parts for the other replicas."""
     count = len(plan.routing.asked)
     programs, sizes = programs_for(count * _COPIERS, plan.device), {"BLOCK": BLOCK}
-    launch(
-        _copy_to_replicas, programs, plan.asked, count, traffic, places, COPIERS=_COPIERS, **sizes
+    _copy_to_replicas.launch(
+        programs, plan.asked, count, traffic, places, COPIERS=_COPIERS, **sizes
     )
 
 
@@ -166,7 +163,7 @@ def _lay_out(
     tl.store(totals + _TOTALS.raw_result, raw_results)
 
 
-@kernel
+@Kernel
 def _count_asked(
     tiles: tl.tensor,
     edges: tl.tensor,
@@ -229,7 +226,7 @@ def _count_asked(
     _lay_out(tiles, traffic, start, stop, trained, weighted, totals, BLOCK)
 
 
-@kernel
+@Kernel
 def _count_served(
     tiles: tl.tensor,
     edges: tl.tensor,
@@ -280,7 +277,7 @@ def _copy_words(
         tl.store(target + at, tl.load(source + at, at < count), at < count)
 
 
-@kernel
+@Kernel
 def _pack_requests(
     tiles: tl.tensor,
     count: tl.int64,
@@ -315,7 +312,7 @@ def _pack_requests(
                 _copy_words(target, words + _DISTINCT * stride + first, ids, copier, COPIERS, BLOCK)
 
 
-@kernel
+@Kernel
 def _copy_to_replicas(
     tiles: tl.tensor,
     count: tl.int64,

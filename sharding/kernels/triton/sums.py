@@ -14,14 +14,7 @@ from torch import Tensor
 
 from sharding.kernels.jobs import record_type, words_of
 from sharding.kernels.triton.entries import Entries
-from sharding.kernels.triton.launch import (
-    Fields,
-    Tile,
-    kernel,
-    launch,
-    programs_for,
-    tile_for,
-)
+from sharding.kernels.triton.launch import Fields, Kernel, Tile, ceil_div, programs_for, tile_for
 from sharding.kernels.triton.rows import pointers, within
 from sharding.kernels.triton.search import owner_of, owner_of_block
 from sharding.kernels.triton.update import (
@@ -64,8 +57,7 @@ def find_spans(
     count = groups.numel() // words_of(GROUP)
     spans = groups.new_empty((count, words_of(SPAN)))
     keys, run_of = (entries.keys, entries.runs.run_of) if entries else (groups, groups)
-    launch(
-        _find_spans,
+    _find_spans.launch(
         1,
         *(groups, count, spans, keys, len(keys), run_of, shape.tile.ROWS),
         *(groups if skip is None else skip, int(skip is not None)),
@@ -78,8 +70,7 @@ def find_spans(
 
 def store_sums(groups: Tensor, spans: Tensor, entries: Entries, shape: Shape, scale: float) -> None:
     """Write each row's scaled sum to its group's `values`, and the row to any `rows`."""
-    launch(
-        _store_sums,
+    _store_sums.launch(
         programs_for(len(entries.keys) // shape.tile.ROWS + len(spans), spans.device),
         *(
             groups,
@@ -105,9 +96,8 @@ def with_partial_sums(
     terms = (keys, runs.starts, addresses, addresses if factors is None else factors)
     terms_and_sums = (*terms, partials, 4 * shape.width, shorts)
     for stretch, windows in ((_SHORT.value, shorts), (LONG.value, longs)):
-        launch(
-            _sum_stretches,
-            programs_for(triton.cdiv(windows, shape.tile.ROWS), keys.device),
+        _sum_stretches.launch(
+            programs_for(ceil_div(windows, shape.tile.ROWS), keys.device),
             *(groups, count, runs.run_of, stretch, windows, shape.width, *terms_and_sums),
             WEIGHTED=factors is not None,
             VECTOR=shape.vector,
@@ -117,7 +107,7 @@ def with_partial_sums(
     return terms_and_sums
 
 
-@kernel
+@Kernel
 def _find_spans(
     groups: tl.tensor,
     count: tl.int64,
@@ -196,7 +186,7 @@ def sum_entries(
     return total
 
 
-@kernel
+@Kernel
 def _sum_stretches(
     groups: tl.tensor,
     group_count: tl.int64,
@@ -254,7 +244,7 @@ def block_runs(
     return groups + index * _GROUP.words, span, run, run < tl.load(span + _SPAN.end_run)
 
 
-@kernel
+@Kernel
 def _store_sums(
     groups: tl.tensor,
     count: tl.int64,

@@ -1,41 +1,25 @@
 """The optimizers on the device: a piece's numbers as a record, and one step of some of its rows."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from sharding.kernels import updates
-from sharding.kernels.jobs import FLOAT_ENCODINGS, Records
+from sharding.kernels.jobs import Records, words_of
 from sharding.kernels.triton.launch import Fields
 from sharding.kernels.triton.rows import FP16, FP32, pointers, within
 from sharding.kernels.triton.search import draw
-from sharding.kernels.updates import Update
 
 _SUM_FIELDS = (
     "first_key",  # The keys of its rows, from 0 up. For summed gradients, 0 and their number.
     "end_key",
-    "width",
     "values",  # The address of FP32 rows: where sums go, or summed gradients are.
     "stride",
-    "row_count",  # The rows of a piece whose gradients are summed already.
     "rows",  # The address of their int64 rows, if they are not in their rows' places.
     "squares",  # The address of given mean squares, or 0.
 )
-_PIECE_FIELDS = (
-    *("kind", "encoding", "weight", "state", "second_state"),
-    *("directory", "weight_backing", "state_backing", "second_state_backing"),
-    *("padding_row", "noise_key", "first_row", "columns", "dim"),
-    *("steps", "lr_address"),  # Of a `DeviceStep`, whose `lr` is then in `step_size`; or 0.
-)
-_NUMBERS = ("step_size", "weight_decay", "eps", "beta1", "beta2", "sign", "lr_decay")
 # Rows of one width whose gradients are summed together: a piece, or a tile's column range.
-GROUP = np.dtype(
-    [(name, np.int64) for name in (*_SUM_FIELDS, *_PIECE_FIELDS)]
-    + [(name, np.float64) for name in _NUMBERS]
-)
+GROUP = np.dtype([(name, np.int64) for name in _SUM_FIELDS] + updates.UPDATE.descr)
 
 _GROUP = Fields(GROUP)
 _ADAGRAD, ROW_WISE_ADAGRAD, _ADAM = map(
@@ -43,54 +27,11 @@ _ADAGRAD, ROW_WISE_ADAGRAD, _ADAM = map(
 )
 
 
-def describe(steps: Sequence[Update], rates: dict[Tensor, Tensor]) -> Records:
-    """Return a `GROUP` for each piece, with the fields of its sums left at 0.
-
-    Args:
-        rates: Gets a float64 copy of each learning rate that is a tensor, for the caller to keep.
-    """
-    rows = []
-    for each in steps:
-        rule, counted, weight = each.rule, each.device_step, each.weight
-        states = [*(state.data_ptr() for state in each.state), 0, 0][:2]
-        cache = [each.cache.directory, *each.cache.backing, 0, 0][:4] if each.cache else [0] * 4
-        key, step_size, lr_decay, addresses = each.noise_key, rule.step_size, 0.0, [0, 0]
-        if counted:
-            key, lr_decay, addresses[0] = counted.key, counted.lr_decay, counted.steps.data_ptr()
-            step_size = 0.0
-            if isinstance(lr := counted.lr, Tensor) and lr.device == weight.device:
-                if lr not in rates:
-                    rates[lr] = lr.detach().double()
-                addresses[1] = rates[lr].data_ptr()
-            else:
-                step_size = float(lr)
-        rows.append(
-            (
-                *(
-                    0,
-                    0,
-                    weight.shape[1],
-                    0,
-                    0,
-                    each.cache.rows if each.cache else len(weight),
-                    0,
-                    0,
-                ),
-                *(rule.kind, FLOAT_ENCODINGS[weight.dtype], weight.data_ptr(), *states, *cache),
-                *(each.padding_row, key, each.first_row, each.columns.data_ptr(), each.dim),
-                *addresses,
-                *(
-                    step_size,
-                    rule.weight_decay,
-                    rule.eps,
-                    rule.beta1,
-                    rule.beta2,
-                    rule.sign,
-                    lr_decay,
-                ),
-            )
-        )
-    return np.array(rows, dtype=GROUP)
+def groups_of(records: Records) -> Records:
+    """Return a `GROUP` for each `UPDATE`, with the fields of its sums left at 0."""
+    words = np.zeros((len(records), words_of(GROUP)), np.int64)
+    words[:, len(_SUM_FIELDS) :] = records.view(np.int64).reshape(len(records), -1)
+    return words.view(GROUP)[:, 0]
 
 
 @triton.jit

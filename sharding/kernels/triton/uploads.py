@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import upload
+from sharding.kernels.triton.launch import stream_handle
 from sharding.streams import is_capturing
 
 _REMEMBERED = 64
@@ -30,7 +31,7 @@ class Uploads:
         if is_capturing(device):
             return self._for_graph(flat, content)
         # A copy is in order only with the work of the stream that made it.
-        key = (device.type == "cuda" and torch.cuda.current_stream(device).cuda_stream, content)
+        key = (device.type == "cuda" and stream_handle(device.index), content)
         if (tensor := self._known.pop(key, None)) is None:
             tensor = upload(flat, device)
         self._known[key] = tensor

@@ -1,0 +1,122 @@
+"""The fused update of a collection's tables, checked and described once for many steps."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharding.kernels.hashing import step_key
+from sharding.kernels.jobs import Records
+from sharding.kernels.updates import Rule, Update, Updates, describe, with_rules
+from sharding.modules.tags import TableTag
+from sharding.optim.fused import FusedOptimizer
+from sharding.optim.methods import METHODS, Group
+from sharding.optim.tables import (
+    count_step,
+    make_state,
+    on_slots,
+    prepare_update,
+    refuse_dense_options,
+    steps_on_device,
+)
+from sharding.stores.handles import cache_of
+
+
+class FusedUpdate:
+    """Counts the steps of some of a collection's tables, and says how the kernels take them.
+
+    It keeps no state tensor alive, so that loading and resharding free the old ones.
+
+    Args:
+        on_device: Whether to leave the counting to the kernels, which may skip a step.
+    """
+
+    def __init__(
+        self,
+        optimizer: FusedOptimizer,
+        tables: list[int],
+        weights: Sequence[Tensor],
+        tags: Sequence[TableTag],
+        *,
+        on_device: bool,
+    ) -> None:
+        self.tables, self._optimizer, self._on_device = tables, optimizer, on_device
+        self._counted = [(weights[n], tags[n], optimizer.group_number(weights[n])) for n in tables]
+        self._held = [n for n in tables if weights[n].numel()]
+        self._weights = [weights[n] for n in self._held]
+        self._places = [place for place, n in enumerate(tables) if weights[n].numel()]
+        self._has_caches = any(map(cache_of, self._weights))
+        self._rounded = [
+            (place, tags[n].rounding_key)
+            for place, n in enumerate(self._held)
+            if weights[n].itemsize == 2 and not on_device
+        ]
+        self._seen: list[int] = []
+        self._rules: list[Rule] = []
+        self._records: Records = describe([])
+
+    def advance(self) -> Updates:
+        """Count a step of every table, and return the updates of this rank's pieces."""
+        rates: list[Tensor] = []
+        rules, steps, seen = self._count(rates)
+        rules, steps = [rules[n] for n in self._places], [steps[n] for n in self._places]
+        pieces = self._pieces(rules, steps)
+        if seen != self._seen or self._has_caches:
+            self._records, self._seen = describe(self._pieces(rules, steps)), seen
+        elif rules != self._rules or self._rounded:
+            self._records = with_rules(self._records, rules)
+            keys = self._records["noise_key"]
+            for place, key in self._rounded:
+                keys[place] = step_key(key, steps[place])
+        self._rules = rules
+        torch.autograd.graph.increment_version(self._weights)
+        return Updates(self._held, self._records, pieces, rates)
+
+    def _count(self, rates: list[Tensor]) -> tuple[list[Rule], list[int], list[int]]:
+        """Return each table's rule and step, and the address and size of all that they change."""
+        states, groups = self._optimizer.state, self._optimizer.param_groups
+        methods = [METHODS[group["optimizer"]] for group in groups]
+        known: dict[tuple[int, int], Rule] = {}
+        rules, steps, seen = [], [], []
+        for weight, tag, number in self._counted:
+            state, method = states[weight], methods[number]
+            if self._on_device:
+                if not state:
+                    state.update(make_state(weight, method, groups[number]))
+                step = 1
+                seen.append(steps_on_device(weight, state).data_ptr())
+            else:
+                step = count_step(weight, method, groups[number], state)
+            if (rule := known.get((number, step))) is None:
+                refuse_dense_options(method, groups[number], tag)
+                rule = known[number, step] = self._rule(groups[number], step, weight, rates)
+            rules.append(rule)
+            steps.append(step)
+            seen.append(weight.data_ptr())
+            for name in method.state_names:
+                tensor = state[name]
+                seen += id(tensor), tensor.data_ptr(), tensor.nbytes
+        return rules, steps, seen
+
+    def _rule(self, group: Group, step: int, weight: Tensor, rates: list[Tensor]) -> Rule:
+        method, lr = METHODS[group["optimizer"]], group["lr"]
+        if not self._on_device:
+            return method.rule(group, step)
+        schedule: dict[str, Any] = {"lr_decay": group.get("lr_decay", 0.0)}
+        if isinstance(lr, Tensor) and lr.device == weight.device:
+            rates.append(lr.detach().double())
+            schedule["lr_address"] = rates[-1].data_ptr()
+        else:
+            schedule["step_size"] = float(lr)
+        return method.rule({**group, "lr": 0}, step)._replace(**schedule)
+
+    def _pieces(self, rules: Sequence[Rule], steps: Sequence[int]) -> Iterator[Update]:
+        for place, rule, step in zip(self._places, rules, steps, strict=True):
+            weight, tag, number = self._counted[place]
+            state = self._optimizer.state[weight]
+            method = METHODS[self._optimizer.param_groups[number]["optimizer"]]
+            update = prepare_update(weight, tag, method, rule, state, step)
+            if self._on_device:
+                update = update._replace(noise_key=tag.rounding_key, steps=state["step"])
+            yield on_slots(update, None)[0] if cache_of(weight) else update
