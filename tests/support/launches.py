@@ -109,7 +109,7 @@ def _compile(launches, architecture):
             else each
             for each in arguments
         ]
-        kernel = getattr(importlib.import_module(module), name)
+        kernel = getattr(importlib.import_module(module), name).jit
         compiled = kernel.run(*given, grid=(1,), warmup=True, **constants)
         if is_new := compiled.hash not in seen:
             seen[compiled.hash] = _resources(compiled, triton.knobs.nvidia.cuobjdump.path)
