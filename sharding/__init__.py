@@ -7,7 +7,6 @@ from sharding.adopting.options import (
     ShardingEnv,
 )
 from sharding.batches import pad_batches
-from sharding.caches import find_caches
 from sharding.errors import CacheError, CheckpointError, ExchangeError, InputError
 from sharding.gathering import full_state_dict
 from sharding.model_parallel import DistributedModelParallel
@@ -18,6 +17,7 @@ from sharding.modules.freq_aware import FreqAwareEmbeddingBag
 from sharding.modules.parallel_freq_aware import ParallelFreqAwareEmbeddingBag
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
+from sharding.stores.cache.shard import find_caches
 from sharding.train_pipeline import TrainPipelineSparseDist
 
 __all__ = [

@@ -7,7 +7,7 @@ from sharding.checkpoint.manifest import Key
 from sharding.checkpoint.reading import Checkpoint
 from sharding.state.boxes import Part, intersect
 from sharding.state.pieces import parts_of
-from sharding.stores.handles import cache_of
+from sharding.stores.cache.tensor import CachedTensor
 from sharding.stores.memory import MemoryStore
 
 
@@ -27,7 +27,7 @@ def map_pieces(
         if (
             chunk
             and weight.is_cpu
-            and cache_of(weight) is None
+            and not isinstance(weight, CachedTensor)
             and (weight.dtype, weight.shape[1]) == (stored.dtype, len(box[1]))
         ):
             weight.data = checkpoint.mapped_rows(key, chunk, box[0])

@@ -148,11 +148,11 @@ class Backend(ABC, Generic[C, J]):
 
     @abstractmethod
     def rows_read(self, call: C, jobs: J, tables: Sequence[int]) -> list[Any]:
-        """Return the rows of each table's piece that lookup jobs read, as its cache takes them."""
+        """Return the rows of each table's piece that lookup jobs read, as its store takes them."""
 
     @abstractmethod
-    def read_from_cache(self, jobs: J, table: int, found: Any) -> None:
-        """Point a table's lookup jobs at what its cache returned for `rows_read`."""
+    def use_slots(self, jobs: J, table: int, found: Any) -> None:
+        """Point a table's lookup jobs at the slots that its store returned for `rows_read`."""
 
     @abstractmethod
     def sum_by_row(

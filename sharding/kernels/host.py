@@ -210,7 +210,7 @@ class HostBackend(Backend[HostCall, HostJobs]):
             found.append(np.concatenate(rows) if rows else None)
         return found
 
-    def read_from_cache(self, jobs: HostJobs, table: int, found: tuple[Tensor, Tensor]) -> None:
+    def use_slots(self, jobs: HostJobs, table: int, found: tuple[Tensor, Tensor]) -> None:
         (slots, places), edges = found, self.routing.lookup_edges
         own = jobs.records[edges[table] : edges[table + 1]]
         own["ids"] = places.data_ptr() + 4 * (own["count"].cumsum() - own["count"])

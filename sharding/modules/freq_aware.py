@@ -27,13 +27,13 @@ from sharding.stages.lookup import lookup, prefetch
 from sharding.stages.output_dist import output_dist
 from sharding.stages.peers import Peers
 from sharding.stages.site import Site, whole_tables
-from sharding.stores.cached import CachedStore
+from sharding.stores.cache.shard import CachedStore
 from sharding.stores.memory import MemoryStore, whole_piece
 from sharding.torch_private import is_being_wrapped_by_ddp
 
 _FEATURE = "input"
 # What a copy either shares, or makes anew.
-_NOT_COPIED = ("_form", "_cache", "_plane", "_tag", "_sites", "_peers", "_group")
+_NOT_COPIED = ("_form", "_cache", "_weight_buffer", "_tag", "_sites", "_peers", "_group")
 _DATA_TYPES = {dtype: data_type for data_type, dtype in FLOAT_DTYPES.items()}
 
 
@@ -236,16 +236,16 @@ class FreqAwareEmbeddingBag(CachedStore):
         self, source: "FreqAwareEmbeddingBag", data_type: Any, device: torch.device
     ) -> None:
         """Take a new cache, with the rows and the policy that `source` has now."""
-        plane, weight = source._plane, source.weight
+        buffer, weight = source._weight_buffer, source.weight
         config: Any = replace(source.config, data_type=data_type)
         self._open(config, device, source._tag.key, trains=weight.requires_grad)
-        self._cache.restart(plane.cache.policy, np.zeros(0, np.int64), None)
+        self._cache.restart(buffer.cache.policy, np.zeros(0, np.int64), None)
         # Unused rows begin in FP32, and must not miss a rounding to 16 bits on the way.
-        if plane.dtype not in (torch.float32, self.dtype):
+        if buffer.dtype not in (torch.float32, self.dtype):
             self.weight.detach().copy_(weight.detach())
             return
-        for rows in plane.cache.changed_rows(plane):
-            self._plane.write(rows, plane.read(rows))
+        for rows in buffer.cache.changed_rows(buffer):
+            self._weight_buffer.write(rows, buffer.read(rows))
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

@@ -28,7 +28,7 @@ from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.output_dist import output_dist
 from sharding.stages.peers import Peers
 from sharding.stages.site import Site
-from sharding.stores.cached import CachedStore
+from sharding.stores.cache.shard import CachedStore
 from sharding.stores.memory import MemoryStore
 
 Output = TypeVar("Output")

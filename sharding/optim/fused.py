@@ -18,7 +18,7 @@ from sharding.optim.scaling import unscale_or_skip
 from sharding.optim.tables import (
     refuse_dense_options,
 )
-from sharding.stores.handles import cache_of
+from sharding.stores.store import store_of
 
 _OURS: Mapping[type, type[TableOptimizer]] = {
     **{ours: ours for ours in (SGD, Adagrad, RowWiseAdagrad, Adam)},
@@ -123,7 +123,7 @@ class FusedOptimizer(TableOptimizer):
 
     def can_update_at_once(self, weight: Tensor, tag: TableTag) -> bool:
         """Whether a table with no `.grad` can be updated as its rows' gradients are summed."""
-        if tag.fused is None or ((cache := cache_of(weight)) and not cache.is_found_by_kernels):
+        if tag.fused is None or not store_of(weight).fuses_update:
             return False
         if tag.placement and tag.placement.splits_columns:
             return not self._method(self.param_groups[self._group_numbers[weight]]).is_row_wise

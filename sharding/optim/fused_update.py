@@ -15,12 +15,11 @@ from sharding.optim.methods import METHODS, Group
 from sharding.optim.tables import (
     count_step,
     make_state,
-    on_slots,
     prepare_update,
     refuse_dense_options,
     steps_on_device,
 )
-from sharding.stores.handles import cache_of
+from sharding.stores.store import store_of
 
 
 class FusedUpdate:
@@ -46,7 +45,7 @@ class FusedUpdate:
         self._held = [n for n in tables if weights[n].numel()]
         self._weights = [weights[n] for n in self._held]
         self._places = [place for place, n in enumerate(tables) if weights[n].numel()]
-        self._has_caches = any(map(cache_of, self._weights))
+        self._is_direct = all(store_of(weight).is_direct for weight in self._weights)
         self._rounded = [
             (place, tags[n].rounding_key)
             for place, n in enumerate(self._held)
@@ -62,7 +61,7 @@ class FusedUpdate:
         rules, steps, seen = self._count(rates)
         rules, steps = [rules[n] for n in self._places], [steps[n] for n in self._places]
         pieces = self._pieces(rules, steps)
-        if seen != self._seen or self._has_caches:
+        if seen != self._seen or not self._is_direct:
             self._records, self._seen = describe(self._pieces(rules, steps)), seen
         elif rules != self._rules or self._rounded:
             self._records = with_rules(self._records, rules)
@@ -119,4 +118,4 @@ class FusedUpdate:
             update = prepare_update(weight, tag, method, rule, state, step)
             if self._on_device:
                 update = update._replace(noise_key=tag.rounding_key, steps=state["step"])
-            yield on_slots(update, None)[0] if cache_of(weight) else update
+            yield store_of(weight).begin_update(update, None)[0]

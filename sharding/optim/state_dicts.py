@@ -19,7 +19,7 @@ from sharding.state.pieces import (
     revived,
     whole_shape,
 )
-from sharding.stores.handles import CachedTensor
+from sharding.stores.cache.tensor import CachedTensor
 from sharding.torch_private import is_saving, wants_positions
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharding.modules.tags import tag_of
 from sharding.optim.sightings import note_optimizer
-from sharding.stores.handles import cache_of
+from sharding.stores.cache.tensor import CachedTensor
 
 
 @cache
@@ -44,7 +44,11 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for group in optimizer.param_groups:
         for param in group["params"]:
             tag = tag_of(param)
-            if not tag or not (tag.placement or cache_of(param)) or param.grad is None:
+            if (
+                not tag
+                or not (tag.placement or isinstance(param, CachedTensor))
+                or param.grad is None
+            ):
                 continue
             if kind.__name__ in ("Adam", "AdamW", "RMSprop") and param.grad.is_sparse:
                 raise RuntimeError(

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from sharding.kernels import ReferenceBackend, select_backend
 from sharding.kernels.hashing import step_key
-from sharding.kernels.memory import allocate
 from sharding.kernels.updates import ROW_WISE_ADAGRAD, RowGradients, Rule, Update
 from sharding.modules.tags import TableTag
 from sharding.optim.methods import Group, Method, State
 from sharding.stages.columns import RowValues, reduce_over_columns
-from sharding.stores.handles import CachedTensor, cache_of
+from sharding.stores.store import store_of
 from sharding.streams import is_capturing
 
 
@@ -56,16 +55,8 @@ def make_state(weight: Tensor, method: Method, group: Group) -> State:
 
 
 def allocate_state(weight: Tensor, shape: Sequence[int], start: float | None = None) -> Tensor:
-    """Return a tensor of a table's state, filled with any `start`. A cached table's is cached."""
-    dtype, row_shape = compute_dtype(weight), tuple(shape[1:])
-    if (cache := cache_of(weight)) is None:
-        values = allocate(tuple(shape), dtype, weight.device)
-        return values if start is None else values.fill_(start)
-
-    def initial(rows: Tensor) -> Tensor:
-        return torch.full((len(rows), *row_shape), start or 0, dtype=dtype, device="cpu")
-
-    return CachedTensor(cache.add_plane(row_shape, dtype, initial))
+    """Return a tensor of a table's state, in the table's store, filled with any `start`."""
+    return store_of(weight).new_state(weight, shape, compute_dtype(weight), start)
 
 
 def count_step(weight: Tensor, method: Method, group: Group, state: State) -> int:
@@ -105,12 +96,12 @@ def prepare_update(
     for tensor in tensors:
         # The kernels trust these addresses.
         if (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) != expected or (
-            cache_of(tensor) is not cache_of(weight)
+            store_of(tensor) is not store_of(weight)
         ):
             raise ValueError(
                 f"the {method.name} state of table {tag.config.name!r} is {tensor.dtype} "
                 f"{list(tensor.shape)} on {tensor.device}, but must be contiguous {expected[1]} "
-                f"{list(expected[0])} on {weight.device}, and in the table's cache if it has one; "
+                f"{list(expected[0])} on {weight.device}, and kept as the weight is; "
                 f"build the optimizer after wrapping or moving the model"
             )
     config = tag.config
@@ -130,7 +121,7 @@ def prepare_update(
 def apply_gradients(steps: Sequence[TableStep]) -> None:
     """Apply each table's `.grad`. Collective if row-wise Adagrad meets column shards."""
     weights = [step.update.weight for step in steps]
-    gradients, caches = list(map(touched_rows, weights)), list(map(cache_of, weights))
+    gradients = list(map(touched_rows, weights))
     mean_squares: list[Tensor | None] = [None] * len(steps)
     shares = {
         index: RowValues(tag.placement, rows, _square_share(update, rows, values))
@@ -147,8 +138,7 @@ def apply_gradients(steps: Sequence[TableStep]) -> None:
 
     batches: defaultdict[Any, list[tuple[Update, RowGradients]]] = defaultdict(list)
     for (update, _), (rows, values), squares in zip(steps, gradients, mean_squares, strict=True):
-        if cache_of(update.weight):
-            update, rows = on_slots(update, rows)
+        update, rows = store_of(update.weight).begin_update(update, rows)
         weight = update.weight
         is_tuned = weight.is_contiguous() and values.dtype == torch.float32
         backend = select_backend(weight.device) if is_tuned else ReferenceBackend
@@ -156,14 +146,8 @@ def apply_gradients(steps: Sequence[TableStep]) -> None:
     for (backend, _), batch in batches.items():
         backend.update(batch)
     torch.autograd.graph.increment_version(weights)
-    for cache in filter(None, caches):
-        cache.end_update()
-
-
-def on_slots(update: Update, rows: Tensor | None) -> tuple[Update, Any]:
-    """Return a cached table's update, and its rows, as the kernels take them."""
-    handles: list[Any] = [update.weight, *update.state]
-    return handles[0].plane.cache.begin_update(update, [each.plane for each in handles], rows)
+    for weight in weights:
+        store_of(weight).end_update()
 
 
 def touched_rows(weight: Tensor) -> tuple[Tensor, Tensor]:

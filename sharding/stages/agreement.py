@@ -68,8 +68,11 @@ def _uncapturable(site: Site, mode: Mode) -> str | None:
     """Return why the call needs the host, and the way out."""
     if site.deferred_errors is None:
         return "it waits for the device; use the Triton kernels, one rank and deferred_errors=True"
-    if site.cached:
-        return "a cache keeps time on the host; capture a model whose tables are all on the device"
+    for table in site.indirect:
+        return (
+            f"the host manages the slots of table {site.configs[table].name!r}; capture a model "
+            f"whose tables are all in the device's memory"
+        )
     tables = zip(site.weights, site.tags, mode.trained, site.fuses_update, strict=True)
     for weight, tag, trains, fuses in tables:
         if trains and (mode.defers or not fuses or weight.grad is not None):

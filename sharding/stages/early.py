@@ -47,8 +47,8 @@ class EarlyCall:
         return self._ids.wait() if self._ids else None
 
     def prefetch(self) -> None:
-        """Start bringing the call's rows into any caches."""
-        if self._site.cached and (requests := self.wait()):
+        """Have the stores prefetch the call's rows."""
+        if self._site.indirect and (requests := self.wait()):
             prefetch(self._site, requests)
 
     def look_up(self, site: Site, features: Any) -> Results | None:

@@ -50,8 +50,9 @@ def _deliver_to(
     # The loss is the mean of the ranks' losses, as under DDP.
     scale, jobs = 1 / site.peers.world_size, [each.jobs for each in calls]
     trained = reduce(or_, [each.call.trained for each in calls])
-    for table, store in site.cached.items():
-        store._cache.awaits_update |= bool(trained[table])
+    for table, store in site.indirect.items():
+        if trained[table]:
+            store.expect_update()
     has_gradient = np.array([weight.grad is not None for weight in site.weights])
     is_kept = trained if defers else trained & (has_gradient | ~site.fuses_update)
     if (kept := is_kept.nonzero()[0].tolist()) and (skip is None or not skip.item()):

@@ -12,7 +12,7 @@ from sharding.stages.input_dist import Requests, route_alone
 from sharding.stages.narrowing import pack_values
 from sharding.stages.post import Box
 from sharding.stages.site import Site
-from sharding.stores.cached import CachedStore
+from sharding.stores.store import Store
 from sharding.torch_private import profiled
 
 
@@ -41,24 +41,24 @@ def lookup(site: Site, requests: Requests) -> Results:
     with profiled("shardwise.lookup"):
         outputs, outbox = backend.new_outputs(call), pack_values(site, call.served.result_bytes)
         jobs = backend.build_lookup_jobs(call, site.tables(), outputs, outbox)
-        for table, store, rows in _cached_rows(requests, jobs):
-            holder = call if call.trained[table] else None
-            backend.read_from_cache(jobs, table, store._look_up(rows, holder))
+        for table, store, rows in _indirect_rows(requests, jobs):
+            slots = store.resolve(site.weights[table], rows, call if call.trained[table] else None)
+            backend.use_slots(jobs, table, slots)
         backend.gather(jobs)
-        for store in site.cached.values():
-            store._cache.end_lookup()
+        for store in site.indirect.values():
+            store.release()
     return Results(requests, outputs, outbox)
 
 
 def prefetch(site: Site, requests: Requests) -> None:
-    """Start bringing into the caches the rows that `lookup` will read for these requests."""
+    """Have the stores prefetch the rows that `lookup` will read for these requests."""
     _check_origin(site, requests)
     # The jobs are never run, so they may write nowhere.
     outputs = Matrices((), np.zeros((2, len(site.lookups)), dtype=np.int64))
     outbox = Box.private(site.peers.buffers, [0] * site.peers.world_size)
     jobs = site.backend.build_lookup_jobs(requests.call, site.tables(), outputs, outbox)
-    for _, store, rows in _cached_rows(requests, jobs):
-        store._prefetch(rows)
+    for table, store, rows in _indirect_rows(requests, jobs):
+        store.prefetch(site.weights[table], rows)
 
 
 def look_up_alone(site: Site, batch: Batch) -> Sequence[Tensor]:
@@ -77,10 +77,10 @@ def _check_origin(site: Site, requests: Requests) -> None:
         raise TypeError(f"lookup of {site.name} takes the result of its own input_dist(...).wait()")
 
 
-def _cached_rows(requests: Requests, jobs: Any) -> Iterator[tuple[int, CachedStore, Any]]:
-    """Yield the number and the store of each cached table that the jobs read, and the rows."""
-    if cached := requests.site.cached:
-        found = requests.site.backend.rows_read(requests.call, jobs, list(cached))
-        for (table, store), rows in zip(cached.items(), found, strict=True):
+def _indirect_rows(requests: Requests, jobs: Any) -> Iterator[tuple[int, Store, Any]]:
+    """Yield each table that the jobs read through slots, with its store and the rows read."""
+    if stores := requests.site.indirect:
+        found = requests.site.backend.rows_read(requests.call, jobs, list(stores))
+        for (table, store), rows in zip(stores.items(), found, strict=True):
             if rows is not None:
                 yield table, store, rows

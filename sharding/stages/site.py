@@ -20,14 +20,15 @@ from sharding.optim.fused_update import FusedUpdate
 from sharding.stages.deferred import DeferredErrors
 from sharding.stages.peers import Peers
 from sharding.stages.routing_table import build_routing_table
-from sharding.stores.cached import CachedStore
 from sharding.stores.memory import MemoryStore
+from sharding.stores.store import store_of
 
 
 class Site:
     """A collection's tables, their routing table, and the ranks and the back end that serve them.
 
     Attributes:
+        indirect: The stores that must resolve rows to slots, by table.
         most_readers: The most tables that read any one feature.
         deferred_errors: Set where the host does not wait to learn whether a batch is valid.
         wire_dtype: The 16-bit type, if any, in which FP32 results and gradients travel.
@@ -59,10 +60,10 @@ class Site:
         self._update: FusedUpdate | None
         self._follow(plan)
         self.weights: list[nn.Parameter] = [store.weight for store in stores]
-        self.cached = {
-            n: each
-            for n, each in enumerate(stores)
-            if isinstance(each, CachedStore) and each.piece.rows
+        self.indirect = {
+            table: store
+            for table, weight in enumerate(self.weights)
+            if len(weight) and not (store := store_of(weight)).is_direct
         }
         self.most_readers = max(Counter(each.feature for each in lookups).values())
         defers = deferred_errors and peers.world_size == 1 and self.backend.counts_on_device
@@ -130,7 +131,7 @@ class Site:
         if self._seen is None or seen != self._seen[0]:
             for store, tag in zip(self.stores, self.tags, strict=True):
                 self._check(store, tag)
-            whole = [weight for n, weight in enumerate(self.weights) if n not in self.cached]
+            whole = [weight for n, weight in enumerate(self.weights) if n not in self.indirect]
             self._seen = seen, Matrices(whole, np.array(seen[: len(weights)], dtype=np.int64))
         return self._seen[1]
 

@@ -14,8 +14,8 @@ from sharding.modules.tags import hook_refusal, tag_of
 from sharding.modules.unsharded import Collection
 from sharding.optim.fused import fused_options
 from sharding.optim.in_backward import step_after_gradient
-from sharding.stores.cached import CachedStore
-from sharding.stores.handles import cache_of
+from sharding.stores.cache.shard import CachedStore
+from sharding.stores.cache.tensor import CachedTensor
 from sharding.stores.memory import whole_piece
 from sharding.torch_private import gradient_hooks
 
@@ -138,7 +138,7 @@ def describe_job(
             )
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         trains = ", trained" * tensor.requires_grad
-        shape = "cached" if cache_of(tensor) else list(tensor.shape)
+        shape = "cached" if isinstance(tensor, CachedTensor) else list(tensor.shape)
         facts[f"tensor {name!r}"] = f"{tensor.dtype} {shape}{trains}"
     facts["the order of the parameters"] = repr([name for name, _ in model.named_parameters()])
     return facts | describe_plan(plan)

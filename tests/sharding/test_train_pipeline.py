@@ -21,7 +21,7 @@ from sharding.modules.sharded import ShardedCollection
 from sharding.optim import Adagrad, RowWiseAdagrad, apply_optimizer_in_backward
 from sharding.stages.early import vote
 from sharding.stages.exchange import Exchange, LaunchOrder
-from sharding.stores.cached import CachedStore
+from sharding.stores.cache.host import HostCache
 from sharding.streams import SideStream
 from sharding.structures import moved
 from tests.support.launches import interpreted
@@ -112,10 +112,10 @@ def test_results_are_identical_and_only_the_first_batch_is_late(rank, layout, sh
 
 @on_ranks(2)
 def test_caches_get_the_next_rows_before_backward(rank):
-    counts, real = [], CachedStore._prefetch
+    counts, real = [], HostCache.prefetch
 
     def job(loop, model):
-        with mock.patch.object(CachedStore, "_prefetch", autospec=True) as prefetch:
+        with mock.patch.object(HostCache, "prefetch", autospec=True) as prefetch:
             prefetch.side_effect = real
             seen = drain(loop, make_clicks(6))
         counts.append(prefetch.call_count)

@@ -227,7 +227,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
             found.append(list_rows(jobs.records, some, bound) if some else None)
         return found
 
-    def read_from_cache(self, jobs: DeviceJobs, table: int, found: Sequence[Tensor]) -> None:
+    def use_slots(self, jobs: DeviceJobs, table: int, found: Sequence[Tensor]) -> None:
         edges = self.routing.lookup_edges
         point_at_cache(jobs.records[edges[table] : edges[table + 1]], *found)
         jobs.cached, jobs.memory = True, (jobs.memory, found)

@@ -131,9 +131,7 @@ def _add_bags(
         rows = coming
         # The next ids load while these rows do.
         coming = _addresses(job, entry + 1, entry + 1 < end, CACHED)
-        values = load_rows(
-            rows, entry < end, stride, column, left, ENCODING, COLUMNS, VECTOR
-        )
+        values = load_rows(rows, entry < end, stride, column, left, ENCODING, COLUMNS, VECTOR)
         if WEIGHTED:
             factors = weights.to(tl.pointer_type(tl.float32)) + entry
             values *= tl.load(factors, (entry < end) & (weights != 0), 1.0)[:, None]

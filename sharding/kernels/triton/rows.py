@@ -73,8 +73,8 @@ def _pointers(
 ) -> tl.tensor:
     SIZE: tl.constexpr = KIND.primitive_bitwidth // 8
     tile = rows.to(tl.pointer_type(KIND))[None, :, None] + columns
-    # The 2 makes Triton 3.6 spread a warp over rows before segments, as later versions do. No access
-    # spans two rows, since along that dimension only one element's alignment is promised.
+    # The 2 makes Triton 3.6 spread a warp over rows before segments, as later versions do. No
+    # access spans two rows, since along them only one element's alignment is promised.
     tile = tl.max_contiguous(tile, [1, 2, columns.shape[2]])
     return tl.multiple_of(tile, [SIZE, SIZE, VECTOR * SIZE])
 

@@ -154,7 +154,7 @@ def test_moving_keeps_one_copy_and_only_the_cache_on_the_device():
     bag = FreqAwareEmbeddingBag.from_pretrained(values, cache_ratio=0.01)
     weight = bag.weight
     assert bag.to("cpu").weight is weight
-    assert (bag._plane.slots.nbytes, bag._plane._backing.nbytes) == (160, 16_000)
+    assert (bag._weight_buffer.slots.nbytes, bag._weight_buffer._backing.nbytes) == (160, 16_000)
     assert list(bag.state_dict()) == ["weight"]
     assert not weight.requires_grad
     assert_equal(bag.half()(torch.tensor([[7]])), values[7:8].half())
@@ -274,7 +274,7 @@ def test_no_other_thread_process_or_signal_handler_gets_in():
     with mock.patch("os.getpid", return_value=-1), pytest.raises(RuntimeError, match="a forked"):
         bag(ids)
     with (
-        mock.patch.object(bag._plane, "_stored", lambda _: bag.weight.tolist()),
+        mock.patch.object(bag._weight_buffer, "_stored", lambda _: bag.weight.tolist()),
         pytest.raises(RuntimeError, match="in the middle of a call"),
     ):
         bag.weight.tolist()

@@ -199,7 +199,10 @@ def test_the_launches_of_one_step_can_be_replayed_for_other_batches():
     [
         (lambda: wrap(collection(T=T), defers=False), "one rank and deferred_errors=True"),
         (lambda: wrap(collection(T=T), fused=False), "'T' would get a sparse .grad"),
-        (lambda: wrap(collection(T=T), layout=cached("row_wise", 0.5)), "a cache keeps time"),
+        (
+            lambda: wrap(collection(T=T), layout=cached("row_wise", 0.5)),
+            "the host manages the slots of table 'T'",
+        ),
         (lambda: wrap(collection(False, T=T)), "give the KeyedJaggedTensor its length_per_key"),
         (lambda: wrap(collection(T=T)), "run one step before capturing"),
     ],

@@ -24,7 +24,7 @@ from sharding import (
     optim,
 )
 from sharding.modules.initial import initial_rows
-from sharding.stores import backing, cache, planes
+from sharding.stores.cache import backing, host
 from tests.sharding.state.test_pieces import restore, state_of
 from tests.support.jobs import Job, Recipe
 from tests.support.models import (
@@ -87,9 +87,9 @@ def test_a_batch_larger_than_the_cache_overflows_and_the_buffer_is_given_back():
     total(model(batch(T=[[0, 1, 2, 3]]))).backward()
     assert only_cache(model).statistics().overflows == 3
     assert_equal(tables(model)["T"], torch.cat([T[:4] - 1, T[4:]]))
-    for _ in range(cache._IDLE_STEPS):
+    for _ in range(host._IDLE_STEPS):
         total(model(batch(T=[[0]]))).backward()
-    assert only_cache(model)._plane.slots.shape == (1, 2)
+    assert only_cache(model)._weight_buffer.slots.shape == (1, 2)
 
 
 @on_ranks(2)
@@ -114,9 +114,11 @@ def test_a_billion_rows_open_at_once_with_the_uncached_first_values(rank, tmp_pa
 
 
 def test_host_memory_serves_as_the_slow_tier_too():
-    with mock.patch("sharding.stores.cached.scratch_folder", return_value=None):
+    with mock.patch("sharding.stores.cache.shard.scratch_folder", return_value=None):
         job = Job(cached("row_wise", 0.2))
-    assert isinstance(job.model.module.ec.embeddings["U"]._plane._backing, backing.HostMemory)
+    assert isinstance(
+        job.model.module.ec.embeddings["U"]._weight_buffer._backing, backing.HostMemory
+    )
     assert_equal(job.train(0, 1).snapshot(), Job("row_wise").train(0, 1).snapshot())
 
 
@@ -139,7 +141,7 @@ def test_checkpoints_go_between_cached_and_uncached_plans(rank, optimizer, way, 
         elif way == "state dict":
             restore(job, state_of(old))
         else:
-            with mock.patch("sharding.stores.handles._BLOCK_BYTES", 64):
+            with mock.patch("sharding.stores.cache.tensor._BLOCK_BYTES", 64):
                 if way == "dcp":
                     dcp.save(state_of(old), checkpoint_id=path)
                 else:
@@ -152,16 +154,16 @@ def test_checkpoints_go_between_cached_and_uncached_plans(rank, optimizer, way, 
 
 @on_ranks(2)
 def test_saving_loading_and_quantizing_read_a_few_blocks_at_a_time(rank, tmp_path):
-    source, read, most = collection(T=torch.randn(4000, 6)), planes.Plane.read, [0]
+    source, read, most = collection(T=torch.randn(4000, 6)), host.HostBuffer.read, [0]
     expected = tables(quantize_inference_model(collection(T=tables(source)["T"])))
 
-    def spy(plane, rows):
+    def spy(buffer, rows):
         most[0] = max(most[0], len(rows))
-        return read(plane, rows)
+        return read(buffer, rows)
 
     model = shard(source, cached("column_wise", 0.01))
     with (
-        mock.patch.object(planes.Plane, "read", spy),
+        mock.patch.object(host.HostBuffer, "read", spy),
         mock.patch("sharding.checkpoint.tensor_files.BLOCK_BYTES", 240),
         mock.patch.multiple("quant.sources", _BLOCK_VALUES=600, _READ_VALUES=600),
     ):

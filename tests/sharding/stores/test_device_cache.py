@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sharding import FreqAwareEmbeddingBag, checkpoint, optim
-from sharding.stores.device_cache import DeviceCache
+from sharding.stores.cache.device import DeviceCache
 from tests.sharding.kernels.triton.test_launch import counting
 from tests.sharding.stores.test_cached import only_cache
 from tests.support.jobs import Job, Recipe

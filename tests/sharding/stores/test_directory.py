@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sharding.stores.directory import Directory
+from sharding.stores.cache.directory import Directory
 
 
 @pytest.mark.parametrize("seed", range(12))

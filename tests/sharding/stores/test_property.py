@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from planner import DataType
 from sharding import find_caches, optim
-from sharding.stores import backing
+from sharding.stores.cache import backing
 from tests.sharding.test_parity import KINDS, OPTIMIZERS, configs_for
 from tests.support.launches import interpreted
 from tests.support.models import LAYOUTS, assert_equal, cached, kernels, outputs, tables, trainer

@@ -77,13 +77,12 @@ def _recorded(index):
 
 
 def _kernel_names():
+    from sharding.kernels.triton.launch import Kernel
+
     folder = importlib.import_module(f"{sharding.kernels.__name__}.triton")
     for module in pkgutil.iter_modules(folder.__path__):
         for name, each in vars(importlib.import_module(f"{folder.__name__}.{module.name}")).items():
-            if (
-                "do_not_specialize" in getattr(each, "kwargs", {})
-                and each.kwargs["do_not_specialize"]
-            ):
+            if isinstance(each, Kernel):
                 yield name
 
 

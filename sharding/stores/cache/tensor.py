@@ -1,7 +1,9 @@
 """The tensor that stands for a cached piece, or for its optimizer state. It has no storage."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -13,47 +15,93 @@ from sharding.state.boxes import Box, Part, box_shape, index_within, whole_box
 from sharding.state.pieces import PieceTensor
 from sharding.state.regions import Region, split_parts
 from sharding.state.virtual import VirtualTensor, plain, views_of
-from sharding.stores.cache import RowCache
-from sharding.stores.device_cache import DeviceCache, DevicePlane
-from sharding.stores.planes import Plane
 
 _aten = torch.ops.aten
 _BLOCK_BYTES = 32 * 2**20
 _BY_BLOCKS = (_aten.zero_, _aten.fill_, _aten.uniform_, _aten.normal_)
+# Returns the first values, on CPU, of a range or a tensor of rows.
+Initial: TypeAlias = Callable[[Any], Tensor]
+# If first values come only in blocks, returns the blocks that hold some rows.
+WholeBlocks: TypeAlias = Callable[[Ints], list[range]] | None
+
+
+class CachedBuffer(ABC):
+    """One tensor of a cached shard, its weight or some optimizer state, across the two tiers.
+
+    Attributes:
+        row_shape: `(width,)`, or `()` for one number a row.
+    """
+
+    def __init__(self, cache: Any, row_shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.cache, self.row_shape, self.dtype = cache, row_shape, dtype
+        self.row_bytes = dtype.itemsize * math.prod(row_shape)
+
+    @property
+    def block_rows(self) -> int:
+        """How many rows to move at once, so that temporary memory stays small."""
+        return max(_BLOCK_BYTES // self.row_bytes, 1)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        # `dcp.async_save` copies a tensor's attributes along with its values.
+        return self
+
+    def blocks(self, rows: int) -> Iterator[slice]:
+        """Cut so many rows into blocks."""
+        return (slice(start, start + self.block_rows) for start in range(0, rows, self.block_rows))
+
+    @abstractmethod
+    def start_from(self, initial: Initial, whole_blocks: WholeBlocks) -> None:
+        """Give the rows their first values."""
+
+    @abstractmethod
+    def read(self, rows: Ints) -> Tensor:
+        """Return some rows, on CPU, without admitting them."""
+
+    @abstractmethod
+    def write(self, rows: Ints, values: Tensor) -> None:
+        """Change some distinct rows, in both tiers."""
+
+    @abstractmethod
+    def add_sparse(self, change: Tensor, **options: Any) -> None:
+        """Add a coalesced sparse tensor, as one of torch's own optimizers does."""
 
 
 class CachedTensor(VirtualTensor):
-    """A box of a plane, always up to date, wherever its rows are.
+    """A box of a buffer, always up to date, wherever its rows are.
 
     Slices and single rows are views. Indexing by ids reads only those rows, and `copy_` and
     elementwise work in place go block by block. Anything else reads the whole box.
     """
 
-    plane: Plane | DevicePlane
+    buffer: CachedBuffer
     _box: Box
     _regions: tuple[Region, ...] | None = None
 
-    def __new__(cls, plane: Plane | DevicePlane, box: Box | None = None, shape: Any = None) -> Any:
-        box = box or whole_box((plane.cache.rows, *plane.row_shape))
+    def __new__(cls, buffer: CachedBuffer, box: Box | None = None, shape: Any = None) -> Any:
+        box = box or whole_box((buffer.cache.rows, *buffer.row_shape))
         tensor = cls.shell(
-            box_shape(box) if shape is None else shape, plane.dtype, plane.cache.device
+            box_shape(box) if shape is None else shape, buffer.dtype, buffer.cache.device
         )
-        tensor.plane, tensor._box = plane, box
+        tensor.buffer, tensor._box = buffer, box
         return tensor
+
+    @property
+    def _store(self) -> Any:
+        return self.buffer.cache
 
     def placed(self, shape: Sequence[int], regions: Sequence[Region]) -> Tensor:
         """Return the same values as some regions of a tensor of whole `shape`."""
-        tensor = CachedTensor(self.plane, self._box)
+        tensor = CachedTensor(self.buffer, self._box)
         tensor.whole_shape, tensor._regions = tuple(shape), tuple(regions)
         return tensor
 
     def twin(self) -> Any:
         if self._regions is None:
-            return CachedTensor(self.plane, self._box, self.shape)
+            return CachedTensor(self.buffer, self._box, self.shape)
         return self.placed(self.whole_shape, self._regions)
 
     def parts(self) -> list[Part]:
-        own = CachedTensor(self.plane, self._box, self.shape)
+        own = CachedTensor(self.buffer, self._box, self.shape)
         return split_parts(own, self._regions or [Region(whole_box(self.shape), True)])
 
     def dcp_parts(self) -> list[Part]:
@@ -61,7 +109,7 @@ class CachedTensor(VirtualTensor):
         return [
             Part((box[0][rows], *box[1:]), values[rows], is_primary)
             for box, values, is_primary in self.parts()
-            for rows in self._blocks(len(box[0]))
+            for rows in self.buffer.blocks(len(box[0]))
         ]
 
     def as_copy(self, values: Tensor) -> Tensor:
@@ -69,7 +117,7 @@ class CachedTensor(VirtualTensor):
 
     def joined(self) -> Tensor:
         rows = self._box[0]
-        if len(blocks := list(self._blocks(len(rows)))) <= 1:
+        if len(blocks := list(self.buffer.blocks(len(rows)))) <= 1:
             return self._read(np.arange(rows.start, rows.stop)).view(self.shape)
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         for block in blocks:
@@ -77,18 +125,18 @@ class CachedTensor(VirtualTensor):
         return whole
 
     def assign(self, values: Tensor) -> None:
-        if isinstance(values, CachedTensor) and values.plane is self.plane:
+        if isinstance(values, CachedTensor) and values.buffer is self.buffer:
             if values._box == self._box:
                 return
             values = values.joined()
         if self.dim() < len(self._box):
             values = plain(values).reshape(box_shape(self._box))
-        for block in self._blocks(len(self._box[0])):
+        for block in self.buffer.blocks(len(self._box[0])):
             rows = self._box[0][block]
             self._write(np.arange(rows.start, rows.stop), plain(values.detach()[block]))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"CachedTensor({self.dtype} {list(self.shape)} of {self.plane.cache.name})"
+        return f"CachedTensor({self.dtype} {list(self.shape)} of {self.buffer.cache.name})"
 
     def __getitem__(self, index: Any) -> Tensor:
         view = self._any_view(index)
@@ -101,7 +149,7 @@ class CachedTensor(VirtualTensor):
         else:
             values = plain(view)
         if is_tracked:
-            values.requires_grad_().register_hook(direct_use_refusal(self.plane.cache.name))
+            values.requires_grad_().register_hook(direct_use_refusal(self.buffer.cache.name))
         return values
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -128,23 +176,19 @@ class CachedTensor(VirtualTensor):
             if step == 1:
                 return first._view(*[slice(None)] * (dim % first.dim()), slice(start, stop))
         others = [each for each in (*args[1:], *kwargs.values()) if isinstance(each, Tensor)]
-        if name is _aten.add_ and others and others[0].is_sparse and is_whole_plane(first):
-            first.plane.add_sparse(others[0].coalesce(), **kwargs)
+        if name is _aten.add_ and others and others[0].is_sparse and is_whole_buffer(first):
+            first.buffer.add_sparse(others[0].coalesce(), **kwargs)
             return first
         is_elementwise = name in _BY_BLOCKS or torch.Tag.pointwise in operator.tags
         if is_elementwise and name.__name__.endswith("_") and not any(t.dim() for t in others):
-            for block in map(first._view, first._blocks(len(first))):
+            for block in map(first._view, first.buffer.blocks(len(first))):
                 block.assign(operator(plain(block), *args[1:], **kwargs))
             return first
         return super().run_operator(operator, args, kwargs)
 
-    def _blocks(self, rows: int) -> Iterator[slice]:
-        size = max(_BLOCK_BYTES // self.plane.row_bytes, 1)
-        return (slice(start, start + size) for start in range(0, rows, size))
-
     def _view(self, *index: slice) -> "CachedTensor":
         picked = (span[own] for span, own in zip(self._box, (*index, slice(None)), strict=False))
-        return CachedTensor(self.plane, tuple(range(s.start, s.start + len(s)) for s in picked))
+        return CachedTensor(self.buffer, tuple(range(s.start, s.start + len(s)) for s in picked))
 
     def _any_view(self, index: Any) -> Tensor | None:
         """Return the view that an index stands for, if it does for a plain tensor."""
@@ -171,7 +215,7 @@ class CachedTensor(VirtualTensor):
         if not all(isinstance(item, slice) and item.step in (None, 1) for item in items):
             return None
         view = self._view(*items)
-        return CachedTensor(self.plane, view._box, view.shape[1:]) if is_row else view
+        return CachedTensor(self.buffer, view._box, view.shape[1:]) if is_row else view
 
     def _named_rows(self, index: Any) -> tuple[Ints | None, Any]:
         """Return the distinct rows that an index names, if it does, and the index among them."""
@@ -192,17 +236,17 @@ class CachedTensor(VirtualTensor):
         return rows.numpy() + span.start, (inner, *rest)
 
     def _columns(self) -> tuple[Any, ...]:
-        return slice(None), *index_within(self._box[1:], whole_box(self.plane.row_shape))
+        return slice(None), *index_within(self._box[1:], whole_box(self.buffer.row_shape))
 
     def _read(self, rows: Ints) -> Tensor:
-        return self.plane.read(rows)[self._columns()].contiguous()
+        return self.buffer.read(rows)[self._columns()].contiguous()
 
     def _write(self, rows: Ints, values: Tensor) -> None:
-        if box_shape(self._box[1:]) != self.plane.row_shape:
-            whole = self.plane.read(rows)
+        if box_shape(self._box[1:]) != self.buffer.row_shape:
+            whole = self.buffer.read(rows)
             whole[self._columns()] = values.cpu()
             values = whole
-        self.plane.write(rows, values)
+        self.buffer.write(rows, values)
 
 
 def _scalar(item: Any) -> Any:
@@ -212,13 +256,8 @@ def _scalar(item: Any) -> Any:
     return int(item) if is_array or isinstance(item, np.integer) else item
 
 
-def is_whole_plane(tensor: Any) -> bool:
-    """Whether a tensor stands for all of one plane of a cache."""
+def is_whole_buffer(tensor: Any) -> bool:
+    """Whether a tensor stands for all of one buffer of a cache."""
     if not isinstance(tensor, CachedTensor):
         return False
-    return tensor.shape == (tensor.plane.cache.rows, *tensor.plane.row_shape)
-
-
-def cache_of(tensor: Tensor) -> RowCache | DeviceCache | None:
-    """Return the cache that a weight, or some optimizer state, is behind."""
-    return tensor.plane.cache if isinstance(tensor, CachedTensor) else None
+    return tensor.shape == (tensor.buffer.cache.rows, *tensor.buffer.row_shape)

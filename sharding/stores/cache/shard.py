@@ -14,10 +14,11 @@ from planner.placement import Piece, cache_rows
 from sharding.kernels import select_backend
 from sharding.kernels.jobs import Ints
 from sharding.modules.initial import block_rows
-from sharding.stores.backing import scratch_folder
-from sharding.stores.cache import CacheStatistics, Policy, RowCache
-from sharding.stores.device_cache import DeviceCache
-from sharding.stores.handles import CachedTensor
+from sharding.stores.cache.backing import scratch_folder
+from sharding.stores.cache.base import Cache, CacheStatistics, Policy
+from sharding.stores.cache.device import DeviceCache
+from sharding.stores.cache.host import HostCache
+from sharding.stores.cache.tensor import CachedTensor
 from sharding.stores.memory import MemoryStore
 
 STRATEGIES = ("lfu", "dataset")
@@ -45,15 +46,15 @@ class CachedStore(MemoryStore):
         # In a tuple, so that its weight on `meta` is not one of the model's.
         self._form = (form,)
         sizes = name, self.shape[0], cache_rows(self.shape[0], cache_ratio), device
-        self._cache: RowCache | DeviceCache
+        self._cache: Cache
         if directory_type := select_backend(device).directory_type:
             self._cache = DeviceCache(*sizes, directory_type)
         else:
-            self._cache = RowCache(
+            self._cache = HostCache(
                 *sizes, scratch_folder(cache_dir) if device.type == "cpu" else None
             )
-        self._plane: Any = self._cache.add_plane(self.shape[1:], form.dtype, None)
-        self.weight = nn.Parameter(CachedTensor(self._plane), requires_grad=False)
+        self._weight_buffer: Any = self._cache.add_buffer(self.shape[1:], form.dtype, None)
+        self.weight = nn.Parameter(CachedTensor(self._weight_buffer), requires_grad=False)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -66,11 +67,11 @@ class CachedStore(MemoryStore):
         """Give the piece its first values: on CPU, each row when it is first wanted."""
         blocks = partial(_blocks_of, self.piece.rows, block_rows(self.config))
         initial = partial(_initial, self._form[0], key)
-        self._plane.start_from(initial, None if self.config.init_fn is None else blocks)
+        self._weight_buffer.start_from(initial, None if self.config.init_fn is None else blocks)
 
     def statistics(self) -> CacheStatistics:
         """Return this rank's hits, evictions and bytes moved."""
-        return self._cache_now().statistics()
+        return self._cache.statistics(self.weight)
 
     def flush(self) -> None:
         """Write the changed rows to the slow tier, and keep them. No read or save needs it."""
@@ -99,18 +100,6 @@ class CachedStore(MemoryStore):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._cache.capacity:,} rows cached"
 
-    def _cache_now(self) -> Any:
-        """Return the cache, having told it if its gradient was cleared without an update."""
-        self._cache.awaits_update &= self.weight.grad is not None
-        return self._cache
-
-    def _look_up(self, rows: Any, holder: object | None) -> Any:
-        return self._cache_now().look_up(self._plane, rows, holder)
-
-    def _prefetch(self, rows: Any) -> None:
-        # An `init_fn` draws from torch's one generator, which the training thread uses too.
-        self._cache_now().prefetch(rows, in_background=self.config.init_fn is None)
-
     def _own_counts(self, given: Any) -> Any:
         if given is None:
             return None
@@ -122,6 +111,14 @@ class CachedStore(MemoryStore):
                 f"its {rows:,} ids, got {counts.dtype} of shape {list(counts.shape)}"
             )
         return counts[self.piece.rows.start : self.piece.rows.stop].astype(np.float32)
+
+
+def find_caches(model: nn.Module) -> dict[str, CachedStore]:
+    """Return this rank's cache of each cached table, by the module name of its `weight`.
+
+    Each has `statistics()`, `warm_up(...)` and `flush()`, none of which is collective.
+    """
+    return {name: each for name, each in model.named_modules() if isinstance(each, CachedStore)}
 
 
 def _initial(form: MemoryStore, key: int, rows: range | Tensor) -> Tensor:

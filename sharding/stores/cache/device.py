@@ -4,9 +4,7 @@ The device decides what to admit and copies the rows itself, so the host never w
 that finds no slot is read and updated in host memory.
 """
 
-import math
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,57 +14,47 @@ from torch import Tensor
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import allocate, allocate_pinned
 from sharding.kernels.updates import CacheView, Update
-from sharding.stores.cache import CacheStatistics, Policy
-from sharding.stores.directory import AGEING_IDS
+from sharding.stores.cache.base import Cache, CacheStatistics, Policy
+from sharding.stores.cache.directory import AGEING_IDS
+from sharding.stores.cache.tensor import CachedBuffer, Initial, WholeBlocks
 from sharding.streams import SideStream, synchronize
 
-_BLOCK_BYTES = 32 * 2**20
 
+class DeviceBuffer(CachedBuffer):
+    """A row is in its slot if it has one, else in `backing`."""
 
-class DevicePlane:
-    """One tensor of a cached piece. A row is in its slot if it has one, else in `backing`."""
+    cache: "DeviceCache"
 
     def __init__(
         self, cache: "DeviceCache", row_shape: tuple[int, ...], dtype: torch.dtype
     ) -> None:
-        self.cache, self.row_shape, self.dtype = cache, row_shape, dtype
-        self.row_bytes = dtype.itemsize * math.prod(row_shape)
+        super().__init__(cache, row_shape, dtype)
         with torch.inference_mode(False):
             self.slots = allocate((cache.capacity, *row_shape), dtype, cache.device)
             self.backing = allocate_pinned((cache.rows, *row_shape), dtype, cache.device)
 
-    def __deepcopy__(self, memo: Any) -> "DevicePlane":
-        # `dcp.async_save` copies a tensor's attributes along with its values.
-        return self
-
-    def start_from(
-        self, initial: Callable[[Any], Tensor], whole_blocks: Callable[[Ints], list[range]] | None
-    ) -> None:
+    def start_from(self, initial: Initial, whole_blocks: WholeBlocks) -> None:
         """Give every row its first values now, since no kernel could ask for them later."""
         self.cache.wait()
-        rows, step = self.cache.rows, max(_BLOCK_BYTES // self.row_bytes, 1)
-        start = 0
+        start, rows = 0, self.cache.rows
         while start < rows:
-            block = range(start, min(start + step, rows))
+            block = range(start, min(start + self.block_rows, rows))
             block = whole_blocks(np.array([start]))[0] if whole_blocks else block
             self.backing[block.start : block.stop], start = initial(block), block.stop
         self.cache.directory.move(self.cache.directory.fill(), self.slots, self.backing)
 
     def read(self, rows: Ints) -> Tensor:
-        """Return some rows, on CPU, without admitting them."""
         ids, held, slots = self._find(rows)
         values = self.backing[ids]
         values[held] = self.slots[slots].cpu()
         return values
 
     def write(self, rows: Ints, values: Tensor) -> None:
-        """Change some distinct rows, in both tiers."""
         (ids, held, slots), values = self._find(rows), values.detach().to("cpu", self.dtype)
         self.backing[ids] = values
         self.slots[slots] = values[held].to(self.slots.device)
 
     def add_sparse(self, change: Tensor, **options: Any) -> None:
-        """Add a coalesced sparse tensor, as one of torch's own optimizers does."""
         rows, places = change.indices()[0].unique(return_inverse=True)
         ids, indices = rows.cpu().numpy(), torch.cat([places[None], change.indices()[1:]])
         values = self.read(ids).to(change.device)
@@ -83,40 +71,32 @@ class DevicePlane:
         return ids, (slots >= 0).cpu(), slots[slots >= 0]
 
 
-class DeviceCache:
-    """What `RowCache` is for kernels that find a row's slot by themselves.
+class DeviceCache(Cache):
+    """The cache for kernels that find a row's slot by themselves. No row is ever pinned.
 
     Args:
         directory_type: The back end's.
     """
 
-    is_found_by_kernels = True
-
     def __init__(
         self, name: str, rows: int, capacity: int, device: torch.device, directory_type: Any
     ) -> None:
-        self.name, self.rows, self.capacity, self.device = name, rows, capacity, device
+        super().__init__(name, rows, capacity, device)
         self.directory = directory_type(capacity, rows, device)
-        self.policy, self.awaits_update = Policy(), False
-        self._planes: weakref.WeakSet[DevicePlane] = weakref.WeakSet()
         self._side, self._in_flight = SideStream(device), list[Tensor]()
         self._scores: Tensor | None = None
         self._lookups = self._unaged = 0
 
-    def add_plane(
-        self,
-        row_shape: tuple[int, ...],
-        dtype: torch.dtype,
-        initial: Callable[[Any], Tensor] | None,
-    ) -> DevicePlane:
-        """Return one more tensor that travels with the rows, for as long as it lives."""
-        plane = DevicePlane(self, row_shape, dtype)
+    def add_buffer(
+        self, row_shape: tuple[int, ...], dtype: torch.dtype, initial: Initial | None
+    ) -> DeviceBuffer:
+        buffer = DeviceBuffer(self, row_shape, dtype)
         if initial is not None:
-            plane.start_from(initial, None)
-        self._planes.add(plane)
-        return plane
+            buffer.start_from(initial, None)
+        self._buffers.add(buffer)
+        return buffer
 
-    def look_up(self, plane: DevicePlane, rows: Tensor, holder: object | None) -> Any:
+    def resolve(self, weight: Any, rows: Tensor, call: object | None) -> Any:
         """Admit rows, of which any may be -1; return the slots, each row's, and the backing."""
         self._join()
         self._lookups += 1
@@ -125,32 +105,25 @@ class DeviceCache:
         if self._unaged >= AGEING_IDS * self.capacity:
             self._unaged = 0
             self.directory.age()
-        return plane.slots, self.directory.find(rows), plane.backing
+        return weight.buffer.slots, self.directory.find(rows), weight.buffer.backing
 
-    def end_lookup(self) -> None:
-        """Do nothing: no row is pinned."""
-
-    def begin_update(
-        self, update: Update, planes: Sequence[DevicePlane], rows: Any
-    ) -> tuple[Update, Any]:
-        """Return an update of handles as one of slots. Its rows stay the piece's."""
+    def begin_update(self, update: Update, rows: Any) -> tuple[Update, Any]:
+        """Return an update of the slots. The rows stay, since the kernels look them up."""
         self._join()
-        weight, *state = (plane.slots for plane in planes)
-        backing = tuple(plane.backing.data_ptr() for plane in planes)
+        handles: list[Any] = [update.weight, *update.state]
+        buffers = [each.buffer for each in handles]
+        weight, *state = (buffer.slots for buffer in buffers)
+        backing = tuple(buffer.backing.data_ptr() for buffer in buffers)
         view = CacheView(self.directory.address, self.rows, backing)
         return update._replace(weight=weight, state=tuple(state), cache=view), rows
 
-    def end_update(self) -> None:
-        """Do nothing: no row is pinned."""
-
-    def prefetch(self, rows: Tensor, *, in_background: bool) -> None:
+    def prefetch(self, weight: Tensor, rows: Tensor) -> None:
         """Admit rows on a side stream, sparing those of the latest lookup and those prefetched."""
         self._in_flight.append(rows)
         with self._side.running():
             self._admit(rows, range(self._lookups, self._lookups + 2), self._scores, is_use=False)
 
     def flush(self) -> None:
-        """Write every changed row to host memory. All stay in the cache."""
         self._join()
         self._move(self.directory.flush())
         self.wait()
@@ -166,16 +139,12 @@ class DeviceCache:
             self._admit(ids, range(self._lookups, self._lookups + 1), first, is_use=False)
             self.wait()
 
-    def changed_rows(self, plane: DevicePlane) -> Iterator[Ints]:
-        """Yield, in batches, all rows of a plane that may differ from their first values."""
-        step = max(_BLOCK_BYTES // plane.row_bytes, 1)
-        for start in range(0, self.rows, step):
-            yield np.arange(start, min(start + step, self.rows))
+    def changed_rows(self, buffer: DeviceBuffer) -> Iterator[Ints]:
+        return (np.arange(*block.indices(self.rows)) for block in buffer.blocks(self.rows))
 
-    def statistics(self) -> CacheStatistics:
-        """Return the counts so far. It waits for the device."""
+    def statistics(self, weight: Tensor) -> CacheStatistics:
         self._join()
-        counts, row_bytes = self.directory.counts(), sum(p.row_bytes for p in self._planes)
+        counts, row_bytes = self.directory.counts(), sum(p.row_bytes for p in self._buffers)
         return CacheStatistics(
             **{name: counts[name] for name in ("resident", "hits", "misses", "evictions")},
             capacity=self.capacity,
@@ -200,8 +169,8 @@ class DeviceCache:
         self._move(self.directory.admit(rows, stamps, by_row=self.policy.is_static, **options))
 
     def _move(self, moves: Any) -> None:
-        for plane in list(self._planes):
-            self.directory.move(moves, plane.slots, plane.backing)
+        for buffer in list(self._buffers):
+            self.directory.move(moves, buffer.slots, buffer.backing)
 
     def _pinned(self, counts: Any) -> Tensor | None:
         if counts is None:
