@@ -124,8 +124,9 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         wait = download(call.routed.summary)
 
         def finish() -> Ints:
-            status, call.batch.key_bounds, rest = np.split(wait().copy(), [1, keys + 2])
-            call.is_refused = bool(status[0] != routing.VALID.value)
+            summary = wait().copy()
+            call.batch.key_bounds, rest = summary[1 : keys + 2], summary[keys + 2 :]
+            call.is_refused = bool(summary[0] != routing.VALID.value)
             if ranks == 1:
                 return rest.reshape(0, header_words)
             totals, headers = np.split(rest, [2 * ranks * words_of(sizes.TOTALS)])

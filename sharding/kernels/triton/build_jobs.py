@@ -65,10 +65,10 @@ def build_jobs(
         block_rows: The bags that a program takes at once, or 0 for jobs of the backward pass.
     """
     table, routed = plan.routing, inputs.routed
-    jobs = templates.new_empty((len(templates), words_of(DEVICE_JOB)))
+    jobs = templates.new_empty((templates.shape[0], words_of(DEVICE_JOB)))
     _build_jobs.launch(
         1,
-        *(templates, len(templates), jobs, jobs if groups is None else groups),
+        *(templates, templates.shape[0], jobs, jobs if groups is None else groups),
         *(routed.words.data_ptr(), routed.words.shape[1], routed.counts, table.bands.cells),
         *(inputs.asked, inputs.served, inputs.given, len(table.lookup_table), table.world_size),
         *(inputs.matrices, inputs.pooled_rows, int(inputs.weighted), int(table.weighted)),

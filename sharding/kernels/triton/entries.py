@@ -32,21 +32,17 @@ def sort_entries(calls: Sequence[tuple[Tensor, int]], end_key: int, *, weighted:
     """Return the entries of some tables of jobs, each with a bound on its number of them."""
     total, first = sum(bound for _, bound in calls) + 1, calls[0][0]
     keys = first.new_empty(total, dtype=key_dtype(end_key))
-    addresses, factors = (
-        first.new_empty(total),
-        first.new_empty(total * weighted, dtype=torch.float32),
-    )
+    addresses = first.new_empty(total)
+    factors = first.new_empty(total, dtype=torch.float32) if weighted else addresses
     start = 0
     for index, (jobs, bound) in enumerate(calls):
         count = bound + (index + 1 == len(calls))
-        parts = keys[start:], addresses[start:], factors[start * weighted :]
-        _list(jobs, range(len(jobs)), count, end_key, *parts, GRADIENTS=True, WEIGHTED=weighted)
+        parts = [each[start:] if start else each for each in (keys, addresses, factors)]
+        _list(jobs, range(jobs.shape[0]), count, end_key, *parts, GRADIENTS=True, WEIGHTED=weighted)
         start += count
     keys, order = keys.sort(stable=True)
-    addresses, own_factors = addresses.index_select(0, order), None
-    if weighted:
-        own_factors = factors.index_select(0, order)
-    return Entries(keys, addresses, own_factors, find_runs(keys))
+    own_factors = factors.index_select(0, order) if weighted else None
+    return Entries(keys, addresses.index_select(0, order), own_factors, find_runs(keys))
 
 
 def list_rows(jobs: Tensor, some: range, bound: int) -> Tensor:

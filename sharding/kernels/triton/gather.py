@@ -50,7 +50,7 @@ def gather(
         aligned: Whether the tables that they read are.
     """
     tile = tile_of(plan, aligned=aligned)
-    given = programs_for(rows // tile.ROWS + len(jobs), plan.device), jobs, len(jobs)
+    given = programs_for(rows // tile.ROWS + jobs.shape[0], plan.device), jobs, jobs.shape[0]
     shared: dict[str, Any] = {"CACHED": cached, "ROWS": tile.ROWS, "warps": 1}
     for encoding in encodings:
         if encoding == BYTES.value:

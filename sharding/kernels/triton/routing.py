@@ -41,7 +41,7 @@ class DeviceRouted(NamedTuple):
         counts: int64: `cell_ids`, `cell_bags` and `band_distinct`, one after the other.
         summary: int64, for the host: the status, `key_bounds`, and room for the sizes.
         padded: int32 `[lookups, size]`, each bag's padding ids, if any mean must leave them out.
-        keys: The batch's own, on the device.
+        keys: The batch's own, on the device, and then whether each band drops its repeats.
         ends: Where each bag ends among the values; `lookup_ends`, each lookup among all ids.
     """
 
@@ -57,18 +57,17 @@ class DeviceRouted(NamedTuple):
 def route(plan: DevicePlan, batch: Batch, deduplicated: Flags, spare_words: int) -> DeviceRouted:
     """Return the routed batch, with `spare_words` unset at the end of its summary."""
     bands, lookups, values = plan.routing.bands, len(batch.keys), batch.values
+    value_count, length_count = values.numel(), batch.lengths.numel()
     known = batch.key_bounds is not None
-    bound = batch.lookup_ids.sum() if known else len(values) * np.bincount(batch.keys).max()
+    bound = batch.lookup_ids.sum() if known else value_count * np.bincount(batch.keys).max()
     columns = int(bound) + 1
-    keys, is_listed = plan.upload(np.append(batch.keys, deduplicated)).split_with_sizes(
-        [lookups, len(deduplicated)]
-    )
+    keys = plan.upload(np.concatenate([batch.keys, deduplicated]))
     summary = values.new_empty(2 + len(batch.names) + spare_words)
     ends, lookup_ends = batch.lengths.cumsum(0), values.new_empty(lookups)
     offsets = ends if batch.offsets is None else batch.offsets[:1].to(values)
     _bound_lookups.launch(
         1,
-        *(ends, keys, lookups, len(batch.names), batch.size, len(values)),
+        *(ends, keys, lookups, len(batch.names), batch.size, value_count),
         *(offsets, int(batch.offsets is not None)),
         *(plan.upload(batch.key_bounds) if known else keys, int(known)),
         *(summary, lookup_ends),
@@ -79,22 +78,23 @@ def route(plan: DevicePlan, batch: Batch, deduplicated: Flags, spare_words: int)
     pads = batch.pooled and plan.has_padding
     sorts, drops_repeats = pads or bands.cells > lookups, len(plan.routing.asked) > 0
     words = values.new_empty((terms.WORD_ROWS, columns), dtype=torch.int32)
-    bag_keys = values.new_empty(columns)
-    cells = values.new_empty(
-        columns * sorts, dtype=torch.int16 if bands.cells < 2**15 else torch.int32
-    )
-    rows = values.new_empty(columns * drops_repeats, dtype=key_dtype(plan.total_rows))
+    word_rows, bag_keys = words.unbind(), values.new_empty(columns)
+    # A kernel is given `words` in place of any array that it will not touch.
+    cell_type = torch.int16 if bands.cells < 2**15 else torch.int32
+    cells = values.new_empty(columns, dtype=cell_type) if sorts else words
+    rows = values.new_empty(columns, dtype=key_dtype(plan.total_rows)) if drops_repeats else words
     counts_padding = pads and bool(plan.routing.mean_runs)
     padded = words.new_zeros((lookups, batch.size)) if counts_padding else None
     # PLACES and SLOTS are free until the end, and hold ids and weights while those are unsorted.
-    ids, weights = (words[PLACES], words[SLOTS]) if sorts else (words[IDS], words[WEIGHTS])
+    placed = word_rows[IDS], word_rows[WEIGHTS]
+    ids, weights = (word_rows[PLACES], word_rows[SLOTS]) if sorts else placed
     flags = {"WEIGHTED": batch.bag_weights is not None, "DROPS_REPEATS": drops_repeats}
     _place_ids.launch(
-        ceil_div(max(columns, len(ends)), BLOCK),
-        *(values, len(values), batch.lengths, len(ends), ends, batch.size),
+        ceil_div(max(columns, length_count), BLOCK),
+        *(values, value_count, batch.lengths, length_count, ends, batch.size),
         values if batch.bag_weights is None else batch.bag_weights.detach(),
         *(keys, lookups, lookup_ends, plan.lookup_table, plan.tables, plan.band_starts),
-        *(is_listed, bands.cells, plan.total_rows, summary, columns),
+        *(bands.cells, plan.total_rows, summary, columns),
         *(ids, weights, bag_keys, cells, rows, words if padded is None else padded),
         POOLED=batch.pooled,
         HASHES=plan.has_hashing,
@@ -105,12 +105,13 @@ def route(plan: DevicePlan, batch: Batch, deduplicated: Flags, spare_words: int)
     )
     blocks = ceil_div(columns, BLOCK)
     if sorts:
-        unsorted = (ids, weights, bag_keys, rows)
-        bag_keys, rows = torch.empty_like(bag_keys), torch.empty_like(rows)
-        order, placed = cells.sort(stable=True)[1], (words[IDS], words[WEIGHTS], bag_keys, rows)
-        _permute.launch(blocks, order, columns, *unsorted, *placed, BLOCK=BLOCK, **flags)
+        order, unsorted = cells.sort(stable=True)[1], (ids, weights, bag_keys, rows)
+        bag_keys = torch.empty_like(bag_keys)
+        rows = torch.empty_like(rows) if drops_repeats else rows
+        arrays = (*unsorted, *placed, bag_keys, rows)
+        _permute.launch(blocks, order, columns, *arrays, BLOCK=BLOCK, **flags)
 
-    bag_of_id = find_runs(bag_keys, words[OFFSETS]).run_of
+    bag_of_id = find_runs(bag_keys, word_rows[OFFSETS]).run_of
     rows, order = rows.sort() if drops_repeats else (rows, bag_keys)
     slot_of = find_runs(rows).run_of if drops_repeats else bag_of_id
     counts = values.new_empty(2 * (bands.cells + 1) + len(deduplicated) + 1)
@@ -118,7 +119,7 @@ def route(plan: DevicePlan, batch: Batch, deduplicated: Flags, spare_words: int)
         max(blocks, ceil_div(bands.cells + 1, BLOCK)),
         *(bag_keys, bag_of_id, rows, order, slot_of, columns, summary),
         *(plan.band_starts, len(deduplicated), bands.cells),
-        *(words[IDS], words[PLACES], words[SLOTS], words[DISTINCT], counts),
+        *(word_rows[IDS], word_rows[PLACES], word_rows[SLOTS], word_rows[DISTINCT], counts),
         DROPS_REPEATS=drops_repeats,
         BLOCK=BLOCK,
     )
@@ -223,7 +224,6 @@ def _place_ids(
     lookup_table: tl.tensor,
     tables: tl.tensor,
     band_starts: tl.tensor,
-    deduplicated: tl.tensor,
     cell_count: tl.int64,
     total_rows: tl.int64,
     status: tl.tensor,
@@ -284,7 +284,7 @@ def _place_ids(
     if SORTS:
         tl.store(cells + entry, cell, inside)
     if DROPS_REPEATS:
-        is_listed = live & (tl.load(deduplicated + band) != 0)
+        is_listed = live & (tl.load(keys + lookups + band) != 0)
         tl.store(rows + entry, tl.where(is_listed, row, total_rows), inside)
 
 

@@ -27,7 +27,7 @@ class Runs(NamedTuple):
 
 def find_runs(keys: Tensor, starts: Tensor | None = None) -> Runs:
     """Return the runs of sorted keys, writing where they begin to `starts` if it is given."""
-    count = len(keys)
+    count = keys.numel()
     stretch = BLOCK * ceil_div(count, BLOCK * _MAX_PROGRAMS)
     programs = ceil_div(count, stretch)
     totals, run_of = (keys.new_empty(size, dtype=torch.int32) for size in (programs, count))

@@ -59,7 +59,7 @@ def find_spans(
     keys, run_of = (entries.keys, entries.runs.run_of) if entries else (groups, groups)
     _find_spans.launch(
         1,
-        *(groups, count, spans, keys, len(keys), run_of, shape.tile.ROWS),
+        *(groups, count, spans, keys, keys.numel(), run_of, shape.tile.ROWS),
         *(groups if skip is None else skip, int(skip is not None)),
         SUMMED=entries is None,
         STEPS=steps,
@@ -91,18 +91,19 @@ def with_partial_sums(
 ) -> tuple[Any, ...]:
     """Sum the stretches of long runs, and return the arguments by which kernels find all terms."""
     keys, addresses, factors, runs = entries
-    shorts, longs = len(keys) // _SHORT.value, len(keys) // LONG.value
+    shorts, longs = keys.numel() // _SHORT.value, keys.numel() // LONG.value
     partials = keys.new_empty((shorts + longs + 1, shape.width), dtype=torch.float32)
     terms = (keys, runs.starts, addresses, addresses if factors is None else factors)
     terms_and_sums = (*terms, partials, 4 * shape.width, shorts)
+    tile = shape.tile
     for stretch, windows in ((_SHORT.value, shorts), (LONG.value, longs)):
         _sum_stretches.launch(
-            programs_for(ceil_div(windows, shape.tile.ROWS), keys.device),
+            programs_for(ceil_div(windows, tile.ROWS), keys.device),
             *(groups, count, runs.run_of, stretch, windows, shape.width, *terms_and_sums),
             WEIGHTED=factors is not None,
             VECTOR=shape.vector,
             warps=1,
-            **shape.tile._asdict(),
+            **tile._asdict(),
         )
     return terms_and_sums
 
