@@ -31,7 +31,7 @@ from benchmarks.sides import (
 )
 from benchmarks.workloads import DISTRIBUTIONS, GPU_WORKLOADS, Workload, make_batches
 from planner import DataType
-from planner.tables import row_bytes
+from planner.spec.tables import row_bytes
 from sharding.streams import synchronize
 
 _Batch = tuple[Tensor, Tensor]

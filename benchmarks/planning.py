@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.launch import print_table
 from planner import EmbeddingShardingPlanner, Topology, read_tables
-from planner.tables import Table
+from planner.spec.tables import Table
 
 RANKS = {
     "mlperf-dlrm-dcnv2": 8,

@@ -16,7 +16,7 @@ import sharding
 from benchmarks.launch import launch, memory_mib, parse_with_workloads, print_table
 from benchmarks.sides import Side, gradient_noise, shardwise_model, time_block
 from benchmarks.workloads import MADE_UP, WORKLOADS, Workload, make_batches
-from planner.layouts import Layout
+from planner.spec.layouts import Layout
 from sharding.calibration import calibrate, measure_ids
 
 CASES = {name: (workload, "power-law") for name, workload in WORKLOADS.items()} | {

@@ -1,10 +1,13 @@
 """Plans for embedding tables. Pure: it needs no torch, no process group and no weights."""
 
-from planner.constraints import ParameterConstraints, ShardingType
-from planner.errors import PlannerError
-from planner.files import read_tables
-from planner.ids import IdStatistics
-from planner.layouts import (
+import sys
+
+from planner.plan import ShardingPlan
+from planner.planning import EmbeddingShardingPlanner
+from planner.spec.constraints import ParameterConstraints, ShardingType
+from planner.spec.errors import PlannerError
+from planner.spec.ids import IdStatistics
+from planner.spec.layouts import (
     column_wise,
     construct_module_sharding_plan,
     data_parallel,
@@ -15,12 +18,11 @@ from planner.layouts import (
     table_row_wise,
     table_wise,
 )
-from planner.placement import Shard
-from planner.plan import ShardingPlan
-from planner.planning import EmbeddingShardingPlanner
-from planner.profiles import Profile
-from planner.tables import DataType, PoolingType
-from planner.topology import Topology
+from planner.spec.placement import Shard
+from planner.spec.profiles import Profile
+from planner.spec.table_files import read_tables
+from planner.spec.tables import DataType, PoolingType
+from planner.spec.topology import Topology
 
 __all__ = [
     "DataType",
@@ -45,3 +47,8 @@ __all__ = [
     "table_row_wise",
     "table_wise",
 ]
+
+# A pickle names each class by its module, and those written by release 0.1.0 name these.
+_PICKLED = "constraints errors estimate ids placement profiles tables topology"
+for _name in _PICKLED.split():
+    sys.modules[f"planner.{_name}"] = sys.modules[f"planner.spec.{_name}"]

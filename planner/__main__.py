@@ -8,11 +8,14 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from planner import EmbeddingShardingPlanner, PlannerError, Profile, Topology, read_tables
-from planner.arguments import argument_type
-from planner.numerals import parse_bytes, parse_whole
+from planner.arguments import argument_type, parse_bytes
+from planner.planning import EmbeddingShardingPlanner
 from planner.plot import check_plot_path
-from planner.profiles import default_profile
+from planner.spec.errors import PlannerError
+from planner.spec.numerals import parse_whole
+from planner.spec.profiles import Profile, default_profile
+from planner.spec.table_files import read_tables
+from planner.spec.topology import Topology
 
 _GPUS_A_HOST = 8
 

@@ -1,72 +1,20 @@
-"""Plans: the placement of every table of a collection, and of every collection of a model."""
+"""`ShardingPlan`: the placement of a whole model, which can be stored, printed and drawn."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from planner.documents import decode_document, encode_document
-from planner.errors import PlannerError, require_count, suggest
-from planner.estimate import Estimate, decode_estimate
-from planner.placement import Shard, TablePlan
 from planner.plot import draw_plan
-from planner.report import format_plan
-from planner.tables import Table, optimizer_name
+from planner.report import format_plan, format_summary
+from planner.spec.documents import decode_document, encode_document
+from planner.spec.errors import PlannerError, require_count, suggest
+from planner.spec.estimate import Estimate, decode_estimate
+from planner.spec.placement import ModulePlan, Shard, TablePlan, check_names
+from planner.spec.tables import Table, optimizer_name
 
 FORMAT_VERSION = 2
-
-
-@dataclass(frozen=True, slots=True)
-class ModulePlan(Mapping[str, TablePlan]):
-    """The placement of one collection's tables, by table name."""
-
-    tables: tuple[TablePlan, ...]
-    world_size: int
-    _by_name: Mapping[str, TablePlan] = field(init=False, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_by_name", {table.name: table for table in self.tables})
-        require_count("world_size", self.world_size)
-        for table in self.tables:
-            ranks = sorted({shard.rank for shard in table.shards})
-            if ranks[-1] >= self.world_size:
-                raise PlannerError(
-                    f"table {table.name!r} is placed on rank {ranks[-1]}, but a world of "
-                    f"{self.world_size} has ranks 0 to {self.world_size - 1}"
-                )
-            if table.is_replicated and len(ranks) != self.world_size:
-                raise PlannerError(
-                    f"table {table.name!r} has whole copies that overlap on ranks {ranks} of "
-                    f"{self.world_size}; keep one copy, or one on every rank (data_parallel)"
-                )
-
-    def __getitem__(self, name: str) -> TablePlan:
-        if name not in self._by_name:
-            raise KeyError(f"the plan has no table {name!r}; {suggest(name, self)}")
-        return self._by_name[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return (table.name for table in self.tables)
-
-    def __len__(self) -> int:
-        return len(self.tables)
-
-    def check_covers(self, tables: Sequence[Table]) -> None:
-        """Raise unless this plan places exactly `tables`, at their shapes."""
-        check_names("table", given=list(self), needed=[table.name for table in tables])
-        for table in tables:
-            plan = self[table.name]
-            if (plan.num_embeddings, plan.embedding_dim) != (table.rows, table.dim):
-                raise PlannerError(
-                    f"table {table.label} is {table.rows} x {table.dim}, but the plan is for "
-                    f"{plan.num_embeddings} x {plan.embedding_dim}; plan again for this model"
-                )
-            if plan.route == "bags" and not table.pooled:
-                raise PlannerError(
-                    f"table {table.label} returns sequences, so it has no bags to pool; "
-                    f"use route='rows'"
-                )
 
 
 class ShardingPlan(Mapping[str, ModulePlan]):
@@ -119,7 +67,7 @@ class ShardingPlan(Mapping[str, ModulePlan]):
         return len(self._modules)
 
     def __repr__(self) -> str:
-        return format_plan(self)
+        return format_plan(self, self.estimate, self._summary())
 
     @property
     def plan(self) -> Mapping[str, ModulePlan]:
@@ -180,18 +128,11 @@ class ShardingPlan(Mapping[str, ModulePlan]):
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw what `print` shows into a .png, .svg or .pdf file. It needs matplotlib."""
-        draw_plan(self, Path(path))
+        draw_plan(self, self.estimate, self._summary(), Path(path))
 
-
-def check_names(kind: str, *, given: Sequence[str], needed: Sequence[str]) -> None:
-    """Raise unless a plan names exactly the tables, or collections, that the model has."""
-    if unknown := sorted(set(given) - set(needed)):
-        raise PlannerError(
-            f"the plan names {kind} {unknown[0]!r}, which the model lacks; "
-            f"{suggest(unknown[0], needed)}"
-        )
-    if missing := sorted(set(needed) - set(given)):
-        raise PlannerError(f"the plan leaves out {kind} {missing[0]!r}; give every {kind} a place")
+    def _summary(self) -> str:
+        estimate = self.estimate
+        return format_summary(estimate, self.batch_size, self.optimizer) if estimate else ""
 
 
 def _encode_table(table: TablePlan) -> dict[str, Any]:

@@ -1,39 +1,30 @@
-"""The planner's front: from a model to a plan."""
+"""`EmbeddingShardingPlanner`: checks the inputs, runs the search, and returns the plan."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from planner import limits
-from planner.caching import search_both_tiers
-from planner.constraints import ParameterConstraints
-from planner.cost.demand import Demand
-from planner.discovery import dense_bytes, describe_model
-from planner.errors import PlannerError, require_count, suggest
-from planner.estimate import Estimate
-from planner.failures import no_base_error
-from planner.foreign import (
-    IGNORED,
-    fused_optimizer_name,
-    fused_params,
-    is_torchrec,
-    torchrec_options,
-)
-from planner.ids import IdStatistics
-from planner.job import Job
-from planner.placement import TablePlan
-from planner.plan import ModulePlan, ShardingPlan
-from planner.profiles import Profile, default_profile
-from planner.reasons import explain_plan
-from planner.search.restricted import search_for_torchrec
-from planner.tables import DEFAULT_OPTIMIZER, Table, optimizer_name
-from planner.topology import Topology, read_topology, running_topology
+from planner.cost.workload import Workload
+from planner.plan import ShardingPlan
+from planner.search.cache_sizing import search_with_caches
+from planner.search.explanations import explain_plan, fixed_memory_error
+from planner.search.problem import Problem
+from planner.search.torchrec_layouts import search_for_torchrec
+from planner.spec.constraints import ParameterConstraints
+from planner.spec.discovery import dense_bytes, describe_model
+from planner.spec.errors import PlannerError, require_count, suggest
+from planner.spec.estimate import Estimate
+from planner.spec.ids import IdStatistics
+from planner.spec.options import IGNORED, torchrec_options
+from planner.spec.placement import ModulePlan, TablePlan
+from planner.spec.profiles import Profile, default_profile
+from planner.spec.tables import DEFAULT_OPTIMIZER, MAX_TABLES, Table, optimizer_name
+from planner.spec.topology import MAX_RANKS, Topology, max_ranks, running_topology
+from planner.torchrec import fused_optimizer_name, fused_params, is_torchrec, read_topology
 
 T = TypeVar("T")
 _UNCONSTRAINED = ParameterConstraints()
-
-
 _RUNTIMES = ("shardwise", "torchrec")
 
 
@@ -88,7 +79,7 @@ class EmbeddingShardingPlanner:
         self._topology = topology or running_topology("cpu")
         self._batch_size = 512 if batch_size is None else batch_size
         require_count("batch_size", self._batch_size, most=2**31)
-        require_count("the planner's world_size", self._topology.world_size, most=limits.MOST_RANKS)
+        require_count("the planner's world_size", self._topology.world_size, most=MAX_RANKS)
         if not isinstance(reserve, int | float) or not 0 <= reserve < 1:
             raise PlannerError(f"reserve is a share of memory, from 0 to below 1; got {reserve!r}")
         for name, size in (("dense_bytes", dense_bytes), ("buffer_bytes", buffer_bytes)):
@@ -114,16 +105,20 @@ class EmbeddingShardingPlanner:
         It reads no weights and needs no process group. Equal inputs give equal plans. Of
         `sharders`, only the optimizer in their `fused_params` counts.
         """
-        job = self._job(module, sharders)
-        if not job.demands:
-            return self._finish(job, [], None)
-        if job.room_bytes.min() < 0:
-            raise no_base_error(job)
+        problem = self._problem(module, sharders)
+        if not problem.workloads:
+            return self._finish(problem, [], None)
+        if problem.room_bytes.min() < 0:
+            raise fixed_memory_error(problem)
         if self._runtime == "torchrec":
-            found = search_for_torchrec(job)
+            found = search_for_torchrec(problem)
         else:
-            job, found = search_both_tiers(job)
-        return self._finish(job, job.unpack(found), job.estimate(found, explain_plan(job, found)))
+            problem, found = search_with_caches(problem)
+        return self._finish(
+            problem,
+            problem.table_plans(found),
+            problem.estimate(found, explain_plan(problem, found)),
+        )
 
     def collective_plan(
         self, module: Any, sharders: Sequence[Any] | None = None, pg: Any = None
@@ -151,14 +146,20 @@ class EmbeddingShardingPlanner:
         """Return the same placement, with the assumptions and the estimate of this planner."""
         if not isinstance(plan, ShardingPlan):
             raise PlannerError(f"plan must be a ShardingPlan, got {type(plan).__name__}")
-        job = self._job(module)
-        plan.check_covers([demand.table for demand in job.demands], self._topology.world_size)
-        plans = [plan[demand.table.path][demand.table.name] for demand in job.demands]
-        pairs = zip(job.demands, plans, strict=True)
-        job = replace(job, demands=[replace(d, cache_ratio=own.cache_ratio) for d, own in pairs])
-        return self._finish(job, plans, job.estimate(job.pack(plans), {}) if plans else None)
+        problem = self._problem(module)
+        plan.check_covers(
+            [workload.table for workload in problem.workloads], self._topology.world_size
+        )
+        plans = [plan[workload.table.path][workload.table.name] for workload in problem.workloads]
+        pairs = zip(problem.workloads, plans, strict=True)
+        problem = replace(
+            problem, workloads=[replace(d, cache_ratio=own.cache_ratio) for d, own in pairs]
+        )
+        return self._finish(
+            problem, plans, problem.estimate(problem.price(plans), {}) if plans else None
+        )
 
-    def _job(self, module: Any, sharders: Sequence[Any] | None = None) -> Job:
+    def _problem(self, module: Any, sharders: Sequence[Any] | None = None) -> Problem:
         if hasattr(module, "named_modules"):
             tables, dense = describe_model(module), dense_bytes(module, training=self._training)
         elif isinstance(module, Sequence) and all(isinstance(each, Table) for each in module):
@@ -176,10 +177,10 @@ class EmbeddingShardingPlanner:
             tables = tuple(
                 replace(t, fused_optimizer=t.fused_optimizer or kinds[t.pooled]) for t in tables
             )
-        require_count("the number of tables", len(tables), least=0, most=limits.MOST_TABLES)
+        require_count("the number of tables", len(tables), least=0, most=MAX_TABLES)
         count = len({table.path for table in tables})
         ranks = f"world_size, for a model of {count:,} collections,"
-        require_count(ranks, self._topology.world_size, most=limits.most_ranks(count))
+        require_count(ranks, self._topology.world_size, most=max_ranks(count))
         names = {table.name for table in tables}
         known = names | {table.key for table in tables}
         if len({(table.path, table.name) for table in tables}) < len(tables):
@@ -190,8 +191,8 @@ class EmbeddingShardingPlanner:
                     f"the {kind} name table {unknown[0]!r}, which the model lacks; "
                     f"{suggest(unknown[0], known if '.' in str(unknown[0]) else names)}"
                 )
-        return Job(
-            [self._demand(table) for table in sorted(tables, key=lambda t: (t.path, t.name))],
+        return Problem(
+            [self._workload(table) for table in sorted(tables, key=lambda t: (t.path, t.name))],
             self._topology,
             self._profile,
             self._batch_size,
@@ -200,7 +201,7 @@ class EmbeddingShardingPlanner:
             self._buffer_bytes,
         )
 
-    def _demand(self, table: Table) -> Demand:
+    def _workload(self, table: Table) -> Workload:
         constraints = _find(self._constraints, table) or _UNCONSTRAINED
         statistics, features = _find(self._statistics, table), len(table.ids_per_sample)
         measured = statistics and (statistics.row_edges[-1], len(statistics.ids_per_sample))
@@ -225,17 +226,17 @@ class EmbeddingShardingPlanner:
             ids_per_sample=tuple(map(float, means)) * (features // len(means)),
             trained=table.trained and self._training,
         )
-        limits.check_table(table)
+        table.check_limits()
         optimizer = self._optimizer or table.fused_optimizer or DEFAULT_OPTIMIZER
-        return Demand(table, optimizer, constraints, statistics, constraints.cache_ratio)
+        return Workload(table, optimizer, constraints, statistics, constraints.cache_ratio)
 
     def _finish(
-        self, job: Job, plans: Sequence[TablePlan], estimate: Estimate | None
+        self, problem: Problem, plans: Sequence[TablePlan], estimate: Estimate | None
     ) -> ShardingPlan:
         by_path: dict[str, list[TablePlan]] = {}
-        for demand, plan in zip(job.demands, plans, strict=True):
-            by_path.setdefault(demand.table.path, []).append(plan)
-        assumed = {demand.optimizer for demand in job.demands if demand.table.trained}
+        for workload, plan in zip(problem.workloads, plans, strict=True):
+            by_path.setdefault(workload.table.path, []).append(plan)
+        assumed = {workload.optimizer for workload in problem.workloads if workload.table.trained}
         ranks = self._topology.world_size
         return ShardingPlan(
             {path: ModulePlan(tuple(plans), ranks) for path, plans in by_path.items()},
@@ -245,9 +246,9 @@ class EmbeddingShardingPlanner:
         )
 
 
-def describe_job(planner: EmbeddingShardingPlanner, module: Any) -> Job:
+def describe_problem(planner: EmbeddingShardingPlanner, module: Any) -> Problem:
     """Return the problem that `planner.plan(module)` would solve."""
-    return planner._job(module)
+    return planner._problem(module)
 
 
 def _checked(name: str, given: Mapping[str, T] | None, kind: type[T]) -> dict[str, T]:

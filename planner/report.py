@@ -1,22 +1,20 @@
-"""A plan as text."""
+"""A plan as text, and the table printer that all commands share."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
 
-from planner.errors import format_bytes
-from planner.estimate import Estimate
-from planner.placement import TablePlan
+from rich.cells import cell_len
 
-if TYPE_CHECKING:
-    from planner.plan import ShardingPlan
+from planner.spec.errors import format_bytes
+from planner.spec.estimate import Estimate
+from planner.spec.placement import ModulePlan, TablePlan
 
-_MOST_RANK_CHARACTERS = 24
+_MAX_RANK_CHARACTERS = 24
 
 
-def format_plan(plan: "ShardingPlan") -> str:
+def format_plan(plan: Mapping[str, ModulePlan], estimate: Estimate | None, summary: str) -> str:
     """Return a line for each table and, where the plan has an estimate, one for each rank."""
-    tables, estimate = named_tables(plan), plan.estimate
+    tables = named_tables(plan, estimate)
     why = "why" * any(reason for _, _, reason in tables)
     header = ("table", "shape", "layout", "route", "ranks", "largest shard", why)
     lines = aligned([header, *(_table_row(*each) for each in tables)])
@@ -28,33 +26,33 @@ def format_plan(plan: "ShardingPlan") -> str:
             (str(rank), *map(format_bytes, held), _milliseconds(seconds))
             for rank, (*held, seconds) in enumerate(zip(*figures, strict=True))
         ]
-        lines += ["", *aligned([header, *ranks]), "", format_summary(plan, estimate)]
-        sizes_and_limits = enumerate(
-            zip(estimate.memory_bytes, estimate.capacity_bytes, strict=True)
-        )
-        if over := [rank for rank, (size, most) in sizes_and_limits if size > most]:
+        lines += ["", *aligned([header, *ranks]), "", summary]
+        usage = zip(estimate.memory_bytes, estimate.capacity_bytes, strict=True)
+        if over := [rank for rank, (size, capacity) in enumerate(usage) if size > capacity]:
             lines.append(
                 f"This plan does not fit: it is over the capacity of ranks {_rank_runs(over)}."
             )
     return "\n".join(lines)
 
 
-def format_summary(plan: "ShardingPlan", estimate: Estimate) -> str:
+def format_summary(estimate: Estimate, batch_size: int | None, optimizer: str | None) -> str:
     """Return the plan's time beside the bound, and what it assumed, in two lines."""
     gap = estimate.step_seconds / max(estimate.lower_bound_seconds, 1e-30) - 1
     trains = any(estimate.stage_seconds.get("update", ()))
     return (
         f"Estimated {_milliseconds(estimate.step_seconds)} a step in the tables, {gap:.1%} above "
         f"the lower bound of {_milliseconds(estimate.lower_bound_seconds)}.\n"
-        f"Assumed: {plan.batch_size} samples a rank, {plan.optimizer if trains else 'inference'}, "
+        f"Assumed: {batch_size} samples a rank, {optimizer if trains else 'inference'}, "
         f"profile {estimate.profile!r}, {format_bytes(estimate.dense_bytes)} of dense parameters, "
         f"{estimate.reserve:.0%} of memory in reserve."
     )
 
 
-def named_tables(plan: "ShardingPlan") -> list[tuple[str, TablePlan, str]]:
+def named_tables(
+    plan: Mapping[str, ModulePlan], estimate: Estimate | None
+) -> list[tuple[str, TablePlan, str]]:
     """Return each table's full name, placement and reason, with numbers in names in order."""
-    reasons = plan.estimate.reasons if plan.estimate else {}
+    reasons = estimate.reasons if estimate else {}
     tables = [
         (f"{path}.{name}" if path else name, table, reasons.get(path, {}).get(name, ""))
         for path, module in plan.items()
@@ -72,7 +70,7 @@ def _table_row(name: str, table: TablePlan, reason: str) -> tuple[str, ...]:
         table.sharding_type
         + (f", {100 * table.cache_ratio:.3g}% cached" if table.cache_ratio else ""),
         "-" if table.is_replicated else table.route,
-        ranks if len(ranks) <= _MOST_RANK_CHARACTERS else f"{len(table.pieces())} ranks",
+        ranks if len(ranks) <= _MAX_RANK_CHARACTERS else f"{len(table.pieces())} ranks",
         f"{len(largest.rows):,} x {len(largest.cols)}",
         reason,
     )
@@ -90,6 +88,15 @@ def _rank_runs(ranks: Iterable[int]) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Return the rows as lines, in columns."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    """Return the rows as lines, in columns. Control characters in a cell are shown as escapes."""
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(_padded, row, widths)).rstrip() for row in cells]
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - cell_len(text))

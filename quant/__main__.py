@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from planner.arguments import argument_type
-from planner.numerals import parse_bytes
-from planner.tables import DataType
+from planner.arguments import argument_type, parse_bytes
+from planner.spec.tables import DataType
 from quant.budget import WIDTHS, choose_among
 from quant.stored import check_target, stored_tables, write_quantized
 from quant.widths import as_data_type

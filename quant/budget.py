@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from planner.tables import DataType
+from planner.spec.tables import DataType
 from quant.codec import check_bounds, encode, rows_that_fit
 from quant.knapsack import cheapest_choice
 from quant.quantize import tables_group

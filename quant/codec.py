@@ -7,7 +7,7 @@ bytes equal those of FBGEMM's `FloatToFusedNBitRowwiseQuantizedSBHalf`. A float 
 import torch
 from torch import Tensor
 
-from planner.tables import DataType
+from planner.spec.tables import DataType
 from sharding.kernels.jobs import ENCODINGS
 from sharding.kernels.reference.rows import decode as decode_bytes
 from sharding.modules.configs import FLOAT_DTYPES

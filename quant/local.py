@@ -7,8 +7,8 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from planner.discovery import table_configs
-from planner.plan import ModulePlan
+from planner.spec.discovery import table_configs
+from planner.spec.placement import ModulePlan
 from quant.modules import QuantCollection
 from sharding.modules.eager import run_eagerly
 from sharding.modules.embedding import SequenceFacts

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from planner.placement import Piece
+from planner.spec.placement import Piece
 from quant.codec import decode
 from quant.store import QuantizedStore
 from sharding.kernels import ReferenceBackend, select_backend

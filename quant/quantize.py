@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from planner.discovery import table_configs
-from planner.foreign import IGNORED, torchrec_options
-from planner.tables import DataType
+from planner.spec.discovery import table_configs
+from planner.spec.options import IGNORED, torchrec_options
+from planner.spec.tables import DataType
 from quant.codec import check_bounds, encode
 from quant.modules import (
     QuantCollection,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from planner.errors import format_bytes
 from planner.report import aligned
-from planner.tables import DataType
+from planner.spec.errors import format_bytes
+from planner.spec.tables import DataType
 from quant.codec import decode
 from quant.sources import FloatTable
 

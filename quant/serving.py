@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from planner import EmbeddingShardingPlanner, ParameterConstraints, ShardingPlan, Topology
-from planner.constraints import SHARDING_TYPES
-from planner.discovery import describe_model
-from planner.errors import require_count
-from planner.foreign import IGNORED, is_torchrec, torchrec_options
+from planner.spec.constraints import SHARDING_TYPES
+from planner.spec.discovery import describe_model
+from planner.spec.errors import require_count
+from planner.spec.options import IGNORED, torchrec_options
+from planner.torchrec import is_torchrec
 from quant.local import LocalEmbeddingBagCollection, LocalEmbeddingCollection
 from quant.modules import QuantCollection
 from sharding.adopting.plans import own_plan

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from planner.discovery import find_collections
-from planner.tables import DataType, row_bytes
+from planner.spec.discovery import find_collections
+from planner.spec.tables import DataType, row_bytes
 from quant.codec import row_bounds
 from quant.widths import TableName
 from sharding.adopting.collections import own_collection

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from planner.placement import Piece
-from planner.tables import SCALE_AND_BIAS_BYTES
+from planner.spec.placement import Piece
+from planner.spec.tables import SCALE_AND_BIAS_BYTES
 from quant.codec import check_bounds, encode, row_bounds, stored_dtype
 from sharding.modules.initial import initial_rows
 from sharding.stores.memory import MemoryStore

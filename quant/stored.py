@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from planner.tables import DataType, row_bytes
+from planner.spec.tables import DataType, row_bytes
 from quant.codec import check_bounds, encode, stored_dtype
 from quant.report import QuantReport, squared_error, squared_sum, table_report
 from quant.sources import FloatTable, stored_blocks

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from planner.errors import suggest
-from planner.foreign import is_torchrec
-from planner.tables import DataType
+from planner.spec.errors import suggest
+from planner.spec.tables import DataType
+from planner.torchrec import is_torchrec
 from sharding.modules.configs import FLOAT_DTYPES
 
 T = TypeVar("T")

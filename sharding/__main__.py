@@ -8,7 +8,7 @@ import shutil
 import torch
 import torch.distributed as dist
 
-from planner.errors import format_bytes
+from planner.spec.errors import format_bytes
 from sharding.check import run_check
 from sharding.installation import fbgemm_problem, version_of_package
 from sharding.kernels import is_device_path, select_backend

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from planner import ShardingPlan
-from planner.foreign import FEATURE_OMITTED, torchrec_options
-from planner.tables import optimizer_name
+from planner.spec.options import FEATURE_OMITTED, torchrec_options
+from planner.spec.tables import optimizer_name
 from sharding.adopting.collections import adopted
 from sharding.adopting.options import group_of_env
 from sharding.adopting.plans import own_plan

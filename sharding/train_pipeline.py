@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from planner.foreign import FEATURE_OMITTED, IGNORED, torchrec_options
+from planner.spec.options import FEATURE_OMITTED, IGNORED, torchrec_options
 from sharding.modules.sharded import ShardedCollection
 from sharding.read_ahead import ReadAhead
 from sharding.stages.early import EarlyCall, vote

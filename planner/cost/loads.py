@@ -2,16 +2,17 @@
 
 import copy
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from planner.cost import work as w
-from planner.cost.demand import Floats, Ints, Records
 from planner.cost.model import STAGES, CostModel
+from planner.cost.workload import Floats, Ints, Records
 
 
 @dataclass(frozen=True, slots=True)
-class Placed:
+class PlacedTable:
     """One table's `PIECE` records, and what they cost.
 
     Attributes:
@@ -30,24 +31,24 @@ class Placed:
         return int(self.pieces["table"][0])
 
     @property
-    def is_copied(self) -> bool:
+    def is_replicated(self) -> bool:
         """Whether every rank holds the whole table."""
-        return bool(self.pieces["route"][0] == w.COPY)
+        return bool(self.pieces["route"][0] == w.REPLICATED)
 
-    def on(self, ranks: Ints | list[int]) -> "Placed":
+    def on(self, ranks: Ints | list[int]) -> "PlacedTable":
         """Return the same pieces on other ranks."""
         pieces = self.pieces.copy()
         pieces["rank"] = ranks
-        return Placed(pieces, self.base, self.extra, self.shares_norms)
+        return PlacedTable(pieces, self.base, self.extra, self.shares_norms)
 
 
-def price_pieces(model: CostModel, pieces: Records, counts: Ints) -> list[Placed]:
+def price_pieces(model: CostModel, pieces: Records, counts: Ints) -> list[PlacedTable]:
     """Return consecutive runs of `counts` pieces, each with its cost."""
     work, starts = model.work_of(pieces), np.cumsum(counts) - counts
     base, extra = model.loads(work, pieces["route"])
     bases, norms = np.add.reduceat(base, starts), np.maximum.reduceat(work[w.SHARES_NORMS], starts)
     spans = zip(starts.tolist(), (starts + counts).tolist(), bases, norms.tolist(), strict=True)
-    return [Placed(pieces[a:b], own, extra[a:b], bool(shares)) for a, b, own, shares in spans]
+    return [PlacedTable(pieces[a:b], own, extra[a:b], bool(shares)) for a, b, own, shares in spans]
 
 
 class Loads:
@@ -64,37 +65,36 @@ class Loads:
 
     def __init__(self, model: CostModel, room_bytes: Floats) -> None:
         self.model, self.room_bytes = model, room_bytes
-        resources, collections = len(model.on_host), len(model.demands.paths)
+        resources, collections = len(model.on_host), len(model.arrays.paths)
         self.slots = np.arange(collections * resources).reshape(collections, resources)
         shared = np.append(model.stage >= STAGES.index("norms"), True)
         self.slots[:, shared] = self.slots[0, shared]
         self.base = np.zeros(self.slots.size)
         self.extra = np.zeros((self.slots.size, model.ranks))
         self.norm_sharers = 0
-        self.stage_starts = np.flatnonzero(np.diff(model.stage, prepend=-1))
         self._memory = resources - 1
 
     def copy(self) -> "Loads":
-        """Return loads that can change while these stay."""
+        """Return an independent copy."""
         twin = copy.copy(self)
         twin.base, twin.extra = self.base.copy(), self.extra.copy()
         return twin
 
     def slots_of(self, table: int) -> Ints:
         """Return the slot of each resource that a table loads."""
-        return self.slots[self.model.demands.collection[table]]
+        return self.slots[self.model.arrays.collection[table]]
 
     @property
     def free_bytes(self) -> Floats:
         """Each rank's memory that is left, which is negative if it overflows."""
         return self.room_bytes - self.base[self._memory] - self.extra[self._memory]
 
-    def add(self, placed: Placed, sign: int = 1) -> None:
+    def add(self, placed: PlacedTable, sign: int = 1) -> None:
         """Add a table's whole load, or with a sign of -1 take it away."""
         self.add_base(placed, sign)
         self.add_extra(placed.table, placed.pieces["rank"], sign * placed.extra)
 
-    def add_base(self, placed: Placed, sign: int = 1) -> None:
+    def add_base(self, placed: PlacedTable, sign: int = 1) -> None:
         """Add the part of a table's load that does not depend on its ranks."""
         self.base[self.slots_of(placed.table)] += sign * placed.base
         self.norm_sharers += sign * placed.shares_norms
@@ -106,27 +106,24 @@ class Loads:
             self.extra[slots] += self.spread(ranks, extra)
             return
         for rank, own in zip(ranks.tolist(), extra, strict=True):
+            first = rank - rank % size
             self.extra[slots, rank] += own * ~on_host
-            self.extra[slots[on_host], rank - rank % size : rank - rank % size + size] += own[
-                on_host, None
-            ]
+            self.extra[slots[on_host], first : first + size] += own[on_host, None]
 
     def spread(self, ranks: Ints, extra: Floats) -> Floats:
         """Return `[resources, ranks]` for `extra`, `[pieces, resources]`, on these owners."""
-        model = self.model
+        model, size = self.model, self.model.host_size
         spread = np.zeros((extra.shape[1], model.ranks))
         np.add.at(spread.T, ranks, extra)
-        if model.host_size < model.ranks:
-            hosts = spread[model.on_host].reshape(
-                -1, model.ranks // model.host_size, model.host_size
-            )
-            spread[model.on_host] = hosts.sum(axis=2).repeat(model.host_size, axis=1)
+        if size < model.ranks:
+            hosts = spread[model.on_host].reshape(-1, model.ranks // size, size)
+            spread[model.on_host] = hosts.sum(axis=2).repeat(size, axis=1)
         return spread
 
     def stage_seconds(self) -> Floats:
         """Return `[collections, stages, ranks]`: the time of each rank's busiest resource."""
         loads = (self.base[:, None] + self.extra).reshape(*self.slots.shape, -1)
-        return np.maximum.reduceat(loads[:, :-1], self.stage_starts, axis=1)
+        return self.model.stage_max(loads[:, :-1], axis=1)
 
     def seconds(self) -> float:
         """Return the time of a step."""
@@ -139,5 +136,16 @@ class Loads:
         return self._step_seconds((self.base[slots] + self.extra[slots].max(axis=1))[None])
 
     def _step_seconds(self, peaks: Floats) -> float:
-        stages = np.maximum.reduceat(peaks[:, :-1], self.stage_starts, axis=1)
+        stages = self.model.stage_max(peaks[:, :-1], axis=1)
         return float(stages.sum()) + self.model.norms_s * (self.norm_sharers > 0)
+
+
+class Solution(NamedTuple):
+    """Every table's pieces, by table number, and their load."""
+
+    tables: list[PlacedTable]
+    loads: Loads
+
+    def seconds(self) -> float:
+        """Return the time of a step."""
+        return self.loads.seconds()

@@ -1,1 +1,1 @@
-"""The search for a cheap plan, and the bound on how cheap any plan can be."""
+"""The search for the fastest plan that fits, and a lower bound on its time."""

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from planner.discovery import find_collections, table_configs
-from planner.foreign import fused_optimizer_name, fused_params, is_torchrec, refuse_options
+from planner.spec.discovery import find_collections, table_configs
+from planner.spec.options import refuse_options
+from planner.torchrec import fused_optimizer_name, fused_params, is_torchrec
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.modules.replacing import replace_modules

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from planner.foreign import IGNORED, USE_WIRE_DTYPE, torchrec_options
+from planner.spec.options import IGNORED, USE_WIRE_DTYPE, torchrec_options
 
 _options = torchrec_options(qcomm_codecs_registry=USE_WIRE_DTYPE, use_index_dedup=IGNORED)
 

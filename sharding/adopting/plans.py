@@ -5,11 +5,11 @@ from typing import Any
 from torch import nn
 
 from planner import PlannerError, ShardingPlan
-from planner.discovery import describe_model
-from planner.foreign import IGNORED, is_torchrec, refuse_options
-from planner.placement import Shard, TablePlan
-from planner.plan import ModulePlan, check_names
-from planner.tables import Table
+from planner.spec.discovery import describe_model
+from planner.spec.options import IGNORED, refuse_options
+from planner.spec.placement import ModulePlan, Shard, TablePlan, check_names
+from planner.spec.tables import Table
+from planner.torchrec import is_torchrec
 
 # TorchRec's own, where a plan asks for a cache and gives no size.
 _CACHE_RATIO = 0.2

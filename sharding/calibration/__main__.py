@@ -14,7 +14,7 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress
 
-from sharding.calibration import calibrate
+from sharding.calibration.fitting import calibrate
 from sharding.stages.sharing import together
 
 

@@ -10,24 +10,23 @@ import torch
 import torch.distributed as dist
 
 from planner import Profile
-from planner.cost.demand import Floats
-from planner.errors import require_count
-from planner.profiles import CONSTANTS, MEASURED, default_profile
-from planner.topology import running_topology
-from sharding.calibration.probes import Probe, build_probes
-from sharding.calibration.wire import time_wire
+from planner.cost.workload import Floats
+from planner.spec.errors import require_count
+from planner.spec.profiles import CONSTANTS, MEASURED, default_profile
+from planner.spec.topology import running_topology
+from sharding.calibration.probes import Probe, build_probes, measure_network
 from sharding.wrapping.joining import join_job
 
 # How strongly a constant is held to its built-in value, against 1 for each probe's time. It decides
 # only between constants that the probes cannot tell apart.
 _PRIOR_WEIGHT = 0.04
 # A constant counts as measured if it makes up this share of some probe's time.
-_LEAST_SHARE = 0.03
-_MOST_FITS, _NUDGE = 3, 1e-6
+_MIN_SHARE = 0.03
+_MAX_FITS, _DIFFERENCE_STEP = 3, 1e-6
 # Latency and the link are timed by themselves. Duplex goes with the backend: under Gloo one core
 # does both directions.
-_TIMED_APART = ("exchange_s", "peer_s", "link_byte_s", "duplex")
-_FITTED = tuple(name for name in CONSTANTS if name not in _TIMED_APART)
+_NOT_FITTED = ("exchange_s", "peer_s", "link_byte_s", "duplex")
+_FITTED = tuple(name for name in CONSTANTS if name not in _NOT_FITTED)
 # A GPU needs larger batches than a core does before its work shows above the latency.
 _SCALES = {"cpu": 1, "cuda": 8}
 
@@ -42,8 +41,8 @@ def calibrate(
 ) -> Profile:
     """Return a profile fitted to small jobs on these ranks, the same on all. Collective.
 
-    Nothing else should be running. A constant that the jobs hardly show, such as the link of a job
-    on one host, keeps its built-in value and is not marked as measured.
+    Nothing else should be running. A constant that hardly affects the jobs, such as the link
+    on a single host, keeps its built-in value and is not marked as measured.
 
     Args:
         device: Defaults to the current GPU under NCCL, and otherwise to the CPU.
@@ -77,7 +76,7 @@ def calibrate(
     start = default_profile(peers.device.type)
     # What was measured on another machine is only assumed for this one.
     sources = {name: source for name, source in start.sources.items() if source != MEASURED}
-    start = time_wire(peers, topology, replace(start, name="calibrated", sources=sources))
+    start = measure_network(peers, topology, replace(start, name="calibrated", sources=sources))
     own = peers.together(
         lambda: start if peers.rank else fit_profile(probes, medians, start), "calibration"
     )
@@ -86,7 +85,7 @@ def calibrate(
 
 def predict_seconds(probes: Sequence[Probe], profile: Profile) -> Floats:
     """Return each probe's step under the cost model."""
-    return np.array([probe.job.reprice(probe.packing, profile) for probe in probes])
+    return np.array([probe.problem.reprice(probe.solution, profile) for probe in probes])
 
 
 def fit_profile(probes: Sequence[Probe], seconds: Floats, start: Profile) -> Profile:
@@ -102,19 +101,19 @@ def fit_profile(probes: Sequence[Probe], seconds: Floats, start: Profile) -> Pro
         return replace(start, **values)
 
     factors, predicted = np.ones(len(_FITTED)), predict_seconds(probes, start)
-    for _ in range(_MOST_FITS):
-        nudges = np.diag(factors * _NUDGE)
-        nudged = [predict_seconds(probes, scaled(factors + nudge)) for nudge in nudges]
-        slopes = (np.array(nudged) - predicted).T / nudges.diagonal()
+    for _ in range(_MAX_FITS):
+        steps = np.diag(factors * _DIFFERENCE_STEP)
+        stepped = [predict_seconds(probes, scaled(factors + step)) for step in steps]
+        slopes = (np.array(stepped) - predicted).T / steps.diagonal()
         rest = (predicted - slopes @ factors).clip(min=0)
         parts = slopes * _fit_line(rest, slopes, seconds)
-        shown = (parts.T / (rest + parts.sum(axis=1))).max(axis=1) >= _LEAST_SHARE
+        is_visible = (parts.T / (rest + parts.sum(axis=1))).max(axis=1) >= _MIN_SHARE
         factors = np.ones(len(_FITTED))
-        factors[shown] = _fit_line(rest + slopes @ ~shown, slopes[:, shown], seconds)
+        factors[is_visible] = _fit_line(rest + slopes @ ~is_visible, slopes[:, is_visible], seconds)
         predicted = predict_seconds(probes, scaled(factors))
         if np.allclose(predicted, rest + slopes @ factors, rtol=0.01, atol=0):
             break
-    measured = dict.fromkeys(compress(_FITTED, shown), MEASURED)
+    measured = dict.fromkeys(compress(_FITTED, is_visible), MEASURED)
     return replace(scaled(factors), sources={**start.sources, **measured})
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from planner import IdStatistics
-from planner.discovery import describe_tables, find_collections, table_configs
+from planner.spec.discovery import describe_tables, find_collections, table_configs
 from sharding.errors import InputError
 from sharding.kernels.jobs import Ints
 from sharding.modules.configs import Lookup, TableConfig
@@ -34,13 +34,13 @@ def measure_ids(model: nn.Module, batches: Iterable[Any]) -> dict[str, IdStatist
             describe_tables(collection, path), table_configs(collection), strict=True
         )
     }
-    samples = {key: _Sample(config) for key, config in configs.items()}
+    samples = {key: _IdSample(config) for key, config in configs.items()}
     count = 0
     for count, batch in enumerate(batches, 1):
-        holders = {key: features for features in _find_features(batch) for key in features.keys()}  # noqa: SIM118
+        by_key = {key: features for features in _find_features(batch) for key in features.keys()}  # noqa: SIM118
         try:
             for sample in samples.values():
-                sample.add(holders)
+                sample.add(by_key)
         except InputError as error:
             raise InputError(f"sample batch {count}: {error}") from None
     if not count:
@@ -48,45 +48,47 @@ def measure_ids(model: nn.Module, batches: Iterable[Any]) -> dict[str, IdStatist
     return {key: sample.statistics() for key, sample in samples.items()}
 
 
-class _Sample:
+class _IdSample:
     """One table's ids, batch by batch."""
 
     def __init__(self, config: TableConfig) -> None:
         self.config, self.batches = config, list[Ints]()
         self.ids, self.samples = np.zeros((2, len(config.feature_names)))
 
-    def add(self, holders: Mapping[str, Any]) -> None:
-        config, rows, owners = self.config, [], []
+    def add(self, by_key: Mapping[str, Any]) -> None:
+        config, rows, positions = self.config, [], []
         for number, feature in enumerate(config.feature_names):
-            if feature not in holders:
+            if feature not in by_key:
                 raise InputError(
                     f"table {config.name!r} reads feature {feature!r}, but the batch's "
-                    f"KeyedJaggedTensors have keys {list(holders)}"
+                    f"KeyedJaggedTensors have keys {list(by_key)}"
                 )
             lookups = [Lookup(0, feature, feature)]
             batch = read_batch(
-                holders[feature], lookups, torch.device("cpu"), pooled=True, weighted=False
+                by_key[feature], lookups, torch.device("cpu"), pooled=True, weighted=False
             )
             check_ids(batch, [config], lookups)
             ids, lengths, _ = batch.part(0)
             rows.append(table_rows(config, ids).numpy())
-            owners.append(np.repeat(np.arange(batch.size) / max(batch.size, 1), lengths.numpy()))
+            positions.append(np.repeat(np.arange(batch.size) / max(batch.size, 1), lengths.numpy()))
             self.ids[number] += len(ids)
             self.samples[number] += batch.size
         # In the order of their samples, so that a prefix is a smaller batch.
-        self.batches.append(np.concatenate(rows)[np.argsort(np.concatenate(owners), kind="stable")])
+        self.batches.append(
+            np.concatenate(rows)[np.argsort(np.concatenate(positions), kind="stable")]
+        )
 
     def statistics(self) -> IdStatistics:
         rows, ids = self.config.num_embeddings, np.concatenate(self.batches)
         _, firsts = np.unique(ids, return_index=True)
         read = sorted({len(ids) >> shift for shift in range(len(ids).bit_length())})
         distinct = np.searchsorted(np.sort(firsts), read).tolist()
-        kinds = np.sort(ids), np.sort(np.concatenate([np.unique(own) for own in self.batches]))
-        marks = [own[:: len(own) // _QUANTILES + 1] for own in kinds]
-        edges = np.unique(np.concatenate([[0, rows], *marks, *(own + 1 for own in marks)]))
+        sorted_ids = np.sort(ids), np.sort(np.concatenate([np.unique(own) for own in self.batches]))
+        quantiles = [own[:: len(own) // _QUANTILES + 1] for own in sorted_ids]
+        edges = np.unique(np.concatenate([[0, rows], *quantiles, *(own + 1 for own in quantiles)]))
         ids_below, distinct_below = (
             (np.searchsorted(own, edges) / len(own) if len(own) else edges / rows).tolist()
-            for own in kinds
+            for own in sorted_ids
         )
         return IdStatistics(
             ids_per_sample=tuple((self.ids / self.samples.clip(min=1)).tolist()),

@@ -1,8 +1,8 @@
-"""Small training and serving jobs, which between them do every kind of work that is priced."""
+"""What calibration times: small jobs that cover every kind of work, and bare exchanges."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,26 +12,29 @@ import torch.distributed as dist
 from torch import Tensor
 
 import planner
-from planner import EmbeddingShardingPlanner, ShardingPlan, Topology
-from planner.ids import ASSUMED_SKEW
-from planner.job import Job
-from planner.layouts import Layout
-from planner.placement import Route
-from planner.planning import describe_job
-from planner.search.packing import Packing
+from planner import EmbeddingShardingPlanner, Profile, ShardingPlan, Topology
+from planner.cost.loads import Solution
+from planner.planning import describe_problem
+from planner.search.problem import Problem
+from planner.spec.ids import ASSUMED_SKEW
+from planner.spec.layouts import Layout
+from planner.spec.placement import Route
+from planner.spec.profiles import MEASURED
 from sharding.calibration.ids import measure_ids
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.configs import EmbeddingBagConfig
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 from sharding.sparse.jagged import KeyedJaggedTensor
+from sharding.stages.peers import Peers
 
 # With fewer, the rows that they touch would stay in the cache.
 _BATCHES = 8
-_MOST_BAGS = 100_000
+_MAX_BAGS = 100_000
+_LINK_BYTES_A_RANK = 16 * 2**20
 
 
-class _Collection(NamedTuple):
+class _ProbeTables(NamedTuple):
     """Equal tables, which add up to `mib` for each rank."""
 
     layout: str
@@ -51,34 +54,53 @@ class _Traffic(NamedTuple):
 
 
 _TINY = _Traffic(64, 1, ASSUMED_SKEW)
-_SHORT, _SHORT_EVEN = _Traffic(40_000, 1, ASSUMED_SKEW), _Traffic(24_000, 1, 0)
-_LONG, _LONG_EVEN = _Traffic(8_000, 16, ASSUMED_SKEW), _Traffic(4_000, 16, 0)
+_SHORT, _SHORT_UNIFORM = _Traffic(40_000, 1, ASSUMED_SKEW), _Traffic(24_000, 1, 0)
+_LONG, _LONG_UNIFORM = _Traffic(8_000, 16, ASSUMED_SKEW), _Traffic(4_000, 16, 0)
 _LONGEST = _Traffic(4_000, 64, ASSUMED_SKEW)
 
 
-def _served(traffic: _Traffic) -> _Traffic:
+def _inference(traffic: _Traffic) -> _Traffic:
     return traffic._replace(trains=False)
 
 
 _PROBES = {
-    _Collection("spread", "rows", 8, 64, 128): (
-        *(_TINY, _served(_TINY), _SHORT, _SHORT_EVEN, _served(_SHORT), _served(_SHORT_EVEN), _LONG),
+    _ProbeTables("spread", "rows", 8, 64, 128): (
+        *(
+            _TINY,
+            _inference(_TINY),
+            _SHORT,
+            _SHORT_UNIFORM,
+            _inference(_SHORT),
+            _inference(_SHORT_UNIFORM),
+            _LONG,
+        ),
     ),
-    _Collection("spread", "bags", 8, 128, 128): (_SHORT, _LONG, _LONG_EVEN, _served(_LONG_EVEN)),
-    _Collection("first", "bags", 4, 64, 64): (_SHORT, _LONG, _served(_LONG)),
-    _Collection("row_wise", "bags", 8, 16, 64): (_SHORT, _LONG, _LONG_EVEN, _served(_LONG)),
-    _Collection("row_wise", "rows", 8, 96, 96): (_SHORT, _SHORT_EVEN, _LONG, _served(_LONG)),
-    _Collection("column_wise", "rows", 4, 128, 64): (_TINY, _SHORT, _SHORT_EVEN, _LONG),
-    _Collection("column_wise", "bags", 48, 16, 16): (_TINY, _SHORT, _LONG),
-    _Collection("row_wise", "bags", 1, 48, 96): (_LONGEST, _served(_LONGEST)),
-    _Collection("spread", "rows", 2, 128, 96): (_LONGEST, _Traffic(_MOST_BAGS, 1, ASSUMED_SKEW)),
-    _Collection("data_parallel", "rows", 8, 64, 4): (
+    _ProbeTables("spread", "bags", 8, 128, 128): (
         _SHORT,
-        _served(_SHORT),
         _LONG,
-        _served(_LONG),
+        _LONG_UNIFORM,
+        _inference(_LONG_UNIFORM),
     ),
-    _Collection("spread", "rows", 64, 16, 32): (_TINY, _served(_TINY), _SHORT, _LONG, _LONG_EVEN),
+    _ProbeTables("first", "bags", 4, 64, 64): (_SHORT, _LONG, _inference(_LONG)),
+    _ProbeTables("row_wise", "bags", 8, 16, 64): (_SHORT, _LONG, _LONG_UNIFORM, _inference(_LONG)),
+    _ProbeTables("row_wise", "rows", 8, 96, 96): (_SHORT, _SHORT_UNIFORM, _LONG, _inference(_LONG)),
+    _ProbeTables("column_wise", "rows", 4, 128, 64): (_TINY, _SHORT, _SHORT_UNIFORM, _LONG),
+    _ProbeTables("column_wise", "bags", 48, 16, 16): (_TINY, _SHORT, _LONG),
+    _ProbeTables("row_wise", "bags", 1, 48, 96): (_LONGEST, _inference(_LONGEST)),
+    _ProbeTables("spread", "rows", 2, 128, 96): (_LONGEST, _Traffic(_MAX_BAGS, 1, ASSUMED_SKEW)),
+    _ProbeTables("data_parallel", "rows", 8, 64, 4): (
+        _SHORT,
+        _inference(_SHORT),
+        _LONG,
+        _inference(_LONG),
+    ),
+    _ProbeTables("spread", "rows", 64, 16, 32): (
+        _TINY,
+        _inference(_TINY),
+        _SHORT,
+        _LONG,
+        _LONG_UNIFORM,
+    ),
 }
 
 
@@ -89,8 +111,8 @@ class Probe:
     model: DistributedModelParallel
     batches: list[KeyedJaggedTensor]
     gradient: Tensor | None
-    job: Job
-    packing: Packing
+    problem: Problem
+    solution: Solution
 
     def step_seconds(self) -> list[float]:
         """Return the time of a step on each batch, after one to warm up. Collective."""
@@ -114,7 +136,7 @@ def build_probes(
     """Yield every probe, with tables and batches `scale` times their usual size. Collective."""
     ranks = topology.world_size
     generator = np.random.default_rng(dist.get_rank(group) if ranks > 1 else 0)
-    noise = torch.randn(int(scale * _MOST_BAGS + ranks + 64) * 128, device=device)
+    noise = torch.randn(int(scale * _MAX_BAGS + ranks + 64) * 128, device=device)
     for spec, traffics in _PROBES.items():
         count = spec.tables * (-(-ranks // spec.tables) if spec.layout == "spread" else 1)
         holders = 1 if spec.layout in ("first", "data_parallel") else ranks
@@ -136,15 +158,17 @@ def build_probes(
             draw = partial(_batch, generator, names, rows, size, traffic)
             batches = [draw().to(device) for _ in range(_BATCHES)]
             statistics = measure_ids(model, batches)
-            chooser = EmbeddingShardingPlanner(
+            sharding_planner = EmbeddingShardingPlanner(
                 topology, size, statistics=statistics, training=traffic.trains
             )
-            job = describe_job(chooser, model)
-            packing = job.pack([placed[demand.table.name] for demand in job.demands])
-            yield Probe(model, batches, noise if traffic.trains else None, job, packing)
+            problem = describe_problem(sharding_planner, model)
+            solution = problem.price(
+                [placed[workload.table.name] for workload in problem.workloads]
+            )
+            yield Probe(model, batches, noise if traffic.trains else None, problem, solution)
 
 
-def _layout(spec: _Collection, rank: int) -> Layout:
+def _layout(spec: _ProbeTables, rank: int) -> Layout:
     if spec.layout in ("spread", "first"):
         return planner.table_wise(rank if spec.layout == "spread" else 0, route=spec.route)
     if spec.layout == "data_parallel":
@@ -162,3 +186,39 @@ def _batch(
     places = np.rint(draws ** (1 / power)).astype(np.int64)
     ids = places * 2_147_483_647 % rows
     return KeyedJaggedTensor(names, torch.from_numpy(ids), None, torch.from_numpy(lengths))
+
+
+def measure_network(peers: Peers, topology: Topology, profile: Profile) -> Profile:
+    """Return `profile` with the measured latency and link between hosts. Collective.
+
+    They are timed apart because whole steps cannot tell them from the other constants.
+    """
+    if not peers.others:
+        return profile
+    ranks, size = range(peers.world_size), topology.host_size
+    latency_s = _exchange_seconds(peers, [64 * (rank != peers.rank) for rank in ranks], 300)
+    # One world size cannot show how the latency grows with the peers.
+    peer_s = min(profile.peer_s, latency_s / 2 / len(peers.others))
+    profile = replace(
+        profile,
+        exchange_s=latency_s - peer_s * len(peers.others),
+        peer_s=peer_s,
+        sources={**profile.sources, "exchange_s": MEASURED},
+    )
+    if remote := peers.world_size - size:
+        part = _LINK_BYTES_A_RANK // remote
+        sizes = [part * (rank // size != peers.rank // size) for rank in ranks]
+        byte_s = _exchange_seconds(peers, sizes, 9) / (size * remote * part)
+        sources = {**profile.sources, "link_byte_s": MEASURED}
+        profile = replace(profile, link_byte_s=byte_s, sources=sources)
+    return profile
+
+
+def _exchange_seconds(peers: Peers, sizes: Sequence[int], repeats: int) -> float:
+    send, receive = torch.zeros(2, sum(sizes), dtype=torch.uint8, device=peers.device)
+    marks = []
+    for _ in range(1 + repeats):
+        peers.results.start(send, list(sizes), receive, list(sizes), "calibration")()
+        receive[0].item()  # A GPU has finished only once its result can be read.
+        marks.append(time.perf_counter())
+    return float(np.mean(peers.gather(np.median(np.diff(marks)), "calibration")))

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import planner
-from planner.discovery import find_collections
-from planner.tables import DataType
+from planner.spec.discovery import find_collections
+from planner.spec.tables import DataType
 from quant import quantize_inference_model
 from quant.codec import decode, encode
 from sharding import optim

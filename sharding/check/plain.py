@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from planner.tables import PoolingType
+from planner.spec.tables import PoolingType
 from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection

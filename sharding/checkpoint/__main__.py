@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from planner import ShardingPlan
-from planner.errors import format_bytes
+from planner.spec.errors import format_bytes
 from sharding.checkpoint.manifest import FORMAT_VERSION, Stored, format_layout
 from sharding.checkpoint.reading import Checkpoint
 from sharding.checkpoint.rewriting import find_damage, write_for_plan, write_single_file

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from planner.discovery import find_collections
+from planner.spec.discovery import find_collections
 from sharding.checkpoint.manifest import TableFacts
 from sharding.checkpoint.tensor_files import DTYPE_NAMES
 from sharding.model_parallel import DistributedModelParallel

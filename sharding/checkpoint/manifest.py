@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from planner.documents import encode_document
-from planner.errors import require_count
-from planner.tables import DataType
+from planner.spec.documents import encode_document
+from planner.spec.errors import require_count
+from planner.spec.tables import DataType
 from sharding.checkpoint.tensor_files import DTYPE_NAMES, DTYPES, Chunk, FileFacts, digest
 from sharding.checkpoint.values import decode_value
 from sharding.errors import CheckpointError

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from planner.errors import suggest
-from planner.tables import DataType
+from planner.spec.errors import suggest
+from planner.spec.tables import DataType
 from sharding.checkpoint.contents import Contents, NamedGroup
 from sharding.checkpoint.manifest import Key, Manifest, SavedGroup, Stored, format_layout
 from sharding.checkpoint.renaming import apply_renames

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from planner.errors import suggest
+from planner.spec.errors import suggest
 
 
 def apply_renames(saved: Iterable[str], rules: Mapping[str, str] | None) -> dict[str, str]:

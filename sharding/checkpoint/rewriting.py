@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from planner import DataType, PlannerError, ShardingPlan
-from planner.plan import check_names
+from planner.spec.placement import check_names
 from sharding.checkpoint.folder import part_name, publish, replacing, sync_folder
 from sharding.checkpoint.manifest import Key, Manifest, Stored
 from sharding.checkpoint.reading import Checkpoint

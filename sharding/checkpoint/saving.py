@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from planner.errors import format_bytes
+from planner.spec.errors import format_bytes
 from sharding.checkpoint.contents import Contents, Optimizers, check_tensor, group_of
 from sharding.checkpoint.folder import part_name, publish, replacing
 from sharding.checkpoint.manifest import (

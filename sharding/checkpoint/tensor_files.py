@@ -15,7 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from planner.errors import format_bytes
+from planner.spec.errors import format_bytes
 from sharding.errors import CheckpointError
 from sharding.stages.exchange import as_bytes
 from sharding.state.boxes import Box, box_shape, volume

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from planner.errors import suggest
+from planner.spec.errors import suggest
 from sharding.stages.groups import default_device_type
 from sharding.torch_private import flattened_mesh, timeout_of
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from planner.errors import suggest
+from planner.spec.errors import suggest
 from sharding.dense.meshes import PIPELINE_AXIS, require_axis
 
 Axes = str | Sequence[str] | None

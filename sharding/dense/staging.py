@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch import nn
 
-from planner.errors import suggest
+from planner.spec.errors import suggest
 from sharding.modules.tags import tag_of
 
 

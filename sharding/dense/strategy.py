@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from planner.errors import require_count
+from planner.spec.errors import require_count
 
 SCHEDULES = ("1F1B", "GPipe")
 

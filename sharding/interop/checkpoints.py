@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from planner.errors import suggest
+from planner.spec.errors import suggest
 from sharding.checkpoint.contents import Contents, NamedGroup, Optimizers, group_of
 from sharding.errors import CheckpointError
 from sharding.optim.base import TableOptimizer

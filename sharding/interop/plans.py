@@ -5,12 +5,11 @@ from typing import Any
 from torch import nn
 
 from planner import PlannerError, ShardingPlan
-from planner.discovery import describe_model
-from planner.foreign import is_torchrec
-from planner.placement import TablePlan
-from planner.plan import ModulePlan
-from planner.search.restricted import COLUMN_MULTIPLE
-from planner.topology import running_topology
+from planner.search.torchrec_layouts import COLUMN_MULTIPLE
+from planner.spec.discovery import describe_model
+from planner.spec.placement import ModulePlan, TablePlan
+from planner.spec.topology import running_topology
+from planner.torchrec import is_torchrec
 from sharding.adopting.plans import read_plan
 
 _WAY_OUT = "plan with EmbeddingShardingPlanner(runtime='torchrec')"

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner.placement import Piece
+from planner.spec.placement import Piece
 from sharding.kernels.jobs import Flags, Ints, Records, record_type
 
 TABLE = record_type(

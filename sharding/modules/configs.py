@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from planner.errors import require_count
-from planner.foreign import is_torchrec, refuse_options
-from planner.tables import DataType, PoolingType
+from planner.spec.errors import require_count
+from planner.spec.options import refuse_options
+from planner.spec.tables import DataType, PoolingType
+from planner.torchrec import is_torchrec
 
 FLOAT_DTYPES = {
     DataType.FP32: torch.float32,

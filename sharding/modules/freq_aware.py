@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from planner.placement import check_cache_ratio
-from planner.tables import PoolingType
+from planner.spec.placement import check_cache_ratio
+from planner.spec.tables import PoolingType
 from sharding.errors import InputError
 from sharding.kernels.hashing import derive_key
 from sharding.modules.configs import FLOAT_DTYPES, EmbeddingBagConfig, list_lookups

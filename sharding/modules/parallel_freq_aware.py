@@ -9,8 +9,8 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from planner.layouts import even_columns
-from planner.placement import TablePlan
+from planner.spec.layouts import even_columns
+from planner.spec.placement import TablePlan
 from sharding.errors import InputError
 from sharding.modules.configs import EmbeddingBagConfig
 from sharding.modules.eager import run_eagerly

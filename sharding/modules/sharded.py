@@ -8,7 +8,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from planner.plan import ModulePlan
+from planner.spec.placement import ModulePlan
 from sharding.errors import InputError
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig

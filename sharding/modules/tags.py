@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from planner.placement import Piece, TablePlan
+from planner.spec.placement import Piece, TablePlan
 from sharding.kernels.hashing import step_key
 from sharding.modules.configs import TableConfig
 

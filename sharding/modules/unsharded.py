@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from planner.placement import Piece
+from planner.spec.placement import Piece
 from sharding.kernels.hashing import derive_key, hash_rows
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import FLOAT_DTYPES, TableConfig, checked_copies, list_lookups

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from planner.errors import format_bytes
-from planner.placement import cache_rows
-from planner.tables import state_row_bytes
+from planner.spec.errors import format_bytes
+from planner.spec.placement import cache_rows
+from planner.spec.tables import state_row_bytes
 from sharding.modules.configs import TableConfig
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.methods import Group, Method

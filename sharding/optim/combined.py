@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from planner.foreign import is_torchrec
+from planner.torchrec import is_torchrec
 from sharding.optim.keyed import KeyedView
 
 

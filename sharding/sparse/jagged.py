@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from planner.errors import suggest
-from planner.foreign import IGNORED, refuse_options
+from planner.spec.errors import suggest
+from planner.spec.options import IGNORED, refuse_options
 from sharding.torch_private import register_container
 
 

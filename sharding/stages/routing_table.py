@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.placement import Piece, TablePlan
-from planner.plan import ModulePlan
-from planner.tables import row_bytes
+from planner.spec.placement import ModulePlan, Piece, TablePlan
+from planner.spec.tables import row_bytes
 from sharding.kernels.jobs import ENCODINGS, Ints, Records
 from sharding.kernels.routing import DELIVERY, TABLE, TILE, Bands, RoutingTable
 from sharding.modules.configs import Lookup, TableConfig, is_mean

@@ -51,7 +51,7 @@ def together(group: dist.ProcessGroup | None, action: Callable[[], T], what: str
 def _sendable_type(error: Exception) -> type[Exception]:
     """Return the nearest type of `error` that every rank can unpickle and build from a message."""
     for kind in type(error).__mro__:
-        is_ours = kind.__module__ in ("planner.errors", "sharding.errors")
+        is_ours = kind.__module__ in ("planner.spec.errors", "sharding.errors")
         if is_ours or kind in (ValueError, TypeError, MemoryError):
             return kind
     return RuntimeError

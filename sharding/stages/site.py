@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from planner.placement import Shard, TablePlan
-from planner.plan import ModulePlan
+from planner.spec.placement import ModulePlan, Shard, TablePlan
 from sharding.kernels import select_backend
 from sharding.kernels.routing import Matrices
 from sharding.modules.configs import Lookup, TableConfig

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from planner.placement import format_range
+from planner.spec.placement import format_range
 
 Box = tuple[range, ...]
 

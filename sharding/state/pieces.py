@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from planner.placement import Piece
+from planner.spec.placement import Piece
 from sharding.state.boxes import Part, copy_overlaps, format_box, intersect, volume, whole_box
 from sharding.state.regions import Region, split_parts, table_regions
 from sharding.torch_private import BoxedTensor, LocalTensor, dtensor_boxes, is_saving

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from planner.placement import Piece
+from planner.spec.placement import Piece
 from sharding.state.boxes import Box, Part
 
 

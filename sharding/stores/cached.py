@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from planner.placement import Piece, cache_rows
+from planner.spec.placement import Piece, cache_rows
 from sharding.kernels import select_backend
 from sharding.kernels.jobs import Ints
 from sharding.modules.initial import block_rows

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from planner.placement import Piece
+from planner.spec.placement import Piece
 from sharding.kernels.memory import allocate
 from sharding.modules.configs import FLOAT_DTYPES, TableConfig
 from sharding.modules.initial import initial_rows, row_blocks

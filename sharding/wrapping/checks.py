@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from planner.discovery import find_collections, is_collection
 from planner.plan import ShardingPlan
+from planner.spec.discovery import find_collections, is_collection
 from sharding.modules.tags import hook_refusal, tag_of
 from sharding.modules.unsharded import Collection
 from sharding.optim.fused import fused_options

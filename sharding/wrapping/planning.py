@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from planner import EmbeddingShardingPlanner, ShardingPlan
-from planner.discovery import describe_model
-from planner.errors import PlannerError, format_bytes
-from planner.estimate import Estimate
-from planner.placement import cache_rows
-from planner.tables import Table, row_bytes
-from planner.topology import running_topology
+from planner.spec.discovery import describe_model
+from planner.spec.errors import PlannerError, format_bytes
+from planner.spec.estimate import Estimate
+from planner.spec.placement import cache_rows
+from planner.spec.tables import Table, row_bytes
+from planner.spec.topology import running_topology
 from sharding.stages.peers import Peers
 
 _MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from planner import PlannerError, ShardingPlan
-from planner.discovery import find_collections
-from planner.errors import format_bytes
-from planner.placement import Piece, TablePlan
-from planner.plan import ModulePlan
+from planner.spec.discovery import find_collections
+from planner.spec.errors import format_bytes
+from planner.spec.placement import ModulePlan, Piece, TablePlan
 from sharding.kernels.memory import allocate
 from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import Placement, TableTag, place_table

@@ -17,6 +17,7 @@ def tables(tmp_path):
     return str(tmp_path / "tables.csv")
 
 
+@pytest.mark.slow
 def test_the_command_prints_stores_and_draws_the_plan(tables, tmp_path):
     command = [sys.executable, "-m", "planner", tables, "--world-size", "16", "--memory", "16GiB"]
     command += ["--out", tmp_path / "new" / "plan.json", "--plot", tmp_path / "plan.png"]

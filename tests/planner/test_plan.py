@@ -1,6 +1,7 @@
 """Plans as JSON, as text and as a picture."""
 
 import json
+import pickle
 import re
 from pathlib import Path
 
@@ -39,6 +40,13 @@ def test_a_plan_stored_in_version_1_opens():
     )
     assert (loaded.optimizer, loaded.batch_size) == ("Adam", 64)
     assert loaded.estimate.state_bytes == (64_000, 64_000)
+
+
+def test_what_release_0_1_0_pickled_opens():
+    tables, planner, plan = pickle.loads(STORED.with_name("pickled-0.1.0.pkl").read_bytes())
+    assert tables == [table("item", 1000, 16)]
+    assert plan[""]["item"].sharding_type == "row_wise"
+    assert planner.evaluate(tables, plan).estimate.weight_bytes == plan.estimate.weight_bytes
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,16 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import planner
 from planner import EmbeddingShardingPlanner, ParameterConstraints, PlannerError, Topology
-from planner.plan import ModulePlan
-from planner.planning import describe_job
-from planner.search.cuts import cut_tables, list_cuts
-from planner.search.packing import Packing
+from planner.cost.loads import Solution
+from planner.planning import describe_problem
+from planner.search.enumerator import build_pieces, enumerate_options
+from planner.spec.constraints import SHARDING_TYPES
+from planner.spec.placement import ModulePlan
 from sharding import DistributedModelParallel, EmbeddingBagCollection, EmbeddingBagConfig, optim
 from tests.support.models import ROOT, T, assert_equal, batch, collection
 from tests.support.ranks import on_ranks
@@ -84,22 +86,25 @@ def test_a_dense_part_that_fills_the_ranks_is_named():
     assert served.estimate.dense_bytes == 40_000
 
 
-@on_ranks(3)
+@on_ranks(2, pytest.param(3, marks=pytest.mark.slow))
 def test_a_planning_error_reaches_every_rank_and_so_does_a_plan(rank):
+    ranks = dist.get_world_size()
     with pytest.raises(PlannerError, match=r"'big'.*64,000 B"):
-        tight_planner(9000, 9000, 9000).collective_plan(TINY_AND_BIG)
-    plan = tight_planner(*[10**6 + rank] * 3).collective_plan(TINY_AND_BIG)
-    assert plan.estimate.capacity_bytes == (10**6,) * 3
+        tight_planner(*[9000] * ranks).collective_plan(TINY_AND_BIG)
+    plan = tight_planner(*[10**6 + rank] * ranks).collective_plan(TINY_AND_BIG)
+    assert plan.estimate.capacity_bytes == (10**6,) * ranks
 
 
-@on_ranks(2, 4)
+@on_ranks(2, pytest.param(4, marks=pytest.mark.slow))
 def test_the_runtime_runs_every_option_that_the_planner_lists(rank):
-    constraints = {"T": ParameterConstraints(planner.constraints.SHARDING_TYPES, min_partition=1)}
-    job = describe_job(EmbeddingShardingPlanner(constraints=constraints), collection(T=T))
-    ranks, layouts = job.topology.world_size, set()
-    for placed in cut_tables(job.model, list_cuts(job.model, np.array([0]), np.array([ranks]))):
+    constraints = {"T": ParameterConstraints(SHARDING_TYPES, min_partition=1)}
+    problem = describe_problem(EmbeddingShardingPlanner(constraints=constraints), collection(T=T))
+    ranks, layouts = problem.topology.world_size, set()
+    for placed in build_pieces(
+        problem.model, enumerate_options(problem.model, np.array([0]), np.array([ranks]))
+    ):
         placed = placed.on(list(range(ranks))[-len(placed.pieces) :])
-        plans = tuple(job.unpack(Packing([placed], None)))
+        plans = tuple(problem.table_plans(Solution([placed], None)))
         plan = planner.ShardingPlan({"": ModulePlan(plans, ranks)})
         model = DistributedModelParallel(collection(T=T), plan=plan)
         assert_equal(model(batch(T=[[0, 7]]))["T"], [[9, 90]])

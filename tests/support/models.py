@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import planner
 from planner import Shard, ShardingPlan, construct_module_sharding_plan
-from planner.discovery import describe_tables, find_collections
+from planner.spec.discovery import describe_tables, find_collections
 from sharding import (
     DistributedModelParallel,
     EmbeddingBagCollection,

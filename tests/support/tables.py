@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from planner import DataType, EmbeddingShardingPlanner, IdStatistics, Profile, Topology
-from planner.profiles import CONSTANTS
-from planner.tables import Table
+from planner.spec.profiles import CONSTANTS
+from planner.spec.tables import Table
 
 
 def table(name, rows, dim, pooling=(1.0,), **fields):

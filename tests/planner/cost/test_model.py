@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 
 from planner import EmbeddingShardingPlanner, Profile, Shard, ShardingPlan, Topology
-from planner.placement import TablePlan
-from planner.plan import ModulePlan
-from planner.profiles import CONSTANTS
+from planner.spec.placement import ModulePlan, TablePlan
+from planner.spec.profiles import CONSTANTS
 from quant import quantize_inference_model
 from sharding import KeyedJaggedTensor
 from sharding.calibration import measure_ids
@@ -42,23 +41,23 @@ def seconds(owners, profile, *, host_size=4, paths=("", "")):
 
 
 # One rank sends 10 ids and 10 offsets, gets 10 sums of 16 bytes, and returns as many gradients.
-ASKER_BYTES = 80 + 160 + 160
+REQUESTER_BYTES = 80 + 160 + 160
 
 
 def test_an_exchange_lasts_as_long_as_its_busiest_port():
-    assert seconds([0, 1], only(port_byte_s=1)) == 3 * ASKER_BYTES
-    assert seconds([0, 0], only(port_byte_s=1)) == 6 * ASKER_BYTES
-    assert seconds([0, 1], only(port_byte_s=1, duplex=1)) == (3 + 1) * ASKER_BYTES
+    assert seconds([0, 1], only(port_byte_s=1)) == 3 * REQUESTER_BYTES
+    assert seconds([0, 0], only(port_byte_s=1)) == 6 * REQUESTER_BYTES
+    assert seconds([0, 1], only(port_byte_s=1, duplex=1)) == (3 + 1) * REQUESTER_BYTES
 
 
 def test_the_ranks_of_a_host_share_its_link():
     assert seconds([0, 1], only(link_byte_s=1)) == 0
-    assert seconds([0, 1], only(link_byte_s=1), host_size=2) == 4 * ASKER_BYTES
-    assert seconds([0, 2], only(link_byte_s=1), host_size=2) == 2 * ASKER_BYTES
+    assert seconds([0, 1], only(link_byte_s=1), host_size=2) == 4 * REQUESTER_BYTES
+    assert seconds([0, 2], only(link_byte_s=1), host_size=2) == 2 * REQUESTER_BYTES
 
 
 def test_collections_have_their_own_exchanges_but_share_the_update():
-    assert seconds([0, 1], only(port_byte_s=1), paths="xy") == 6 * ASKER_BYTES
+    assert seconds([0, 1], only(port_byte_s=1), paths="xy") == 6 * REQUESTER_BYTES
     assert (
         seconds([0, 1], only(exchange_s=1), paths="xy")
         == 2 * seconds([0, 1], only(exchange_s=1))
@@ -69,8 +68,15 @@ def test_collections_have_their_own_exchanges_but_share_the_update():
     )
 
 
-@on_ranks(2, 3)
-@pytest.mark.parametrize("kind", ["pooled", "sequence", "int8 sequence"])
+@on_ranks(2, pytest.param(3, marks=pytest.mark.slow))
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "pooled",
+        pytest.param("sequence", marks=pytest.mark.slow),
+        pytest.param("int8 sequence", marks=pytest.mark.slow),
+    ],
+)
 def test_the_bytes_priced_are_the_bytes_exchanged(rank, kind):
     torch.manual_seed(rank)
     ids = (torch.rand(6000) ** 3 * 5000).long()

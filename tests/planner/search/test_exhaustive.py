@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from planner import EmbeddingShardingPlanner, ParameterConstraints, PlannerError, Shard, Topology
-from planner.placement import TablePlan
-from planner.planning import describe_job
+from planner.planning import describe_problem
+from planner.spec.placement import TablePlan
+from tests.planner.search.seeds import seeds
 from tests.support.tables import pick, random_profile, random_table
 
 
@@ -48,18 +49,18 @@ def is_even(plan):
     return plan.is_replicated or is_grid
 
 
-def best_seconds(job, ranks):
+def best_seconds(problem, ranks):
     """Return the least time of any plan that fits, and of any such plan of even cuts."""
-    options = [list(every_placement(demand.table, ranks)) for demand in job.demands]
+    options = [list(every_placement(workload.table, ranks)) for workload in problem.workloads]
     firsts, priced = [own[0] for own in options], []
     for number, own in enumerate(options):
         by_load = {}
         for plan in own:
-            placed = job.pack([*firsts[:number], plan, *firsts[number + 1 :]]).tables[number]
+            placed = problem.price([*firsts[:number], plan, *firsts[number + 1 :]]).tables[number]
             key = placed.pieces[["route", "rank", "width"]].tolist(), placed.extra.tolist()
             by_load[repr(key)] = placed, is_even(plan)
         priced.append(list(by_load.values()))
-    empty, best = job.pack(firsts), [np.inf, np.inf]
+    empty, best = problem.price(firsts), [np.inf, np.inf]
     for placed in empty.tables:
         empty.loads.add(placed, -1)
     for choice in product(*priced):
@@ -72,7 +73,7 @@ def best_seconds(job, ranks):
     return best
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60, fast=5))
 def test_the_bound_and_the_search_against_every_plan(seed):
     generator = np.random.default_rng(seed)
     ranks, hosts, shapes = pick(
@@ -94,13 +95,13 @@ def test_the_bound_and_the_search_against_every_plan(seed):
         reserve=0,
         buffer_bytes=0,
     )
-    job = describe_job(planner, tables)
-    best, best_even = best_seconds(job, ranks)
-    assert job.bound_s <= best * (1 + 1e-9)
+    problem = describe_problem(planner, tables)
+    best, best_even = best_seconds(problem, ranks)
+    assert problem.bound_s <= best * (1 + 1e-9)
     try:
         found = planner.plan(tables).estimate.step_seconds
     except PlannerError:
         assert best_even == np.inf
     else:
         # The search stops once it is within half a percent of the bound.
-        assert best * (1 - 1e-9) <= found <= max(best_even * (1 + 1e-5), 1.005 * job.bound_s)
+        assert best * (1 - 1e-9) <= found <= max(best_even * (1 + 1e-5), 1.005 * problem.bound_s)

@@ -17,6 +17,7 @@ from tests.support.models import torchrun
 from tests.support.ranks import on_ranks
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_fit_finds_the_constants_that_made_the_timings(rank):
     probes = list(build_probes(Topology(2, "cpu"), torch.device("cpu"), None, 0.1))
@@ -37,7 +38,7 @@ def test_the_fit_finds_the_constants_that_made_the_timings(rank):
     assert fitted.sources["link_byte_s"] == "assumed"
 
 
-@on_ranks(1, 4)
+@on_ranks(1, pytest.param(4, marks=pytest.mark.slow))
 def test_every_rank_gets_one_profile_with_the_exchanges_and_links_that_there_are(rank):
     state, profiles = torch.get_rng_state(), [None] * dist.get_world_size()
     with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"):
@@ -55,6 +56,7 @@ def test_a_bad_argument_on_one_rank_raises_on_both(rank):
         calibrate(rounds=rank)
 
 
+@pytest.mark.slow
 def test_the_command_saves_a_profile(tmp_path):
     options = ["--out", tmp_path / "p.json", "--rounds=1", "--scale=0.01", "--device=cpu"]
     text = torchrun("-m", "--", "sharding.calibration", *options)

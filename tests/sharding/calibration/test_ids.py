@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from planner import EmbeddingShardingPlanner, ParameterConstraints, PlannerError, Topology
-from planner.ids import expected_distinct
+from planner.spec.ids import expected_distinct
 from sharding import EmbeddingBagCollection, EmbeddingBagConfig, InputError, KeyedJaggedTensor
 from sharding.calibration import measure_ids
 from tests.support.models import T, U, batch, collection

@@ -1,0 +1,1 @@
+"""The planner's inputs and outputs: tables, topology, profiles, placements, and their files."""

@@ -1,0 +1,65 @@
+"""Read a model's collections and tables by duck typing, so that torch is never imported."""
+
+from typing import Any
+
+from planner.spec.tables import DataType, Table, optimizer_name
+
+
+def is_collection(module: Any) -> bool:
+    """Whether `module` describes embedding tables the way a collection does."""
+    return hasattr(module, "embedding_bag_configs") or hasattr(module, "embedding_configs")
+
+
+def find_collections(model: Any) -> dict[str, Any]:
+    """Return each collection under its first module path. The model itself has the path ""."""
+    return {path: module for path, module in model.named_modules() if is_collection(module)}
+
+
+def table_configs(collection: Any) -> list[Any]:
+    """Return the configs of a pooled or a sequence collection."""
+    pooled = hasattr(collection, "embedding_bag_configs")
+    return collection.embedding_bag_configs() if pooled else collection.embedding_configs()
+
+
+def describe_tables(collection: Any, path: str = "") -> tuple[Table, ...]:
+    """Return the tables of one collection, in its order."""
+    pooled = hasattr(collection, "embedding_bag_configs")
+    holders = collection.embedding_bags if pooled else collection.embeddings
+    tables = []
+    for config in table_configs(collection):
+        weight = holders[config.name].weight
+        fused = getattr(weight, "_optimizer_classes", None)
+        tables.append(
+            Table(
+                path=path,
+                name=config.name,
+                rows=config.num_embeddings,
+                dim=config.embedding_dim,
+                data_type=DataType[config.data_type.name],
+                ids_per_sample=(1.0,) * len(config.feature_names),
+                pooled=pooled,
+                weighted=pooled and collection.is_weighted(),
+                trained=weight.requires_grad,
+                fused_optimizer=optimizer_name(fused[0]) if fused else None,
+            )
+        )
+    return tuple(tables)
+
+
+def describe_model(model: Any) -> tuple[Table, ...]:
+    """Return the tables of every collection in `model`."""
+    collections = find_collections(model).items()
+    return tuple(table for path, module in collections for table in describe_tables(module, path))
+
+
+def dense_bytes(model: Any, *, training: bool) -> int:
+    """Return the bytes that every rank spends on the parameters outside the collections.
+
+    A trained parameter counts five times: itself, its gradient, DDP's bucket and Adam's moments.
+    """
+    in_tables = {id(p) for module in find_collections(model).values() for p in module.parameters()}
+    return sum(
+        p.numel() * p.element_size() * (5 if training and p.requires_grad else 1)
+        for p in model.parameters()
+        if id(p) not in in_tables and not hasattr(p, "_table_tag")
+    )

@@ -1,0 +1,75 @@
+"""A plan's estimated time and memory."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_BYTES_BY_RANK = ("weight_bytes", "state_bytes", "buffer_bytes", "capacity_bytes")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Estimate:
+    """A plan's time and memory. The tuples have one entry a rank.
+
+    Attributes:
+        step_seconds: The time that one step spends in the collections.
+        lower_bound_seconds: No plan that fits in memory is faster under the model.
+        stage_seconds: Each rank's time in each stage, without latency and Python's work.
+        state_bytes: The tables' optimizer state.
+        dense_bytes: What every rank spends on the other parameters.
+        capacity_bytes: The memory that the plan was allowed, after the `reserve`.
+        profile: The name of the profile that priced the work.
+        reasons: Why each table has its layout, by collection path and table name.
+    """
+
+    step_seconds: float
+    lower_bound_seconds: float
+    stage_seconds: Mapping[str, tuple[float, ...]] = field(hash=False)
+    weight_bytes: tuple[int, ...]
+    state_bytes: tuple[int, ...]
+    buffer_bytes: tuple[int, ...]
+    dense_bytes: int
+    capacity_bytes: tuple[int, ...]
+    reserve: float
+    profile: str
+    reasons: Mapping[str, Mapping[str, str]] = field(hash=False)
+
+    @property
+    def memory_bytes(self) -> tuple[int, ...]:
+        """Weights, optimizer state, buffers and dense parameters."""
+        parts = zip(self.weight_bytes, self.state_bytes, self.buffer_bytes, strict=True)
+        return tuple(self.dense_bytes + sum(own) for own in parts)
+
+    @property
+    def rank_seconds(self) -> tuple[float, ...]:
+        """The time that each rank works in a step, as opposed to waiting."""
+        return tuple(map(sum, zip(*self.stage_seconds.values(), strict=True)))
+
+
+def decode_estimate(fields: Any, world_size: int) -> Estimate:
+    """Return the estimate in a plan's JSON."""
+
+    def by_rank(values: Any, kind: Callable[[Any], float]) -> Any:
+        if len(values) != world_size:
+            raise ValueError(f"the estimate has {len(values)} entries for {world_size} ranks")
+        return tuple(map(kind, values))
+
+    return Estimate(
+        step_seconds=_finite(fields["step_seconds"]),
+        lower_bound_seconds=_finite(fields["lower_bound_seconds"]),
+        stage_seconds={
+            name: by_rank(own, _finite) for name, own in fields["stage_seconds"].items()
+        },
+        dense_bytes=int(fields["dense_bytes"]),
+        reserve=_finite(fields["reserve"]),
+        profile=str(fields["profile"]),
+        reasons={path: dict(own) for path, own in fields["reasons"].items()},
+        **{name: by_rank(fields[name], int) for name in _BYTES_BY_RANK},
+    )
+
+
+def _finite(value: Any) -> float:
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"the estimate holds {value!r}")
+    return float(value)

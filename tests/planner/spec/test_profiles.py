@@ -1,0 +1,52 @@
+"""Profiles say where their constants came from, and survive being stored."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from planner import PlannerError, Profile
+
+STORED = Path(__file__).parents[1] / "stored" / "profile-1.json"
+
+
+@pytest.mark.parametrize("name", ["cpu", "a100", "H100"])
+def test_a_profile_survives_a_file(name, tmp_path):
+    (tmp_path / "profile.json").write_text(Profile.load(name).to_json())
+    assert Profile.load(tmp_path / "profile.json") == Profile.load(name)
+
+
+def test_no_gpu_constant_claims_to_be_measured():
+    for name in ("a100", "h100"):
+        assert set(Profile.load(name).sources.values()) == {"data sheet", "assumed"}
+    assert re.search(r"port_byte_s .* measured\n", str(Profile.load("cpu")))
+    assert re.search(r"link_byte_s .* assumed", str(Profile.load("cpu")))
+
+
+def test_a_profile_stored_in_version_1_opens():
+    profile = Profile.load(STORED)
+    assert (profile.compute_device, profile.link_byte_s) == ("cuda", 5e-12)
+    assert profile.sources["port_byte_s"] == "data sheet"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 7', "format version 7"),
+        (": 5e-12", ": -1", "link_byte_s must be a finite number"),
+        (": 5e-12", ": NaN", "link_byte_s must be a finite number"),
+        (": 5e-12", ': "fast"', "link_byte_s must be a finite number"),
+        ('"duplex"', '"duplx"', "the field 'duplex' is missing"),
+        ('"data sheet"', '"hearsay"', "got 'hearsay'"),
+    ],
+)
+def test_a_damaged_profile_is_named(old, new, message, tmp_path):
+    (tmp_path / "mine.json").write_text(STORED.read_text().replace(old, new))
+    with pytest.raises(PlannerError, match=r"mine.json: .*" + re.escape(message)):
+        Profile.load(tmp_path / "mine.json")
+
+
+def test_a_changed_constant_is_checked_too():
+    with pytest.raises(PlannerError, match="duplex must be a finite number from 0 to 1"):
+        replace(Profile.load("cpu"), duplex=2)
