@@ -74,9 +74,8 @@ class _IdSample:
             self.ids[number] += len(ids)
             self.samples[number] += batch.size
         # In the order of their samples, so that a prefix is a smaller batch.
-        self.batches.append(
-            np.concatenate(rows)[np.argsort(np.concatenate(positions), kind="stable")]
-        )
+        order = np.argsort(np.concatenate(positions), kind="stable")
+        self.batches.append(np.concatenate(rows)[order])
 
     def statistics(self) -> IdStatistics:
         rows, ids = self.config.num_embeddings, np.concatenate(self.batches)

@@ -34,8 +34,12 @@ _MAX_BAGS = 100_000
 _LINK_BYTES_A_RANK = 16 * 2**20
 
 
-class _ProbeTables(NamedTuple):
-    """Equal tables, which add up to `mib` for each rank."""
+class _Tables(NamedTuple):
+    """Equal tables, which add up to `mib` for each rank.
+
+    Attributes:
+        layout: A layout's name, or for table-wise, "spread" over all ranks or all on the "first".
+    """
 
     layout: str
     route: Route
@@ -45,7 +49,7 @@ class _ProbeTables(NamedTuple):
 
 
 class _Traffic(NamedTuple):
-    """`bags` on each rank, over all tables."""
+    """A probe's batches: `bags` on each rank over all tables, with ids from a power law."""
 
     bags: int
     ids_per_bag: int
@@ -59,48 +63,25 @@ _LONG, _LONG_UNIFORM = _Traffic(8_000, 16, ASSUMED_SKEW), _Traffic(4_000, 16, 0)
 _LONGEST = _Traffic(4_000, 64, ASSUMED_SKEW)
 
 
-def _inference(traffic: _Traffic) -> _Traffic:
+def _served(traffic: _Traffic) -> _Traffic:
     return traffic._replace(trains=False)
 
 
 _PROBES = {
-    _ProbeTables("spread", "rows", 8, 64, 128): (
-        *(
-            _TINY,
-            _inference(_TINY),
-            _SHORT,
-            _SHORT_UNIFORM,
-            _inference(_SHORT),
-            _inference(_SHORT_UNIFORM),
-            _LONG,
-        ),
+    _Tables("spread", "rows", 8, 64, 128): (
+        *(_TINY, _served(_TINY), _SHORT, _SHORT_UNIFORM),
+        *(_served(_SHORT), _served(_SHORT_UNIFORM), _LONG),
     ),
-    _ProbeTables("spread", "bags", 8, 128, 128): (
-        _SHORT,
-        _LONG,
-        _LONG_UNIFORM,
-        _inference(_LONG_UNIFORM),
-    ),
-    _ProbeTables("first", "bags", 4, 64, 64): (_SHORT, _LONG, _inference(_LONG)),
-    _ProbeTables("row_wise", "bags", 8, 16, 64): (_SHORT, _LONG, _LONG_UNIFORM, _inference(_LONG)),
-    _ProbeTables("row_wise", "rows", 8, 96, 96): (_SHORT, _SHORT_UNIFORM, _LONG, _inference(_LONG)),
-    _ProbeTables("column_wise", "rows", 4, 128, 64): (_TINY, _SHORT, _SHORT_UNIFORM, _LONG),
-    _ProbeTables("column_wise", "bags", 48, 16, 16): (_TINY, _SHORT, _LONG),
-    _ProbeTables("row_wise", "bags", 1, 48, 96): (_LONGEST, _inference(_LONGEST)),
-    _ProbeTables("spread", "rows", 2, 128, 96): (_LONGEST, _Traffic(_MAX_BAGS, 1, ASSUMED_SKEW)),
-    _ProbeTables("data_parallel", "rows", 8, 64, 4): (
-        _SHORT,
-        _inference(_SHORT),
-        _LONG,
-        _inference(_LONG),
-    ),
-    _ProbeTables("spread", "rows", 64, 16, 32): (
-        _TINY,
-        _inference(_TINY),
-        _SHORT,
-        _LONG,
-        _LONG_UNIFORM,
-    ),
+    _Tables("spread", "bags", 8, 128, 128): (_SHORT, _LONG, _LONG_UNIFORM, _served(_LONG_UNIFORM)),
+    _Tables("first", "bags", 4, 64, 64): (_SHORT, _LONG, _served(_LONG)),
+    _Tables("row_wise", "bags", 8, 16, 64): (_SHORT, _LONG, _LONG_UNIFORM, _served(_LONG)),
+    _Tables("row_wise", "rows", 8, 96, 96): (_SHORT, _SHORT_UNIFORM, _LONG, _served(_LONG)),
+    _Tables("column_wise", "rows", 4, 128, 64): (_TINY, _SHORT, _SHORT_UNIFORM, _LONG),
+    _Tables("column_wise", "bags", 48, 16, 16): (_TINY, _SHORT, _LONG),
+    _Tables("row_wise", "bags", 1, 48, 96): (_LONGEST, _served(_LONGEST)),
+    _Tables("spread", "rows", 2, 128, 96): (_LONGEST, _Traffic(_MAX_BAGS, 1, ASSUMED_SKEW)),
+    _Tables("data_parallel", "rows", 8, 64, 4): (_SHORT, _served(_SHORT), _LONG, _served(_LONG)),
+    _Tables("spread", "rows", 64, 16, 32): (_TINY, _served(_TINY), _SHORT, _LONG, _LONG_UNIFORM),
 }
 
 
@@ -168,7 +149,7 @@ def build_probes(
             yield Probe(model, batches, noise if traffic.trains else None, problem, solution)
 
 
-def _layout(spec: _ProbeTables, rank: int) -> Layout:
+def _layout(spec: _Tables, rank: int) -> Layout:
     if spec.layout in ("spread", "first"):
         return planner.table_wise(rank if spec.layout == "spread" else 0, route=spec.route)
     if spec.layout == "data_parallel":
