@@ -2,14 +2,13 @@
 
 import argparse
 import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from planner import EmbeddingShardingPlanner, PlannerError, Profile, Topology, read_tables
-from planner.arguments import argument_type
+from planner.arguments import argument_type, one_line_errors
 from planner.numerals import parse_bytes, parse_whole
 from planner.plot import check_plot_path
 from planner.profiles import default_profile
@@ -22,13 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
+    with one_line_errors(PlannerError):
         _run(options)
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. This keeps the exit from flushing again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (PlannerError, OSError) as error:
-        raise SystemExit(f"error: {error}") from None
 
 
 def _run(options: argparse.Namespace) -> None:

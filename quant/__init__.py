@@ -1,11 +1,11 @@
 """Quantized tables for serving, sharded by the same plans and stages as float ones."""
 
 from quant.budget import choose_widths
+from quant.checkpoints import quantize_checkpoint, saved_widths
 from quant.modules import QuantEmbeddingBagCollection, QuantEmbeddingCollection
 from quant.quantize import quantize_inference_model
 from quant.report import QuantReport
 from quant.serving import shard_quant_model
-from quant.stored import quantize_checkpoint, saved_widths
 
 __all__ = [
     "QuantEmbeddingBagCollection",

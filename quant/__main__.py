@@ -5,14 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from planner.arguments import argument_type
+from planner.arguments import argument_type, one_line_errors
 from planner.numerals import parse_bytes
 from planner.tables import DataType
-from quant.budget import WIDTHS, choose_among
-from quant.stored import check_target, stored_tables, write_quantized
+from quant.budget import choose_table_widths
+from quant.checkpoints import CheckpointQuantizer, check_target
+from quant.float_tables import checkpoint_tables
 from quant.widths import as_data_type
-from sharding.checkpoint.reading import Checkpoint
-from sharding.checkpoint.terminal import one_line_errors, progress_bar
+from sharding.checkpoint.commands import progress_bar
+from sharding.checkpoint.reader import Checkpoint
+from sharding.errors import CheckpointError
 
 _NAMES = [each.name.lower() for each in DataType]
 
@@ -27,23 +29,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("--importance needs --budget")
     if options.out.suffix == ".safetensors":
         parser.error("OUT is a folder; `python -m sharding.checkpoint convert` makes it one file")
-    with one_line_errors(), Checkpoint(options.checkpoint) as checkpoint:
+    with one_line_errors(CheckpointError, ValueError), Checkpoint(options.checkpoint) as checkpoint:
         check_target(checkpoint, options.out)
         widths: Mapping[str, DataType] = dict(options.table)
         if options.budget is not None:
-            tables = list(stored_tables(checkpoint).values())
-            with progress_bar("measuring") as progress:
-                advance = progress(sum(4 * table.rows * table.dim for table in tables))
-                widths = choose_among(
-                    tables,
-                    options.budget,
-                    dict(options.importance),
-                    WIDTHS,
-                    None,
-                    lambda values: advance(4 * values),
-                )
-        with progress_bar("quantizing") as progress:
-            report = write_quantized(checkpoint, options.out, options.dtype, widths, progress)
+            tables = list(checkpoint_tables(checkpoint).values())
+            total_bytes = sum(table.nbytes(DataType.FP32) for table in tables)
+            with progress_bar("measuring", total_bytes) as progress:
+                importance = dict(options.importance)
+                widths = choose_table_widths(tables, options.budget, importance, progress=progress)
+        quantizer = CheckpointQuantizer(checkpoint, options.dtype, widths)
+        with progress_bar("quantizing", quantizer.nbytes) as progress:
+            report = quantizer.write(options.out, progress)
         print(f"{report}\n\nwrote {options.out}")
 
 

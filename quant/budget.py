@@ -1,26 +1,25 @@
 """Choosing each table's width, for the least error within a number of bytes."""
 
+import heapq
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import nn
 
 from planner.tables import DataType
 from quant.codec import check_bounds, encode, rows_that_fit
-from quant.knapsack import cheapest_choice
-from quant.quantize import tables_group
+from quant.float_tables import Block, FloatTable, checkpoint_tables, model_tables, tables_group
 from quant.report import QuantReport, squared_error, squared_sum, table_report
-from quant.sources import Block, FloatTable, model_collections, piece_blocks, tagged_weights
-from quant.stored import stored_tables
-from quant.widths import TableName, Width, as_data_type, by_table
-from sharding.checkpoint.reading import Checkpoint
-from sharding.modules.tags import TableTag
+from quant.widths import Width, as_data_type, by_table
+from sharding.checkpoint.reader import Checkpoint, Progress, ignore_progress
 from sharding.stages.sharing import gather, together
 from sharding.wrapping.checks import refuse_differences
 
@@ -49,22 +48,22 @@ def choose_widths(
 
         def find() -> list[FloatTable]:
             if isinstance(source, nn.Module):
-                return _model_tables(source)
-            return list(stored_tables(stack.enter_context(Checkpoint(source))).values())
+                return model_tables(source)
+            return list(checkpoint_tables(stack.enter_context(Checkpoint(source))).values())
 
         tables = together(group, find, _WHAT)
-        return choose_among(tables, budget_bytes, importance, widths, group, lambda _: None)
+        return choose_table_widths(tables, budget_bytes, importance, widths, group)
 
 
-def choose_among(
+def choose_table_widths(
     tables: Sequence[FloatTable],
     budget_bytes: float,
     importance: Mapping[str, float] | None,
-    widths: Sequence[Width],
-    group: "torch.distributed.ProcessGroup | None",
-    advance: Callable[[int], object],
+    widths: Sequence[Width] = WIDTHS,
+    group: dist.ProcessGroup | None = None,
+    progress: Progress = ignore_progress,
 ) -> QuantReport:
-    """Do the work of `choose_widths`. `advance` is told each number of values measured."""
+    """Do the work of `choose_widths`. Its progress is in bytes of FP32 values."""
 
     def check() -> tuple[list[DataType], list[float]]:
         if not isinstance(budget_bytes, Real) or not 0 <= budget_bytes < math.inf:
@@ -80,12 +79,16 @@ def choose_among(
         return list(dict.fromkeys(map(as_data_type, widths))), factors
 
     types, factors = together(group, check, _WHAT)
-    facts = {"budget_bytes": repr(budget_bytes), "widths": repr(types), "importance": repr(factors)}
-    refuse_differences(gather(group, facts, _WHAT), "quantizing")
+    settings = {
+        "budget_bytes": repr(budget_bytes),
+        "widths": repr(types),
+        "importance": repr(factors),
+    }
+    refuse_differences(gather(group, settings, _WHAT), "quantizing")
     sizes = np.array([[table.nbytes(each) for each in types] for table in tables])
     _refuse_small_budget(int(sizes.min(axis=1).sum()), budget_bytes)
     sums = np.array(
-        [together(group, partial(_measure, t, t.blocks(), types, advance), _WHAT) for t in tables]
+        [together(group, partial(_measure, t, t.blocks(), types, progress), _WHAT) for t in tables]
     )
     sums = np.sum(gather(group, sums, _WHAT), axis=0)
     errors, fits = sums[:, 1:], np.isfinite(sums[:, 1:])
@@ -116,7 +119,7 @@ def _measure(
     table: FloatTable,
     blocks: Iterator[Block],
     types: Sequence[DataType],
-    advance: Callable[[int], object],
+    progress: Progress,
 ) -> list[float]:
     """Return the sum of squares, then each type's squared error; infinite where it overflows."""
     sums = [0.0] * (1 + len(types))
@@ -128,24 +131,66 @@ def _measure(
         for index, each in enumerate(types):
             stored = encode(values, each, bounds)
             sums[1 + index] += squared_error(values, stored, each) if fits[index] else math.inf
-        advance(values.numel())
+        progress(values.nbytes)
     return sums
 
 
-def _model_tables(model: nn.Module) -> list[FloatTable]:
-    tables = []
-    for path, collection in model_collections(model).items():
-        for tag, weight in tagged_weights(path, collection):
-            config, name = tag.config, TableName(path, tag.config.name)
-            if tag.is_for_serving or weight.is_meta:
-                state = "on the meta device" if weight.is_meta else "already quantized"
-                raise ValueError(f"table '{name}' is {state}; give the trained float model")
-            shape = config.num_embeddings, config.embedding_dim
-            tables.append(FloatTable(name, *shape, config.data_type, partial(_share, tag, weight)))
-    return tables
+def cheapest_choice(sizes: Any, costs: Any, room: int) -> list[int]:
+    """Return a column for each row, for the least cost within `room`: a multiple-choice knapsack.
+
+    An infinite cost bars an option, and the smallest options must fit. The solver's tolerances are
+    relative, and costs span many powers of ten. So a greedy choice sets the scale first, and a last
+    greedy pass spends what the solver leaves.
+    """
+    rows = np.arange(len(sizes))
+    smallest = np.where(np.isfinite(costs), sizes, sizes.max() + 1).argmin(axis=1)
+    best = _improve_greedily(sizes, costs, room, smallest)
+    solved = _solve_milp(sizes, costs - costs.min(axis=1, keepdims=True), room, best)
+    if solved is not None and sizes[rows, solved].sum() <= room:
+        solved = _improve_greedily(sizes, costs, room, solved)
+        best = min(best, solved, key=lambda each: costs[rows, each].sum())
+    return best.tolist()
 
 
-def _share(tag: TableTag, weight: Tensor) -> Iterator[Block]:
-    """Return the blocks that this rank counts. Of replicas, rank 0's stands for all."""
-    is_copy = tag.placement and tag.placement.replicated and tag.placement.peers.rank
-    return iter(()) if is_copy else piece_blocks(tag, weight)
+def _improve_greedily(sizes: Any, costs: Any, room: int, start: Any) -> Any:
+    """Keep making the change that fits and saves the most cost a byte."""
+    chosen, free = start.copy(), room - sizes[np.arange(len(sizes)), start].sum()
+    changes: list[tuple[float, int, Any, Any]] = []
+
+    def push_changes(row: int) -> None:
+        old = chosen[row]
+        for new in np.flatnonzero(costs[row] < costs[row, old]):
+            growth = max(sizes[row, new] - sizes[row, old], 0.5)
+            heapq.heappush(changes, ((costs[row, new] - costs[row, old]) / growth, row, old, new))
+
+    for row in range(len(sizes)):
+        push_changes(row)
+    while changes:
+        _, row, old, new = heapq.heappop(changes)
+        if chosen[row] == old and (growth := sizes[row, new] - sizes[row, old]) <= free:
+            chosen[row], free = new, free - growth
+            push_changes(row)
+    return chosen
+
+
+def _solve_milp(sizes: Any, costs: Any, room: int, known: Any) -> Any:
+    """Return the integer program's answer, if it has one that could beat the `known` choice."""
+    from scipy import optimize, sparse
+
+    count, options = sizes.shape
+    if not (ceiling := costs[np.arange(count), known].sum()):
+        return None
+    allowed, least = costs <= ceiling, sizes.min(axis=1, keepdims=True)
+    # Half a byte of slack admits an exact fit, and nothing larger.
+    spare = room - least.sum() + 0.5
+    result = optimize.milp(
+        np.where(allowed, 1e6 * costs / ceiling, 0).ravel(),
+        integrality=1,
+        bounds=optimize.Bounds(0, (allowed & (sizes - least <= spare)).ravel()),
+        constraints=[
+            optimize.LinearConstraint(sparse.kron(sparse.eye(count), np.ones((1, options))), 1, 1),
+            optimize.LinearConstraint(1e6 * (sizes - least).reshape(1, -1) / spare, ub=1e6),
+        ],
+        options={"mip_rel_gap": 1e-6, "node_limit": 2000},
+    )
+    return None if result.x is None else result.x.reshape(count, options).argmax(axis=1)

@@ -11,16 +11,15 @@ from planner.discovery import table_configs
 from planner.foreign import IGNORED, torchrec_options
 from planner.tables import DataType
 from quant.codec import check_bounds, encode
+from quant.float_tables import Block, model_collections, shard_blocks, tables_group, tagged_weights
 from quant.modules import (
     QuantCollection,
     QuantEmbeddingBagCollection,
     QuantEmbeddingCollection,
     check_output_dtype,
 )
-from quant.sources import Block, model_collections, piece_blocks, tagged_weights
 from quant.widths import TableName, Width, resolve_widths
-from sharding.adopting.collections import adopted
-from sharding.checkpoint.contents import group_of
+from sharding.interop.collections import replace_torchrec_collections
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
 from sharding.modules.tags import TableTag
@@ -47,7 +46,7 @@ def quantize_inference_model(
     """Replace the model's collections by quantized ones, in place, and return it.
 
     A model that is itself a collection cannot change in place, so use the result. On a wrapped
-    model this is collective: each rank quantizes its own pieces, and the plan stays. If any row
+    model this is collective: each rank quantizes its own shards, and the plan stays. If any row
     cannot be quantized, the model is left as it was.
 
     Args:
@@ -55,7 +54,7 @@ def quantize_inference_model(
         per_table_weight_dtype: Exceptions, by table name or by `"<module path>.<table name>"`.
         output_dtype: FP32, FP16 or BF16.
     """
-    with adopted(model, is_trained=False) as own:
+    with replace_torchrec_collections(model, is_trained=False) as own:
         return cast(Model, _quantize(own, quantization_dtype, per_table_weight_dtype, output_dtype))
 
 
@@ -72,26 +71,23 @@ def _quantize(
         collections = model_collections(model)
         tables: dict[str, Tables] = {p: tagged_weights(p, c) for p, c in collections.items()}
         names = [TableName(path, tag.config.name) for path in tables for tag, _ in tables[path]]
-        return (
-            collections,
-            tables,
-            resolve_widths(names, quantization_dtype, per_table_weight_dtype),
-        )
+        widths = resolve_widths(names, quantization_dtype, per_table_weight_dtype)
+        return collections, tables, widths
 
     collections, tables, widths = together(group, inspect, "quantizing")
-    facts = {f"the type of table '{name}'": width.name for name, width in widths.items()}
-    facts["output_dtype"] = str(output_dtype)
-    refuse_differences(gather(group, facts, "quantizing"), "quantizing")
+    settings = {f"the type of table '{name}'": width.name for name, width in widths.items()}
+    settings["output_dtype"] = str(output_dtype)
+    refuse_differences(gather(group, settings, "quantizing"), "quantizing")
     replacements: dict[nn.Module, nn.Module] = {}
     for path, source in collections.items():
         types = [widths[TableName(path, tag.config.name)] for tag, _ in tables[path]]
-        twin = _meta_twin(source, tables[path], types, output_dtype)
+        target = _meta_collection(source, tables[path], types, output_dtype)
         if tables[path][0][0].is_for_serving:
-            _refuse_change(path, source, twin)
+            _refuse_requantizing(path, source, target)
         elif isinstance(source, ShardedCollection):
-            replacements[source] = _from_sharded(source, tables[path], twin)
+            replacements[source] = _quantize_sharded(source, tables[path], target)
         else:
-            replacements[source] = _from_unsharded(tables[path], twin)
+            replacements[source] = _quantize_unsharded(tables[path], target)
     for source, quantized in replacements.items():
         if isinstance(source, ShardedCollection) and isinstance(quantized, ShardedCollection):
             source._site.optimizer.drop_tables(source._site.weights)
@@ -99,38 +95,31 @@ def _quantize(
     return replace_modules(model, replacements)
 
 
-def tables_group(model: Any) -> Any:
-    """Return the process group over which a model's tables are sharded, if they are."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    sharded = next((each for each in modules if isinstance(each, ShardedCollection)), None)
-    return group_of(sharded, None)
-
-
-def _meta_twin(
+def _meta_collection(
     source: Any, tables: Tables, types: Sequence[DataType], output_dtype: torch.dtype
 ) -> QuantCollection:
     """Return an empty quantized collection with the tables, options and keys of `source`."""
     configs = [replace(c, data_type=t) for c, t in zip(table_configs(source), types, strict=True)]
-    twin: QuantCollection
+    target: QuantCollection
     # Building a collection draws a seed, and quantizing should leave the generator alone.
     with torch.random.fork_rng(devices=[]):
         if hasattr(source, "is_weighted"):
-            twin = QuantEmbeddingBagCollection(configs, source.is_weighted(), "meta", output_dtype)
+            target = QuantEmbeddingBagCollection(
+                configs, source.is_weighted(), "meta", output_dtype
+            )
         else:
-            twin = QuantEmbeddingCollection(configs, "meta", source.need_indices(), output_dtype)
-    for tag, (old, _) in zip(twin._tags, tables, strict=True):
+            target = QuantEmbeddingCollection(configs, "meta", source.need_indices(), output_dtype)
+    for tag, (old, _) in zip(target._tags, tables, strict=True):
         tag.key = old.key
-    twin._is_torchrec = source._is_torchrec
-    return twin.train(source.training)
+    target._is_torchrec = source._is_torchrec
+    return target.train(source.training)
 
 
-def _refuse_change(path: str, source: Any, twin: QuantCollection) -> None:
-    """Raise unless a collection that is quantized already is as it has been asked to be."""
-    for old, new in zip(table_configs(source), twin._configs, strict=True):
-        has, wants = (
-            (old.data_type.name, source._output_dtype),
-            (new.data_type.name, twin._output_dtype),
-        )
+def _refuse_requantizing(path: str, source: Any, target: QuantCollection) -> None:
+    """Raise unless a collection that is already quantized has the requested types."""
+    for old, new in zip(table_configs(source), target._configs, strict=True):
+        has = old.data_type.name, source._output_dtype
+        wants = new.data_type.name, target._output_dtype
         if has != wants:
             raise ValueError(
                 f"table '{TableName(path, old.name)}' is already {has[0]} with {has[1]} output, "
@@ -138,33 +127,35 @@ def _refuse_change(path: str, source: Any, twin: QuantCollection) -> None:
             )
 
 
-def _from_unsharded(tables: Tables, twin: QuantCollection) -> QuantCollection:
-    for config, (tag, weight) in zip(twin._configs, tables, strict=True):
+def _quantize_unsharded(tables: Tables, target: QuantCollection) -> QuantCollection:
+    for config, (tag, weight) in zip(target._configs, tables, strict=True):
         if not weight.is_meta:
-            store = twin._build_store(config, whole_piece(config), weight.device)
-            _fill(store, piece_blocks(tag, weight), twin._output_dtype)
-            getattr(twin, twin._HOLDERS)[config.name] = store
-    twin._tag_weights()
-    return twin
+            store = target._build_store(config, whole_piece(config), weight.device)
+            _fill(store, shard_blocks(tag, weight), target._output_dtype)
+            getattr(target, target._HOLDERS)[config.name] = store
+    target._tag_weights()
+    return target
 
 
-def _from_sharded(
-    source: ShardedCollection[Any], tables: Tables, twin: QuantCollection
+def _quantize_sharded(
+    source: ShardedCollection[Any], tables: Tables, target: QuantCollection
 ) -> ShardedCollection[Any]:
     site, peers = source._site, source._site.peers
     where = {"path": site.path, "plan": site.plan, "peers": peers, "optimizer": site.optimizer}
     room = (0,) * peers.world_size
     quantized = peers.together(
-        lambda: shard_collection(twin, **where, state_room_bytes=room, cache_dir=source._cache_dir),
+        lambda: shard_collection(
+            target, **where, state_room_bytes=room, cache_dir=source._cache_dir
+        ),
         "quantizing",
     )
     failure: Exception | None = None
     for store, (tag, weight) in zip(quantized._site.stores, tables, strict=True):
-        blocks = piece_blocks(tag, weight, store.config.data_type.packing)
+        blocks = shard_blocks(tag, weight, store.config.data_type.packing)
         try:
-            _fill(store, () if failure else blocks, twin._output_dtype)
+            _fill(store, () if failure else blocks, target._output_dtype)
         except Exception as error:
-            # The other ranks are about to exchange for the next table.
+            # Raising now would leave the other ranks waiting in the next table's exchange.
             failure = error
 
     def finish() -> ShardedCollection[Any]:

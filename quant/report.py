@@ -12,7 +12,7 @@ from planner.errors import format_bytes
 from planner.report import aligned
 from planner.tables import DataType
 from quant.codec import decode
-from quant.sources import FloatTable
+from quant.float_tables import FloatTable
 
 
 class TableReport(NamedTuple):
@@ -83,10 +83,12 @@ class QuantReport(Mapping[str, DataType]):
         return "\n".join(aligned(rows))
 
 
-def table_report(table: FloatTable, data_type: DataType, error: float, size: float) -> TableReport:
+def table_report(
+    table: FloatTable, data_type: DataType, error: float, squares: float
+) -> TableReport:
     """Return the report of a table in a type, given its squared error and its sum of squares."""
     sizes = table.nbytes(data_type), table.nbytes(table.data_type)
-    return TableReport(str(table.name), table.rows, table.dim, data_type, *sizes, error, size)
+    return TableReport(str(table.name), table.rows, table.dim, data_type, *sizes, error, squares)
 
 
 def squared_sum(values: Tensor) -> float:

@@ -14,7 +14,7 @@ from planner.errors import require_count
 from planner.foreign import IGNORED, is_torchrec, torchrec_options
 from quant.local import LocalEmbeddingBagCollection, LocalEmbeddingCollection
 from quant.modules import QuantCollection
-from sharding.adopting.plans import own_plan
+from sharding.interop.plans import convert_plan
 from sharding.modules.replacing import replace_modules
 from sharding.wrapping.checks import check_model
 from sharding.wrapping.planning import device_memory_bytes, refuse_overflow
@@ -22,7 +22,7 @@ from sharding.wrapping.weights import materialise_dense
 
 Model = TypeVar("Model", bound=nn.Module)
 # Only the first device has a batch, so a copy of a table on any other would never be read.
-_UNCOPIED = tuple(name for name in SHARDING_TYPES if name != "data_parallel")
+_NOT_REPLICATED = tuple(name for name in SHARDING_TYPES if name != "data_parallel")
 
 
 @torchrec_options(
@@ -49,13 +49,14 @@ def shard_quant_model(
     Args:
         world_size: Defaults to the plan's, or to 1.
         compute_device: "cpu" or "cuda". Defaults to where the model is.
-        sharding_plan: Defaults to the planner's choice, for which the later arguments are.
+        sharding_plan: Defaults to the planner's choice, which the later arguments steer.
         device_memory_size: Each rank's bytes. Defaults to what its device has.
     """
-    sharding_plan = own_plan(sharding_plan, model, world_size)
+    sharding_plan = convert_plan(sharding_plan, model, world_size)
     if not isinstance(sharding_plan, ShardingPlan | None):
         raise TypeError(f"sharding_plan must be a ShardingPlan, got {type(sharding_plan).__name__}")
-    if sharding_plan is not None and (constraints or device_memory_size or batch_size):
+    has_planner_options = constraints or device_memory_size or batch_size is not None
+    if sharding_plan is not None and has_planner_options:
         raise ValueError(
             "constraints, device_memory_size and batch_size are for the planner; give them or "
             "sharding_plan, not both"
@@ -65,20 +66,19 @@ def shard_quant_model(
         world_size = max((each.world_size for each in (sharding_plan or {}).values()), default=1)
     devices = _find_devices(model, world_size, compute_device)
     memory, tables = [device_memory_bytes(device) for device in devices], describe_model(model)
-    sharers = world_size if devices[0].type == "cpu" else 1
-    shares = [size // sharers for size in memory]
-    caps = shares if device_memory_size is None else device_memory_size
-    planner = EmbeddingShardingPlanner(
-        Topology(world_size, devices[0].type).with_memory(caps),
-        batch_size,
-        constraints=_without_copies([(t.key, t.name) for t in tables], constraints or {}),
-        training=False,
-    )
+    ranks_per_memory = world_size if devices[0].type == "cpu" else 1
     if sharding_plan is None:
-        plan = planner.plan(model)
+        shares = [size // ranks_per_memory for size in memory]
+        caps = shares if device_memory_size is None else device_memory_size
+        plan = EmbeddingShardingPlanner(
+            Topology(world_size, devices[0].type).with_memory(caps),
+            batch_size,
+            constraints=_without_replication([(t.key, t.name) for t in tables], constraints or {}),
+            training=False,
+        ).plan(model)
     else:
         sharding_plan.check_covers(tables, world_size)
-        refuse_overflow(sharding_plan, tables, memory, sharers)
+        refuse_overflow(sharding_plan, tables, memory, ranks_per_memory)
         plan = sharding_plan
     if cached := [t.label for t in tables if plan[t.path][t.name].cache_ratio]:
         raise ValueError(
@@ -124,7 +124,7 @@ def _find_devices(model: nn.Module, world_size: int, kind: str | None) -> list[t
     return [torch.device("cuda", index) for index in range(world_size)]
 
 
-def _without_copies(
+def _without_replication(
     tables: list[tuple[str, str]], given: Mapping[str, ParameterConstraints]
 ) -> dict[str, ParameterConstraints]:
     """Return the constraints, with replication ruled out wherever they name no layouts."""
@@ -133,5 +133,5 @@ def _without_copies(
     for key, name in tables:
         own = given.get(key, given.get(name, ParameterConstraints()))
         if isinstance(own, ParameterConstraints) and own.sharding_types is None:
-            constraints[key] = replace(own, sharding_types=_UNCOPIED)
+            constraints[key] = replace(own, sharding_types=_NOT_REPLICATED)
     return constraints

@@ -1,4 +1,4 @@
-"""A piece of a quantized table."""
+"""The store of a quantized table's local shard. Pickled modules name it by this path."""
 
 import torch
 from torch import Tensor

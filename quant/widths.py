@@ -1,4 +1,4 @@
-"""The names that a table's stored type goes by, and finding the one meant for each table."""
+"""Reading the widths that a caller gives: the names of types, and options by table."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -49,7 +49,7 @@ def as_data_type(width: Any) -> DataType:
 def by_table(
     what: str, given: Mapping[str, T] | None, tables: Sequence[TableName]
 ) -> list[T | None]:
-    """Return each table's entry, which is under its path and name, or else under its name."""
+    """Return each table's entry of `given`, looked up by path and name, or else by name."""
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict by table name, got {type(given).__name__}")

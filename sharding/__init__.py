@@ -1,15 +1,15 @@
 """Embedding tables sharded over ranks. The plan changes speed and memory, never the result."""
 
 from planner import DataType, PoolingType
-from sharding.adopting.options import (
-    EmbeddingBagCollectionSharder,
-    EmbeddingCollectionSharder,
-    ShardingEnv,
-)
 from sharding.batches import pad_batches
 from sharding.caches import find_caches
 from sharding.errors import CacheError, CheckpointError, ExchangeError, InputError
 from sharding.gathering import full_state_dict
+from sharding.interop.options import (
+    EmbeddingBagCollectionSharder,
+    EmbeddingCollectionSharder,
+    ShardingEnv,
+)
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
 from sharding.modules.embedding import EmbeddingCollection

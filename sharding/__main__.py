@@ -8,6 +8,7 @@ import shutil
 import torch
 import torch.distributed as dist
 
+from planner.arguments import one_line_errors
 from planner.errors import format_bytes
 from sharding.check import run_check
 from sharding.installation import fbgemm_problem, version_of_package
@@ -55,10 +56,8 @@ def main() -> None:
         "PyTorch; run it under torchrun to check several ranks",
     )
     options = parser.parse_args()
-    try:
+    with one_line_errors(ValueError):
         facts = describe_installation()
-    except ValueError as error:
-        raise SystemExit(f"error: {error}") from None
     for heading, fact in facts.items() if os.environ.get("RANK", "0") == "0" else ():
         print(f"{heading:14}{fact}", flush=True)
     if options.check and not run_check():

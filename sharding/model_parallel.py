@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from planner import ShardingPlan
 from planner.foreign import FEATURE_OMITTED, torchrec_options
 from planner.tables import optimizer_name
-from sharding.adopting.collections import adopted
-from sharding.adopting.options import group_of_env
-from sharding.adopting.plans import own_plan
 from sharding.installation import warn_of_broken_fbgemm
+from sharding.interop.collections import replace_torchrec_collections
+from sharding.interop.options import group_of_env
+from sharding.interop.plans import convert_plan
 from sharding.modules.eager import run_eagerly
 from sharding.modules.freq_aware import lone_bags
 from sharding.modules.replacing import replace_modules
@@ -98,8 +98,8 @@ class DistributedModelParallel(nn.Module):
         with ExitStack() as undo:
 
             def adopt() -> tuple[nn.Module, Any]:
-                own = undo.enter_context(adopted(module, sharders))
-                return own, own_plan(plan, own, peers.world_size)
+                own = undo.enter_context(replace_torchrec_collections(module, sharders))
+                return own, convert_plan(plan, own, peers.world_size)
 
             options = {"optimizer": optimizer, "batch_size": batch_size, "cache_dir": cache_dir}
             dense = {

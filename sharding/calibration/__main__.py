@@ -14,6 +14,7 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress
 
+from planner.arguments import one_line_errors
 from sharding.calibration import calibrate
 from sharding.stages.sharing import together
 
@@ -41,10 +42,8 @@ def main() -> None:
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
+    with one_line_errors(ValueError, RuntimeError):
         _run(options, device, dist.group.WORLD)
-    except (ValueError, OSError, RuntimeError) as error:
-        raise SystemExit(f"error: {error}") from None
     if dist.is_initialized():
         dist.destroy_process_group()
 

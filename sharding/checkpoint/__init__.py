@@ -1,8 +1,8 @@
 """Checkpoints that load under any plan, world size or float precision."""
 
 from sharding.checkpoint.converter import Converter
-from sharding.checkpoint.folder import exists
 from sharding.checkpoint.loading import LoadResult, load
+from sharding.checkpoint.reader import exists
 from sharding.checkpoint.saving import save
 from sharding.errors import CheckpointError
 

@@ -1,19 +1,24 @@
-"""Turning pieces saved under one mesh layout into a rank's pieces under another, in memory."""
+"""Converting the shards of tensors from one mesh layout to another, in memory."""
 
+import math
+import operator
 import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from sharding.checkpoint.meshes import MeshLayout
-from sharding.checkpoint.renaming import apply_renames
-from sharding.checkpoint.tensor_files import raw_bytes
+from sharding.checkpoint.format import raw_bytes
+from sharding.checkpoint.loading import apply_renames
 from sharding.state.boxes import Box, Part, box_shape, copy_overlaps, index_within, intersect
+
+_FIELDS = ("process_shape", "process_group", "dims_mapping")
 
 
 class Converted(dict[str, Any]):
@@ -85,7 +90,9 @@ class Converter:
         sources = {name: whole[name] for name in self._new if name in whole}
         if not strict:
             spare = {new: old for new, old in whole.items() if new not in self._new}
-            sources |= _match_stems([name for name in self._new if name not in renamed], spare)
+            sources |= _match_numbered_names(
+                [name for name in self._new if name not in renamed], spare
+            )
         result, used = Converted(), set(sources.values())
         result.missing_keys = [name for name in self._new if name not in sources]
         result.unexpected_keys = [name for name in saved if name not in used]
@@ -113,6 +120,82 @@ class Converter:
         return "; ".join(f"{names} {kind}" for kind, names in kinds.items() if names)
 
 
+@dataclass(frozen=True, slots=True)
+class MeshLayout:
+    """The ranks of a mesh in row-major order, and the mesh axis, or -1, that splits each dim."""
+
+    process_shape: tuple[int, ...]
+    process_group: tuple[int, ...]
+    dims_mapping: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        shape, ranks, mapping = (list(getattr(self, name)) for name in _FIELDS)
+        if min(shape, default=1) < 1 or math.prod(shape) != len(ranks):
+            raise ValueError(f"process_shape {shape} does not hold the {len(ranks)} ranks {ranks}")
+        if len(set(ranks)) < len(ranks):
+            raise ValueError(f"process_group {ranks} names a rank twice")
+        axes = [axis for axis in mapping if axis != -1]
+        if len(set(axes)) < len(axes) or not set(axes) <= set(range(len(shape))):
+            raise ValueError(
+                f"dims_mapping {mapping} must give each dim -1, or its own axis of the "
+                f"{len(shape)} in process_shape {shape}"
+            )
+
+    @classmethod
+    def read(cls, fields: Any) -> "MeshLayout":
+        """Return the layout that a strategy's entry describes. Other fields are ignored."""
+        if not isinstance(fields, Mapping) or not all(name in fields for name in _FIELDS):
+            raise ValueError(f"a layout must be a dict of {', '.join(_FIELDS)}; got {fields!r}")
+        try:
+            return cls(*(tuple(map(operator.index, fields[name])) for name in _FIELDS))
+        except TypeError:
+            raise ValueError(f"a layout's fields must be lists of integers: {fields!r}") from None
+
+    def blocks(self, position: int) -> tuple[int, ...]:
+        """Return which block along each dim the rank at this position in the group holds."""
+        coordinates = np.unravel_index(position, self.process_shape)
+        return tuple(0 if axis == -1 else int(coordinates[axis]) for axis in self.dims_mapping)
+
+    def even_box(self, shape: Sequence[int], position: int) -> Box:
+        """Return a rank's box when blocks are `ceil(size / count)` long, as a DTensor's are."""
+        box = []
+        for size, axis, block in zip(shape, self.dims_mapping, self.blocks(position), strict=True):
+            length = size if axis == -1 else -(-size // self.process_shape[axis])
+            box.append(range(min(block * length, size), min((block + 1) * length, size)))
+        return tuple(box)
+
+    def boxes_of(self, shapes: Sequence[Sequence[int]]) -> list[Box]:
+        """Return where pieces of these shapes, one a rank, lie. They may be of any uneven sizes."""
+        if len(shapes) != len(self.process_group):
+            raise ValueError(
+                f"there are {len(shapes)} pieces for the {len(self.process_group)} ranks "
+                f"{list(self.process_group)}; give every rank's piece, in that order"
+            )
+        blocks = [self.blocks(position) for position in range(len(shapes))]
+        lengths: list[dict[int, int]] = [{} for _ in self.dims_mapping]
+        for rank, shape, own in zip(self.process_group, shapes, blocks, strict=True):
+            self.check_dims(shape)
+            for dim, (size, block) in enumerate(zip(shape, own, strict=True)):
+                if (known := lengths[dim].setdefault(block, size)) != size:
+                    raise ValueError(
+                        f"rank {rank}'s piece is {list(shape)}, but under dims_mapping "
+                        f"{list(self.dims_mapping)} its dim {dim} must be {known}, like another's"
+                    )
+        spans = [
+            [range(*edges) for edges in pairwise(accumulate(each.values(), initial=0))]
+            for each in lengths
+        ]
+        return [tuple(spans[dim][block] for dim, block in enumerate(own)) for own in blocks]
+
+    def check_dims(self, shape: Sequence[int]) -> None:
+        """Raise unless the layout is for a tensor with as many dims as `shape`."""
+        if len(shape) != len(self.dims_mapping):
+            raise ValueError(
+                f"dims_mapping {list(self.dims_mapping)} needs an entry for each dim of "
+                f"{list(shape)}"
+            )
+
+
 def _read_strategy(what: str, strategy: Mapping[str, Any]) -> dict[str, MeshLayout]:
     layouts = {}
     for name, fields in strategy.items():
@@ -123,7 +206,7 @@ def _read_strategy(what: str, strategy: Mapping[str, Any]) -> dict[str, MeshLayo
     return layouts
 
 
-def _match_stems(wanted: Sequence[str], spare: Mapping[str, str]) -> dict[str, str]:
+def _match_numbered_names(wanted: Sequence[str], spare: Mapping[str, str]) -> dict[str, str]:
     """Pair names that differ only in a last `_<number>`, or raise if there is a choice."""
     stems: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, names in enumerate((wanted, spare)):
@@ -141,7 +224,7 @@ def _match_stems(wanted: Sequence[str], spare: Mapping[str, str]) -> dict[str, s
 
 
 def _convert(pieces: Sequence[Any], old: MeshLayout, new: MeshLayout, rank: int) -> Any:
-    pieces = _checked(pieces)
+    pieces = _check_pieces(pieces)
     boxes = old.boxes_of([piece.shape for piece in pieces])
     shape = [max(box[dim].stop for box in boxes) for dim in range(len(old.dims_mapping))]
     new.check_dims(shape)
@@ -157,11 +240,11 @@ def _convert(pieces: Sequence[Any], old: MeshLayout, new: MeshLayout, rank: int)
         values = first.new_empty(box_shape(box))
     else:
         values = np.empty(box_shape(box), first.dtype)
-    copy_overlaps([Part(box, values)], _one_of_each(pieces, boxes, old, box))
+    copy_overlaps([Part(box, values)], _distinct_parts(pieces, boxes, old, box))
     return values
 
 
-def _checked(pieces: Any) -> list[Any]:
+def _check_pieces(pieces: Any) -> list[Any]:
     kinds = (np.ndarray | np.generic, Tensor)
     if not isinstance(pieces, list | tuple) or not any(
         all(isinstance(piece, kind) for piece in pieces) for kind in kinds
@@ -172,7 +255,7 @@ def _checked(pieces: Any) -> list[Any]:
     return [piece.detach() if isinstance(piece, Tensor) else np.asarray(piece) for piece in pieces]
 
 
-def _one_of_each(
+def _distinct_parts(
     pieces: Sequence[Any], boxes: Sequence[Box], old: MeshLayout, wanted: Box
 ) -> list[Part]:
     """Return one piece for each box that meets `wanted`, or raise if its copies differ there."""

@@ -1,30 +1,46 @@
 """Loading a checkpoint: match the names, check every byte that is needed, and only then copy."""
 
 import os
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from sharding.checkpoint.contents import Contents, Optimizers, group_of
-from sharding.checkpoint.manifest import Key, Manifest
-from sharding.checkpoint.mapping import map_pieces
-from sharding.checkpoint.matching import Match, Problem, match_contents
-from sharding.checkpoint.reading import Checkpoint
-from sharding.checkpoint.values import decode_value
+from planner.errors import suggest
+from planner.tables import DataType
+from sharding.checkpoint.format import (
+    Key,
+    Manifest,
+    ParamGroupMetadata,
+    TensorMetadata,
+    decode_value,
+    format_layout,
+)
+from sharding.checkpoint.reader import Checkpoint
 from sharding.errors import CheckpointError
+from sharding.kernels.memory import allocate
+from sharding.modules.model_state import ModelState, NamedParamGroup, Optimizers, find_process_group
+from sharding.modules.tags import tag_of
+from sharding.optim.base import TableOptimizer
+from sharding.optim.fused import FusedOptimizer
 from sharding.optim.sightings import note_optimizer
+from sharding.optim.state_dicts import whole_state
+from sharding.optim.tables import allocate_state, compute_dtype
 from sharding.stages.sharing import gather, gather_distinct, together
-from sharding.state.boxes import Part, format_box
-from sharding.state.pieces import parts_of
+from sharding.state.boxes import Part, format_box, intersect
+from sharding.state.pieces import parts_of, whole_shape
+from sharding.stores.handles import cache_of
+from sharding.stores.memory import MemoryStore
 
+MAX_PROBLEMS_SHOWN = 10
 _WHAT = "loading a checkpoint"
-_MOST_PROBLEMS_SHOWN = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +60,38 @@ class LoadResult:
     missing_keys: list[str]
     unexpected_keys: list[str]
     mismatched_keys: list[str]
+
+
+class Problem(NamedTuple):
+    """Something that cannot be loaded. `kind` is "missing", "unexpected" or "mismatched"."""
+
+    kind: str
+    name: str
+    text: str
+
+
+@dataclass(slots=True)
+class LoadPlan:
+    """What one rank is going to load.
+
+    Attributes:
+        saved_names: The name in the checkpoint behind each present name.
+        tensors: Each saved tensor's key, and the tensor to fill from it.
+        state_dict: The model's entries, for `load_state_dict` once `tensors` are filled.
+        optimizer_states: Each parameter's new state, whose tensors are among `tensors`.
+        options: Each parameter group's saved hyperparameters.
+        used_names: The saved names that the model has.
+        used_states: Those whose parameter one of the optimizers holds.
+    """
+
+    saved_names: dict[str, str]
+    tensors: list[tuple[Key, Tensor]] = field(default_factory=list)
+    state_dict: dict[str, Any] = field(default_factory=dict)
+    optimizer_states: list[tuple[Optimizer, Tensor, dict[str, Any]]] = field(default_factory=list)
+    options: list[tuple[NamedParamGroup, dict[str, Any]]] = field(default_factory=list)
+    used_names: list[str] = field(default_factory=list)
+    used_states: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
 
 def load(
@@ -66,30 +114,27 @@ def load(
             learning rate included, unless it is `False`.
         strict: If false, skip what does not fit, and list it in the result.
         rename: From saved names, or their prefixes, to present ones.
-        mmap: Serve a quantized collection's pieces from the files, where they are whole rows on
+        mmap: Serve a quantized collection's shards from the files, where they are whole rows on
             CPU, and share their memory with other processes. The rest is copied as usual.
         process_group: As in `save`.
     """
-    group = group_of(model, process_group)
-    asks_for_state = optimizer is not None and optimizer is not False
+    group = find_process_group(model, process_group)
+    needs_state = optimizer is not None and optimizer is not False
     with ExitStack() as stack, torch.no_grad():
 
-        def prepare() -> tuple[Checkpoint, Contents, Match]:
-            contents, checkpoint = Contents(model, optimizer), stack.enter_context(Checkpoint(path))
-            match = match_contents(
-                checkpoint.manifest, contents, rename, needs_state=asks_for_state
-            )
-            return checkpoint, contents, match
+        def prepare() -> tuple[Checkpoint, ModelState, LoadPlan]:
+            state, checkpoint = ModelState(model, optimizer), stack.enter_context(Checkpoint(path))
+            plan = _plan_load(checkpoint.manifest, state, rename, needs_state=needs_state)
+            return checkpoint, state, plan
 
-        checkpoint, contents, match = together(group, prepare, _WHAT)
-        _refuse_differences(
-            gather(group, (checkpoint.identity, bool(strict), asks_for_state), _WHAT)
-        )
-        problems = _all_problems(group, checkpoint.manifest, match, asks_for_state=asks_for_state)
+        checkpoint, state, plan = together(group, prepare, _WHAT)
+        call = checkpoint.identity, bool(strict), needs_state
+        _refuse_different_calls(gather(group, call, _WHAT))
+        problems = _gather_problems(group, checkpoint.manifest, plan, needs_state=needs_state)
         if problems and strict:
-            raise _misfit(checkpoint, problems)
-        together(group, lambda: _check_values(checkpoint, match), _WHAT)
-        together(group, lambda: _apply(checkpoint, contents, match, mmap=mmap), _WHAT)
+            raise _mismatch_error(checkpoint, problems)
+        together(group, lambda: _check_values(checkpoint, plan), _WHAT)
+        together(group, lambda: _apply(checkpoint, state, plan, mmap=mmap), _WHAT)
 
     manifest = checkpoint.manifest
     distinct = decode_value(list(manifest.extras))
@@ -100,7 +145,225 @@ def load(
     return LoadResult(by_rank[rank], by_rank, *skipped)
 
 
-def _refuse_differences(calls: Sequence[tuple[str, bool, bool]]) -> None:
+def apply_renames(saved: Iterable[str], rules: Mapping[str, str] | None) -> dict[str, str]:
+    """Return the saved name behind each present one.
+
+    Args:
+        rules: From a whole name, or from a prefix of whole dotted parts, to what replaces it. The
+            empty prefix starts every name. A rule for a whole name comes before any prefix.
+    """
+    rules = {} if rules is None else rules
+    if not isinstance(rules, Mapping) or not all(isinstance(s, str) for s in chain(*rules.items())):
+        raise TypeError(f"rename must be a dict from saved names to present ones, got {rules!r}")
+    names, sources, used = list(saved), dict[str, str](), set[str]()
+    for name in names:
+        matches = {name: rules[name]} if name in rules else _by_prefix(name, rules)
+        if len(set(matches.values())) > 1:
+            options = " but ".join(f"{old!r} makes it {new!r}" for old, new in matches.items())
+            raise ValueError(
+                f"renaming {name!r} is ambiguous: {options}; use prefixes that do not overlap, or "
+                f"rename it by its whole name"
+            )
+        used.update(matches)
+        new = next(iter(matches.values()), name)
+        if sources.setdefault(new, name) != name:
+            raise ValueError(
+                f"renaming is ambiguous: both {sources[new]!r} and {name!r} would become {new!r}; "
+                f"rename one of them to something else"
+            )
+    if unused := [old for old in rules if old not in used]:
+        raise ValueError(
+            f"rename has a rule for {unused[0]!r}, but no saved name is or starts with that; "
+            f"{suggest(unused[0], names)}"
+        )
+    return sources
+
+
+def _by_prefix(name: str, rules: Mapping[str, str]) -> dict[str, str]:
+    return {
+        old: _dotted(new) + name.removeprefix(_dotted(old))
+        for old, new in rules.items()
+        if name.startswith(_dotted(old))
+    }
+
+
+def _dotted(prefix: str) -> str:
+    return f"{prefix.removesuffix('.')}." if prefix else ""
+
+
+def _plan_load(
+    manifest: Manifest, state: ModelState, rename: Mapping[str, str] | None, *, needs_state: bool
+) -> LoadPlan:
+    """Pair the saved entries with the model's. The model and its optimizers do not change.
+
+    Args:
+        needs_state: Whether optimizers were asked for, so that a lack of their state is a problem.
+    """
+    keys = [*manifest.tensors, *manifest.values]
+    plan = LoadPlan(apply_renames([key.name for key in keys if not key.state], rename))
+    spare = plan.saved_names.keys() - state.state_dict.keys()
+    for name, value in state.state_dict.items():
+        if (source := plan.saved_names.get(name)) is None:
+            plan.problems.append(_missing(name, value, spare))
+            continue
+        plan.used_names.append(source)
+        if problem := _mismatch(manifest, source, state, name):
+            plan.problems.append(Problem("mismatched", name, problem))
+        elif isinstance(value, Tensor) and Key(source) in manifest.tensors:
+            plan.tensors.append((Key(source), value))
+            plan.state_dict[name] = value
+        else:
+            plan.state_dict[name] = decode_value(manifest.values[Key(source)])
+
+    entries = defaultdict(list)
+    for key in keys:
+        if key.state:
+            entries[key.name].append(key)
+    groups = {name: group for group in manifest.groups for name in group.params}
+    for named in state.groups:
+        is_optional = isinstance(named.optimizer, FusedOptimizer) and not needs_state
+        saved = _plan_group(plan, named, groups, is_optional=is_optional)
+        for name in saved:
+            source = plan.saved_names[name]
+            own = _plan_state(manifest, plan, named, name, entries[source])
+            plan.optimizer_states.append((named.optimizer, named.params[name], own))
+    return plan
+
+
+def _format_value(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return f"a {type(value).__name__}"
+    boxes = [part.box for part in parts_of(value)]
+    layout = format_layout(value.dtype, whole_shape(value), boxes)
+    return layout.replace(" (", " (this rank: ", 1)
+
+
+def _missing(name: str, value: Any, spare: set[str]) -> Problem:
+    # Comparing every missing name with every spare one takes minutes for thousands of tables.
+    hint = f"; {suggest(name, spare)}" if 0 < len(spare) <= 64 else ""
+    text = f"{name!r}, {_format_value(value)}, is not in the checkpoint{hint}"
+    return Problem("missing", name, text)
+
+
+def _mismatch(manifest: Manifest, source: str, state: ModelState, name: str) -> str | None:
+    """Return why a saved entry cannot become the model's, if it cannot."""
+    value, stored = state.state_dict[name], manifest.tensors.get(Key(source))
+    saved = f"{stored or 'not a tensor'} in the checkpoint" + f", as {source!r}," * (source != name)
+    text = f"{name!r} is {saved} but {_format_value(value)} in the model"
+    table, tag = manifest.tables.get(source), state.tables.get(name)
+    if table and tag and table.data_type != tag.config.data_type.name:
+        floats = [each.name for each in DataType if not each.is_quantized]
+        if not {table.data_type, tag.config.data_type.name} <= set(floats):
+            return (
+                f"{text}: {table.data_type} rows do not load into an {tag.config.data_type.name} "
+                f"table. Load them into their own type, or convert them with python -m quant"
+            )
+    if stored is None:
+        # A module's extra state may be anything, and the module decides what it takes.
+        return None if name.endswith("_extra_state") or not isinstance(value, Tensor) else text
+    if not isinstance(value, Tensor) or stored.shape != whole_shape(value):
+        return text
+    are_floats = stored.dtype.is_floating_point and value.is_floating_point()
+    return None if stored.dtype == value.dtype or are_floats else text
+
+
+def _plan_group(
+    plan: LoadPlan,
+    named: NamedParamGroup,
+    groups: Mapping[str, ParamGroupMetadata],
+    *,
+    is_optional: bool,
+) -> list[str]:
+    """Return the parameters of a group whose saved optimizer state can be loaded."""
+    found: dict[str, ParamGroupMetadata] = {}
+    for name, param in named.params.items():
+        source, label = plan.saved_names.get(name, name), f"{name}:optimizer"
+        plan.used_states.append(source)
+        if name not in plan.state_dict:
+            continue
+        if source not in groups:
+            if param.requires_grad and not is_optional:
+                text = f"the checkpoint has no optimizer state for {name!r}"
+                plan.problems.append(Problem("missing", label, text))
+        elif groups[source].kind != named.kind:
+            text = f"{name!r} has {groups[source].kind} in the checkpoint but {named.kind} here"
+            plan.problems.append(Problem("mismatched", label, text))
+        else:
+            found[name] = groups[source]
+    if found:
+        _plan_options(plan, named, found)
+    return list(found)
+
+
+def _plan_options(
+    plan: LoadPlan, named: NamedParamGroup, saved: Mapping[str, ParamGroupMetadata]
+) -> None:
+    """Plan to load a group's options, unless its parameters were saved with different ones."""
+    name = next(iter(saved))
+    other = next((n for n in saved if saved[n].options != saved[name].options), name)
+    first, second = decode_value(saved[name].options), decode_value(saved[other].options)
+    for option in first | second:
+        if repr(first.get(option)) != repr(second.get(option)):
+            text = (
+                f"{name!r} and {other!r} are in one parameter group here, but were saved with "
+                f"{option}={first.get(option)} and {option}={second.get(option)}"
+            )
+            plan.problems.append(Problem("mismatched", f"{other}:{option}", text))
+            return
+    plan.options.append((named, first))
+
+
+def _plan_state(
+    manifest: Manifest, plan: LoadPlan, named: NamedParamGroup, name: str, keys: list[Key]
+) -> dict[str, Any]:
+    """Return a parameter's state, with tensors to be filled. Those it has are used again."""
+    param, state = named.params[name], {}
+    present = named.optimizer.state.get(param, {})
+    for key in keys:
+        if key in manifest.values:
+            state[key.state] = decode_value(manifest.values[key])
+            continue
+        stored, old = manifest.tensors[key], present.get(key.state)
+        like = _empty_state(named, param, key, stored, manifest.tensors[Key(key.name)].shape)
+        fits = isinstance(old, Tensor) and stored.shape and _signature(old) == _signature(like)
+        state[key.state] = old if fits else like
+        plan.tensors.append((key, whole_state(param, state[key.state])))
+    if isinstance(named.optimizer, torch.optim.Adagrad) and isinstance(state.get("step"), int):
+        state["step"] = torch.tensor(float(state["step"]), device="cpu")
+    return state
+
+
+def _signature(tensor: Tensor) -> object:
+    return type(tensor), tensor.shape, tensor.dtype, tensor.device
+
+
+def _empty_state(
+    named: NamedParamGroup, param: Tensor, key: Key, stored: TensorMetadata, whole: tuple[int, ...]
+) -> Tensor:
+    """Return an uninitialised tensor for one entry of a parameter's optimizer state."""
+    tag, dtype = tag_of(param), stored.dtype
+    if key.state == "step" or (not stored.shape and whole):
+        is_on_device = named.group.get("fused") or named.group.get("capturable")
+        return torch.empty(
+            stored.shape, dtype=dtype, device=param.device if is_on_device else "cpu"
+        )
+    if dtype.is_floating_point:
+        is_ours = tag and isinstance(named.optimizer, TableOptimizer)
+        dtype = compute_dtype(param) if is_ours else param.dtype
+    if tag and stored.shape in (whole, whole[:1]):
+        shape = param.shape[: len(stored.shape)]
+        if isinstance(named.optimizer, TableOptimizer):
+            return allocate_state(param, shape)
+        return allocate(shape, dtype, param.device)
+    if stored.shape == whole:
+        like = torch.empty_like(param, dtype=dtype, requires_grad=False)
+        # An optimizer from `shard_optimizer` keeps less of its state than of the parameter.
+        place = getattr(named.optimizer, "_place_state", None)
+        return like if place is None else place(key.state, param, like)
+    return torch.empty(stored.shape, dtype=dtype, device=param.device)
+
+
+def _refuse_different_calls(calls: Sequence[tuple[str, bool, bool]]) -> None:
     for rank, call in enumerate(calls):
         if call[0] != calls[0][0]:
             raise CheckpointError(
@@ -113,24 +376,24 @@ def _refuse_differences(calls: Sequence[tuple[str, bool, bool]]) -> None:
             )
 
 
-def _all_problems(
-    group: dist.ProcessGroup | None, manifest: Manifest, match: Match, *, asks_for_state: bool
+def _gather_problems(
+    group: dist.ProcessGroup | None, manifest: Manifest, plan: LoadPlan, *, needs_state: bool
 ) -> list[Problem]:
-    """Return every rank's problems, and what no rank wants. Collective."""
-    reports = gather_distinct(group, (match.seen, match.seen_states, match.problems), _WHAT)
-    seen, seen_states, problems = set[str](), set[str](), dict[tuple[str, str], Problem]()
+    """Return every rank's problems, and the saved entries that no rank uses. Collective."""
+    reports = gather_distinct(group, (plan.used_names, plan.used_states, plan.problems), _WHAT)
+    used_names, used_states, problems = set[str](), set[str](), dict[tuple[str, str], Problem]()
     for names, states, own in {id(report): report for report in reports}.values():
-        seen.update(names)
-        seen_states.update(states)
+        used_names.update(names)
+        used_states.update(states)
         for problem in own:
             problems.setdefault(problem[:2], problem)
     for key in [*manifest.tensors, *manifest.values]:
-        if not key.state and key.name not in seen:
+        if not key.state and key.name not in used_names:
             layout = manifest.tensors.get(key, "a value")
             problem = Problem(
                 "unexpected", key.name, f"{key.name!r}, {layout}, is not in the model"
             )
-        elif key.state and asks_for_state and key.name in seen and key.name not in seen_states:
+        elif key.state and needs_state and key.name in used_names and key.name not in used_states:
             text = f"the checkpoint has state for {key.name!r}, which no optimizer here holds"
             problem = Problem("unexpected", f"{key.name}:optimizer", text)
         else:
@@ -139,8 +402,8 @@ def _all_problems(
     return list(problems.values())
 
 
-def _misfit(checkpoint: Checkpoint, problems: Sequence[Problem]) -> CheckpointError:
-    lines = [f"  {problem.kind}: {problem.text}" for problem in problems[:_MOST_PROBLEMS_SHOWN]]
+def _mismatch_error(checkpoint: Checkpoint, problems: Sequence[Problem]) -> CheckpointError:
+    lines = [f"  {problem.kind}: {problem.text}" for problem in problems[:MAX_PROBLEMS_SHOWN]]
     if len(problems) > len(lines):
         lines.append(f"  and {len(problems) - len(lines):,} more")
     lines.append(
@@ -151,9 +414,9 @@ def _misfit(checkpoint: Checkpoint, problems: Sequence[Problem]) -> CheckpointEr
     return CheckpointError("\n".join([heading, *lines]))
 
 
-def _check_values(checkpoint: Checkpoint, match: Match) -> None:
+def _check_values(checkpoint: Checkpoint, plan: LoadPlan) -> None:
     """Read all that this rank needs, and raise if it is damaged or would overflow."""
-    for key, target in match.tensors:
+    for key, target in plan.tensors:
         stored = checkpoint.manifest.tensors[key].dtype
         narrows = stored != target.dtype and torch.finfo(stored).max > torch.finfo(target.dtype).max
         for block in checkpoint.blocks(key, [part.box for part in parts_of(target)]):
@@ -174,32 +437,55 @@ def _refuse_overflow(key: Key, block: Part, target: Tensor) -> None:
         )
 
 
-def _apply(checkpoint: Checkpoint, contents: Contents, match: Match, *, mmap: bool) -> None:
-    tables = {id(match.state[n]): n for n in contents.tags if mmap and n in match.state}
+def _apply(checkpoint: Checkpoint, state: ModelState, plan: LoadPlan, *, mmap: bool) -> None:
+    tables = {id(plan.state_dict[n]): n for n in state.tables if mmap and n in plan.state_dict}
     try:
-        for key, target in match.tensors:
+        for key, target in plan.tensors:
             if name := tables.get(id(target)):
-                checkpoint.fill(key, map_pieces(checkpoint, key, contents, name, target))
+                checkpoint.fill(key, _map_shards(checkpoint, key, state, name, target))
             else:
                 checkpoint.fill(key, parts_of(target))
-        # The tables are in place. The rest may be copies, or have hooks that must see a load.
-        state: Any = OrderedDict((n, v) for n, v in match.state.items() if n not in contents.tags)
-        state._metadata = getattr(contents.state, "_metadata", None)
-        contents.model.load_state_dict(state, strict=False)
+        state.load_dense(plan.state_dict)
     except Exception as error:
         raise CheckpointError(
             f"the model is now partly loaded, so load it again: {error}"
         ) from error
-    for name, tag in contents.tags.items():
-        if name in match.state and (facts := checkpoint.manifest.tables.get(match.sources[name])):
-            tag.key = facts.seed
-    for named, param, own in match.optimizer_states:
-        note_optimizer(named.optimizer)
-        named.optimizer.state.pop(param, None)
+    for name, tag in state.tables.items():
+        if name in plan.state_dict and plan.saved_names[name] in checkpoint.manifest.tables:
+            tag.key = checkpoint.manifest.tables[plan.saved_names[name]].seed
+    for optimizer, param, own in plan.optimizer_states:
+        note_optimizer(optimizer)
+        optimizer.state.pop(param, None)
         if own:
-            named.optimizer.state[param] = own
-    for named, options in match.options:
+            optimizer.state[param] = own
+    for named, options in plan.options:
         for name, value in options.items():
             old = named.group.get(name)
-            are_tensors = isinstance(old, Tensor) and isinstance(value, Tensor)
-            named.group[name] = value.to(old.device) if are_tensors else value  # type: ignore[union-attr]
+            if isinstance(old, Tensor) and isinstance(value, Tensor):
+                value = value.to(old.device)
+            named.group[name] = value
+
+
+def _map_shards(
+    checkpoint: Checkpoint, key: Key, state: ModelState, name: str, target: Tensor
+) -> list[Part]:
+    """Memory-map a quantized table's shards that lie whole in a file. Return the other parts."""
+    holder = state.model.get_submodule(name.rpartition(".")[0])
+    stores = [holder] if isinstance(holder, MemoryStore) else getattr(holder, "stores", ())
+    if not stores or not state.tables[name].is_for_serving:
+        return parts_of(target)
+    stored, left = checkpoint.manifest.tensors[key], []
+    for store in stores:
+        box = (store.piece.rows, range(stored.shape[1]))
+        chunk = next((each for each in stored.chunks if intersect(each.box, box) == box), None)
+        weight = store.weight
+        if (
+            chunk
+            and weight.is_cpu
+            and cache_of(weight) is None
+            and (weight.dtype, weight.shape[1]) == (stored.dtype, len(box[1]))
+        ):
+            weight.data = checkpoint.mapped_rows(key, chunk, box[0])
+        else:
+            left += parts_of(store.whole_weight())
+    return left

@@ -1,65 +1,86 @@
-"""Saving a model and its optimizers: each rank writes its own part, and rank 0 publishes."""
+"""Saving a model and its optimizers, in three steps.
+
+1. Snapshot: the ranks agree on what there is to save, and on who writes what.
+2. Write: each rank writes its own file.
+3. Commit: rank 0 renames the manifest into place.
+
+Only the first step looks at the model. The others need just the snapshot and a process group.
+"""
 
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from planner.discovery import find_collections
 from planner.errors import format_bytes
-from sharding.checkpoint.contents import Contents, Optimizers, check_tensor, group_of
-from sharding.checkpoint.folder import part_name, publish, replacing
-from sharding.checkpoint.manifest import (
+from sharding.checkpoint.format import (
     Key,
     Manifest,
-    SavedGroup,
-    Stored,
-    TableFacts,
-    format_layout,
-)
-from sharding.checkpoint.tensor_files import (
-    Chunk,
-    FileFacts,
-    Source,
+    ParamGroupMetadata,
+    TableMetadata,
+    TensorMetadata,
     digest,
+    encode_value,
+    format_layout,
     raw_bytes,
-    write_tensor_file,
 )
-from sharding.checkpoint.values import encode_value
+from sharding.checkpoint.writer import (
+    WriteItem,
+    WrittenFile,
+    begin_save,
+    commit_save,
+    write_rank_file,
+)
 from sharding.errors import CheckpointError
+from sharding.modules.model_state import ModelState, Optimizers, check_tensor, find_process_group
 from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import whole_state
 from sharding.stages.sharing import gather, gather_distinct, together
 from sharding.state.boxes import Box, Part, index_within, tiles, whole_box
 from sharding.state.pieces import is_in_parts, parts_of, whole_shape
 
+MAX_EXTRAS_BYTES = 16 * 2**20
 _WHAT = "saving a checkpoint"
-_MOST_EXTRAS_BYTES = 16 * 2**20
-Written = tuple[dict[str, FileFacts], list[tuple[Key, Chunk]]]
 
 
 @dataclass(frozen=True, slots=True)
-class _Outline:
-    """What one rank knows of the checkpoint. Most ranks' outlines are equal.
+class Snapshot:
+    """One rank's share of a save.
 
     Attributes:
-        copies: The tensors that are whole here, each with a digest if all copies should agree.
-        aliases: The first name of each tensor that has several.
+        draft: The manifest, without files or chunks. It and `aliases` are the same on every rank.
+        aliases: For each later name of a tied tensor, its first name.
+        items: What this rank writes. They are views of the live tensors, not copies.
     """
 
-    shapes: dict[Key, tuple[tuple[int, ...], torch.dtype]]
-    copies: dict[Key, str | None]
-    aliases: dict[Key, Key]
-    values: dict[Key, Any]
-    tables: dict[str, TableFacts]
-    groups: list[SavedGroup]
+    folder: Path
+    draft: Manifest
+    aliases: Mapping[Key, Key]
+    items: Sequence[WriteItem]
+
+
+@dataclass(frozen=True, slots=True)
+class _Metadata:
+    """What one rank knows of the checkpoint. It is the same on most ranks.
+
+    Attributes:
+        replicated: The tensors that are whole here, each with a digest if all copies should agree.
+    """
+
+    tensors: dict[Key, TensorMetadata] = field(default_factory=dict)
+    replicated: dict[Key, str | None] = field(default_factory=dict)
+    aliases: dict[Key, Key] = field(default_factory=dict)
+    values: dict[Key, Any] = field(default_factory=dict)
+    tables: dict[str, TableMetadata] = field(default_factory=dict)
+    groups: list[ParamGroupMetadata] = field(default_factory=list)
 
 
 def save(
@@ -81,115 +102,163 @@ def save(
         process_group: Defaults to that of the model's tables, DDP or DTensors. A model with none
             of them is saved by this process alone.
     """
-    group = group_of(model, process_group)
-    rank = 0 if group is None else group.rank()
-    folder, outline, tensors, held, own_extras = together(
-        group, lambda: (Path(path), *_survey(model, optimizer), _encode_extras(extras)), _WHAT
-    )
-    outlines, all_held = gather_distinct(group, outline, _WHAT), gather(group, held, _WHAT)
-    merged = _merge(outlines)
-    writers = _choose_writers(merged, outlines, all_held)
-    all_extras = gather_distinct(group, own_extras, _WHAT)
+    group = find_process_group(model, process_group)
+    snapshot = take_snapshot(path, model, optimizer, extras, group)
+    with lock_folder(snapshot.folder, group) as save_id:
+        files = write(snapshot, save_id, group)
+        commit(snapshot, save_id, files, group)
 
+
+def take_snapshot(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers,
+    extras: Any,
+    group: dist.ProcessGroup | None,
+) -> Snapshot:
+    """Return this rank's share of a save, or raise on every rank. Collective; writes nothing."""
+    folder, metadata, tensors, shards, own_extras = together(
+        group, lambda: (Path(path), *_describe(model, optimizer), _encode_extras(extras)), _WHAT
+    )
+    by_rank = _distinct_by_rank(gather_distinct(group, metadata, _WHAT))
+    all_shards = gather(group, shards, _WHAT)
+    merged = _merge(by_rank)
+    writers = _choose_writers(merged, by_rank, all_shards)
+    items = [
+        _write_item(key, part)
+        for key, tensor in tensors.items()
+        for part in parts_of(tensor)
+        if part.is_primary and key in writers and writers[key].get(part.box) == _rank(group)
+    ]
+    draft = _draft_manifest(merged, gather_distinct(group, own_extras, _WHAT))
+    return Snapshot(folder, draft, merged.aliases, items)
+
+
+@contextmanager
+def lock_folder(folder: Path, group: dist.ProcessGroup | None) -> Iterator[str]:
+    """Lock the folder on rank 0, and yield the save's id on every rank. Collective."""
     with ExitStack() as stack:
-        token = together(group, lambda: rank or stack.enter_context(replacing(folder)), _WHAT)
-        token = str(gather(group, token, _WHAT)[0])
-        own = [
-            (key, part)
-            for key, tensor in tensors.items()
-            for part in parts_of(tensor)
-            if part.is_primary and key in writers and writers[key].get(part.box) == rank
-        ]
-        written = together(group, lambda: _write(folder / part_name(token, rank), own), _WHAT)
-        everything = gather(group, written, _WHAT)
 
-        def finish() -> None:
-            if rank == 0:
-                publish(folder, token, _manifest(merged, everything, all_extras))
-                stack.close()
+        def begin() -> str:
+            return stack.enter_context(begin_save(folder)) if _rank(group) == 0 else ""
 
-        together(group, finish, _WHAT)
+        yield gather(group, together(group, begin, _WHAT), _WHAT)[0]
 
 
-def _survey(
-    model: nn.Module, optimizer: Optimizers
-) -> tuple[_Outline, dict[Key, Tensor], dict[Key, list[Box]]]:
-    """Return this rank's outline, its tensors, and the boxes that it speaks for."""
-    contents = Contents(model, optimizer)
-    entries = {Key(name): value for name, value in contents.state.items()}
-    for optimizer, _, params in contents.groups:
-        for name, param in params.items():
-            for entry, value in optimizer.state.get(param, {}).items():
+def write(snapshot: Snapshot, save_id: str, group: dist.ProcessGroup | None) -> list[WrittenFile]:
+    """Write and sync this rank's file, and return the files of all ranks. Collective."""
+
+    def write_own() -> WrittenFile | None:
+        if not snapshot.items:
+            return None
+        return write_rank_file(snapshot.folder, save_id, _rank(group), snapshot.items)
+
+    return [file for file in gather(group, together(group, write_own, _WHAT), _WHAT) if file]
+
+
+def commit(
+    snapshot: Snapshot, save_id: str, files: Sequence[WrittenFile], group: dist.ProcessGroup | None
+) -> None:
+    """Make the written files the folder's checkpoint. Collective."""
+
+    def commit_on_rank_0() -> None:
+        if _rank(group) == 0:
+            commit_save(snapshot.folder, save_id, snapshot.draft, snapshot.aliases, files)
+
+    together(group, commit_on_rank_0, _WHAT)
+
+
+def _rank(group: dist.ProcessGroup | None) -> int:
+    return 0 if group is None else group.rank()
+
+
+def _describe(
+    model: nn.Module, optimizers: Optimizers
+) -> tuple[_Metadata, dict[Key, Tensor], dict[Key, list[Box]]]:
+    """Return this rank's metadata, its tensors, and the boxes that it holds of the sharded ones."""
+    state = ModelState(model, optimizers)
+    metadata = _Metadata(tables=_describe_tables(state))
+    entries = {Key(name): value for name, value in state.state_dict.items()}
+    for group in state.groups:
+        options = encode_value(group.options, f"{group.kind}'s options")
+        metadata.groups.append(ParamGroupMetadata(group.kind, options, tuple(group.params)))
+        for name, param in group.params.items():
+            for entry, value in group.optimizer.state.get(param, {}).items():
                 entries[Key(name, entry)] = whole_state(param, value)
-    tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
-    outline = _Outline(
-        {key: (whole_shape(tensor), tensor.dtype) for key, tensor in tensors.items()},
-        {},
-        {},
-        {key: encode_value(v, repr(str(key))) for key, v in entries.items() if key not in tensors},
-        contents.table_facts(),
-        [
-            SavedGroup(g.kind, encode_value(g.options, f"{g.kind}'s options"), tuple(g.params))
-            for g in contents.groups
-        ],
-    )
-    held, first_keys = {}, dict[int, Key]()
-    for key, tensor in tensors.items():
-        check_tensor(key, tensor)
-        variable = contents.variables[key.name]
+    tensors, shards, first_keys = {}, {}, dict[int, Key]()
+    for key, value in entries.items():
+        if not isinstance(value, Tensor):
+            metadata.values[key] = encode_value(value, repr(str(key)))
+            continue
+        check_tensor(key, value)
+        tensors[key] = value
+        metadata.tensors[key] = TensorMetadata(whole_shape(value), value.dtype)
+        variable = state.variables[key.name]
         tag = tag_of(variable)
         if not key.state and first_keys.setdefault(id(variable), key) != key:
-            outline.aliases[key] = first_keys[id(variable)]
-        elif tensor.dim() and ((tag and tag.placement) or is_in_parts(tensor)):
-            held[key] = [part.box for part in parts_of(tensor) if part.is_primary]
+            metadata.aliases[key] = first_keys[id(variable)]
+        elif value.dim() and ((tag and tag.placement) or is_in_parts(value)):
+            shards[key] = [part.box for part in parts_of(value) if part.is_primary]
         else:
             must_agree = isinstance(variable, nn.Parameter) and not key.state and not tag
-            is_checked = must_agree and dist.is_initialized() and type(tensor) is Tensor
-            outline.copies[key] = digest(raw_bytes(tensor)) if is_checked else None
-    return outline, tensors, {key: boxes for key, boxes in held.items() if boxes}
+            is_checked = must_agree and dist.is_initialized() and type(value) is Tensor
+            metadata.replicated[key] = digest(raw_bytes(value)) if is_checked else None
+    return metadata, tensors, {key: boxes for key, boxes in shards.items() if boxes}
+
+
+def _describe_tables(state: ModelState) -> dict[str, TableMetadata]:
+    """Return the tables of the model's collections, by their names in the state dict."""
+    paths = {
+        id(tag_of(weight)): path
+        for path, collection in find_collections(state.model).items()
+        for weight in collection.parameters()
+    }
+    return {
+        name: TableMetadata(paths[id(tag)], c.name, c.data_type.name, c.embedding_dim, tag.key)
+        for name, tag in state.tables.items()
+        if id(tag) in paths
+        for c in [tag.config]
+    }
 
 
 def _encode_extras(extras: Any) -> str:
     text = json.dumps(encode_value(extras, "extras"))
-    if len(text) > _MOST_EXTRAS_BYTES:
+    if len(text) > MAX_EXTRAS_BYTES:
         raise ValueError(
             f"the extras take {format_bytes(len(text))} as JSON, past the limit of "
-            f"{format_bytes(_MOST_EXTRAS_BYTES)}; make large tensors buffers of the model"
+            f"{format_bytes(MAX_EXTRAS_BYTES)}; make large tensors buffers of the model"
         )
     return text
 
 
-def _distinct(outlines: Sequence[_Outline]) -> list[tuple[int, _Outline]]:
-    """Return each distinct outline with the first rank that has it."""
-    first: dict[int, tuple[int, _Outline]] = {}
-    for rank, outline in enumerate(outlines):
-        first.setdefault(id(outline), (rank, outline))
-    return list(first.values())
+def _distinct_by_rank(gathered: Sequence[_Metadata]) -> dict[int, _Metadata]:
+    """Return each distinct result of `gather_distinct` under the lowest rank that has it."""
+    lowest: dict[int, int] = {}
+    for rank, metadata in enumerate(gathered):
+        lowest.setdefault(id(metadata), rank)
+    return {rank: gathered[rank] for rank in lowest.values()}
 
 
-def _merge(outlines: Sequence[_Outline]) -> _Outline:
+def _merge(by_rank: Mapping[int, _Metadata]) -> _Metadata:
     """Return all that any rank has. Where they differ the lowest rank wins, as it does in DDP."""
-    merged, grouped = _Outline({}, {}, {}, {}, {}, []), set[str]()
-    for rank, outline in _distinct(outlines):
-        for key, (shape, dtype) in outline.shapes.items():
-            if (known := merged.shapes.setdefault(key, (shape, dtype))) != (shape, dtype):
+    merged, grouped = _Metadata(), set[str]()
+    for rank, own in by_rank.items():
+        for key, tensor in own.tensors.items():
+            if (known := merged.tensors.setdefault(key, tensor)) != tensor:
                 raise CheckpointError(
-                    f"{str(key)!r} is {format_layout(dtype, shape, [])} on rank {rank} but "
-                    f"{format_layout(known[1], known[0], [])} on a lower rank; make it a DTensor, "
-                    f"or give each rank's its own name"
+                    f"{str(key)!r} is {tensor} on rank {rank} but {known} on a lower rank; make it "
+                    f"a DTensor, or give each rank's its own name"
                 )
-        if differing := [
-            k for k, own in outline.copies.items() if merged.copies.get(k, own) != own
-        ]:
+        if differing := [k for k, v in own.replicated.items() if merged.replicated.get(k, v) != v]:
             warnings.warn(
                 f"parameter {str(differing[0])!r} differs on rank {rank} from its copy on a lower "
                 f"rank, and only that copy is saved; put it under DDP, or make it a DTensor",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        for field in ("copies", "aliases", "values", "tables"):
-            getattr(merged, field).update(getattr(outline, field) | getattr(merged, field))
-        for group in outline.groups:
+        for name in ("replicated", "aliases", "values", "tables"):
+            getattr(merged, name).update(getattr(own, name) | getattr(merged, name))
+        for group in own.groups:
             if params := tuple(name for name in group.params if name not in grouped):
                 merged.groups.append(group._replace(params=params))
                 grouped.update(params)
@@ -197,18 +266,18 @@ def _merge(outlines: Sequence[_Outline]) -> _Outline:
 
 
 def _choose_writers(
-    merged: _Outline, outlines: Sequence[_Outline], held: Sequence[Mapping[Key, list[Box]]]
+    merged: _Metadata, by_rank: Mapping[int, _Metadata], shards: Sequence[Mapping[Key, list[Box]]]
 ) -> dict[Key, dict[Box, int]]:
     """Return the lowest rank that holds each box of each tensor, or raise if they leave a gap."""
-    writers: dict[Key, dict[Box, int]] = {k: {} for k in merged.shapes if k not in merged.aliases}
-    for rank, outline in _distinct(outlines):
-        for key in writers.keys() & outline.copies.keys():
-            writers[key].setdefault(whole_box(merged.shapes[key][0]), rank)
-    for rank, own in enumerate(held):
+    writers: dict[Key, dict[Box, int]] = {k: {} for k in merged.tensors if k not in merged.aliases}
+    for rank, metadata in by_rank.items():
+        for key in writers.keys() & metadata.replicated.keys():
+            writers[key].setdefault(whole_box(merged.tensors[key].shape), rank)
+    for rank, own in enumerate(shards):
         for key in writers.keys() & own.keys():
             writers[key] = dict.fromkeys(own[key], rank) | writers[key]
     for key, boxes in writers.items():
-        shape, dtype = merged.shapes[key]
+        shape, dtype, _ = merged.tensors[key]
         if not tiles(list(boxes), whole_box(shape)):
             raise CheckpointError(
                 f"the ranks' parts of {str(key)!r} overlap or leave a gap: "
@@ -218,40 +287,22 @@ def _choose_writers(
     return writers
 
 
-def _write(path: Path, parts: Sequence[tuple[Key, Part]]) -> Written:
-    def source(key: Key, part: Part) -> Source:
-        def fetch(box: Box) -> Tensor:
-            return part.values[index_within(box, part.box)]
+def _write_item(key: Key, part: Part) -> WriteItem:
+    def read(box: Box) -> Tensor:
+        return part.values[index_within(box, part.box)]
 
-        return Source(name_in_file(key, part.box), part.values.dtype, part.box, fetch)
-
-    if not parts:
-        return {}, []
-    facts, chunks = write_tensor_file(path, [source(key, part) for key, part in parts])
-    return {path.name: facts}, [(key, chunk) for (key, _), chunk in zip(parts, chunks, strict=True)]
+    return WriteItem(key, part.values.dtype, part.box, read)
 
 
-def name_in_file(key: Key, box: Box) -> str:
-    """Return the name under which a safetensors file holds a box of a tensor."""
-    return f"{key}[{','.join(f'{span.start}:{span.stop}' for span in box)}]"
-
-
-def _manifest(merged: _Outline, written: Sequence[Written], extras: Sequence[str]) -> Manifest:
-    chunks: dict[Key, list[Chunk]] = {key: [] for key in merged.shapes}
-    for _, own in written:
-        for key, chunk in own:
-            chunks[key].append(chunk)
-    extras = [extras[0] if text == "null" else text for text in extras]
-    numbers = {text: number for number, text in enumerate(dict.fromkeys(extras))}
+def _draft_manifest(merged: _Metadata, extras_by_rank: Sequence[str]) -> Manifest:
+    texts = [extras_by_rank[0] if text == "null" else text for text in extras_by_rank]
+    positions = {text: position for position, text in enumerate(dict.fromkeys(texts))}
     return Manifest(
-        {name: facts for files, _ in written for name, facts in files.items()},
-        {
-            key: Stored(*facts, tuple(chunks[merged.aliases.get(key, key)]))
-            for key, facts in merged.shapes.items()
-        },
-        merged.values,
-        merged.tables,
-        merged.groups,
-        [json.loads(text) for text in numbers],
-        [numbers[text] for text in extras],
+        files={},
+        tensors=merged.tensors,
+        values=merged.values,
+        tables=merged.tables,
+        groups=merged.groups,
+        extras=[json.loads(text) for text in positions],
+        extras_by_rank=[positions[text] for text in texts],
     )

@@ -1,4 +1,7 @@
-"""Plans and checkpoints to and from TorchRec. Only `to_torchrec_plan` imports it."""
+"""TorchRec's collections, options, plans and checkpoints.
+
+They are recognised by duck typing. Only `to_torchrec_plan` imports TorchRec.
+"""
 
 from sharding.interop.checkpoints import load_torchrec_checkpoint
 from sharding.interop.plans import from_torchrec_plan, to_torchrec_plan

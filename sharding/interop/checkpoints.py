@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from planner.errors import suggest
-from sharding.checkpoint.contents import Contents, NamedGroup, Optimizers, group_of
 from sharding.errors import CheckpointError
+from sharding.modules.model_state import ModelState, NamedParamGroup, Optimizers, find_process_group
 from sharding.optim.base import TableOptimizer
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.state_dicts import whole_state
@@ -43,61 +43,60 @@ def load_torchrec_checkpoint(
     Args:
         optimizer: One or a list, whose state was saved from TorchRec's keyed optimizers. Fused
             tables get any state that was saved for them, unless it is `False`.
-        prefix: What stands before the model's names, such as "model.". Found if only one fits.
+        prefix: The prefix of the saved names, such as "model.". Inferred if only one fits.
     """
     import torch.distributed.checkpoint as dcp
 
-    group = group_of(model, process_group)
+    group = find_process_group(model, process_group)
 
-    def prepare() -> _Load:
+    def prepare() -> _LoadPlan:
         try:
             saved = dcp.FileSystemReader(Path(path)).read_metadata().state_dict_metadata
         except Exception as error:
             raise CheckpointError(f"cannot read {Path(path, '.metadata')}: {error!r}") from error
-        load, contents = _Load(path, saved), Contents(model, optimizer)
-        start = _find_prefix(path, saved, contents) if prefix is None else prefix
-        for name, value in contents.state.items():
+        plan, model_state = _LoadPlan(path, saved), ModelState(model, optimizer)
+        start = _find_prefix(path, saved, model_state) if prefix is None else prefix
+        for name, value in model_state.state_dict.items():
             if isinstance(value, Tensor):
-                load.add(start + name, value)
-        load.finishers.append(
-            partial(contents.model.load_state_dict, _dense(contents), strict=False)
-        )
-        for named in contents.groups:
+                plan.add(start + name, value)
+        plan.after_load.append(partial(model_state.load_dense, model_state.state_dict))
+        for named in model_state.groups:
             is_optional = optimizer is None and isinstance(named.optimizer, FusedOptimizer)
             for name in named.params:
-                _add_state(load, named, name, contents, is_optional=is_optional)
-        return load
+                _add_optimizer_state(plan, named, name, model_state, is_optional=is_optional)
+        return plan
 
     def fill() -> None:
         try:
-            dcp.load(load.targets, checkpoint_id=path, no_dist=True)
+            dcp.load(plan.targets, checkpoint_id=path, no_dist=True)
         except (Exception, dcp.CheckpointException) as error:
             raise CheckpointError(
                 f"{path} is damaged, and the model is partly loaded: {str(error).strip()[-300:]}"
             ) from error
-        for finish in load.finishers:
+        for finish in plan.after_load:
             finish()
 
     with torch.no_grad():
-        load = together(group, prepare, _WHAT)
+        plan = together(group, prepare, _WHAT)
         together(group, fill, _WHAT)
 
 
-class _Load:
+class _LoadPlan:
     """The tensors to fill, by their saved names, and what to do once they are."""
 
     def __init__(self, path: str | os.PathLike[str], saved: Mapping[str, Any]) -> None:
         self.path, self.saved = path, saved
         self.targets: dict[str, Any] = {}
-        self.finishers: list[Callable[[], object]] = []
+        self.after_load: list[Callable[[], object]] = []
 
     def add(self, key: str, target: Tensor) -> None:
-        """Raise unless the checkpoint has all of a tensor. DCP would leave a gap unfilled."""
-        stored, shape = self.saved.get(key), whole_shape(target)
+        """Plan to fill a tensor, or raise if any of it is absent. DCP would leave a gap."""
+        stored: Any = self.saved.get(key)
+        shape = whole_shape(target)
         if not hasattr(stored, "chunks"):
             raise CheckpointError(f"{self.path} has no tensor {key!r}; {suggest(key, self.saved)}")
-        self.require(key, tuple(stored.size) == shape, f"is {list(stored.size)}, not {list(shape)}")  # type: ignore[union-attr]
-        dtype, chunks = stored.properties.dtype, stored.chunks  # type: ignore[union-attr]
+        self.require(key, tuple(stored.size) == shape, f"is {list(stored.size)}, not {list(shape)}")
+        dtype, chunks = stored.properties.dtype, stored.chunks
         are_floats = dtype.is_floating_point and target.is_floating_point()
         self.require(key, are_floats or dtype == target.dtype, f"is {dtype}, not {target.dtype}")
         boxes = [
@@ -107,19 +106,14 @@ class _Load:
         self.require(key, is_whole, "lacks some rank's part")
         self.targets[key] = target
 
-    def require(self, key: str, holds: bool, problem: str) -> None:
-        """Raise for a saved tensor's problem, unless it has none."""
-        if not holds:
+    def require(self, key: str, condition: bool, problem: str) -> None:
+        """Raise, naming a saved tensor and its `problem`, unless the condition holds."""
+        if not condition:
             raise CheckpointError(f"{key!r} in {self.path} {problem}, and nothing was loaded")
 
 
-def _dense(contents: Contents) -> dict[str, Any]:
-    """Return the entries that may be copies, which the model must then be given."""
-    return {name: value for name, value in contents.state.items() if name not in contents.tags}
-
-
-def _find_prefix(path: object, saved: Mapping[str, Any], contents: Contents) -> str:
-    names = [name for name, value in contents.state.items() if isinstance(value, Tensor)]
+def _find_prefix(path: object, saved: Mapping[str, Any], model_state: ModelState) -> str:
+    names = [name for name, value in model_state.state_dict.items() if isinstance(value, Tensor)]
     found = [
         {key.removesuffix(name) for key in saved if f".{key}".endswith(f".{name}")}
         for name in names[:1] + names[-1:]
@@ -131,40 +125,45 @@ def _find_prefix(path: object, saved: Mapping[str, Any], contents: Contents) -> 
     return either[0] if either else ""
 
 
-def _state_keys(load: _Load, name: str, contents: Contents) -> dict[str, str]:
+def _state_keys(plan: _LoadPlan, name: str, model_state: ModelState) -> dict[str, str]:
     """Return a parameter's keys by entry. They end in `state.[<optimizer>.]<name>.<entry>`."""
-    longer = [other for other in contents.state if other.endswith(f".{name}")]
+    longer = [other for other in model_state.state_dict if other.endswith(f".{name}")]
     pattern, keys = re.compile(rf"(?:.*\.)?state\.((?:.*\.)?{re.escape(name)})\.(.+)"), {}
-    for key in (key for key in load.saved if name in key):
+    for key in (key for key in plan.saved if name in key):
         found = pattern.fullmatch(key)
         if found and not any(f".{found[1]}".endswith(f".{other}") for other in longer):
-            load.require(key, found[2] not in keys, "is one of two states for its parameter")
+            plan.require(key, found[2] not in keys, "is one of two states for its parameter")
             keys[found[2]] = key
     return keys
 
 
-def _add_state(
-    load: _Load, named: NamedGroup, name: str, contents: Contents, *, is_optional: bool
+def _add_optimizer_state(
+    plan: _LoadPlan,
+    named: NamedParamGroup,
+    name: str,
+    model_state: ModelState,
+    *,
+    is_optional: bool,
 ) -> None:
-    param, optimizer, tag = named.params[name], named.optimizer, contents.tags.get(name)
-    keys = _state_keys(load, name, contents)
+    param, optimizer, tag = named.params[name], named.optimizer, model_state.tables.get(name)
+    keys = _state_keys(plan, name, model_state)
     if not keys:
         is_stateless = named.kind == "SGD" and not named.group.get("momentum")
         is_fine = is_optional or is_stateless or not param.requires_grad
-        load.require(name, is_fine, "has no optimizer state; load without the optimizer")
+        plan.require(name, is_fine, "has no optimizer state; load without the optimizer")
         return
     if tag is None:
         state = {}
         for entry, key in keys.items():
-            stored = load.saved[key]
-            load.require(key, hasattr(stored, "size"), "is no tensor; load without the optimizer")
+            stored = plan.saved[key]
+            plan.require(key, hasattr(stored, "size"), "is no tensor; load without the optimizer")
             is_like = stored.size == param.shape and entry != "step"
             state[entry] = (
                 torch.empty_like(param)
                 if is_like
                 else torch.empty(stored.size, dtype=stored.properties.dtype)
             )
-            load.add(key, state[entry])
+            plan.add(key, state[entry])
     else:
         # FBGEMM's name for Adagrad's sums; replicated tables have the optimizer's own.
         key = keys.get(f"{tag.config.name}.momentum1", keys.get("sum", ""))
@@ -177,14 +176,14 @@ def _add_state(
             return
         is_adagrad = isinstance(optimizer, TableOptimizer) and named.kind.endswith("Adagrad")
         problem = f"has state {list(keys)}, which {named.kind} cannot take; pass optimizer=False"
-        load.require(name, is_adagrad and f"{tag.config.name}.momentum2" not in keys, problem)
+        plan.require(name, is_adagrad and f"{tag.config.name}.momentum2" not in keys, problem)
         state = make_state(param, optimizer._method(named.group), named.group)  # type: ignore[attr-defined]
-        target, size = whole_state(param, state["sum"]), load.saved[key].size
+        target, size = whole_state(param, state["sum"]), plan.saved[key].size
         rows = tag.config.num_embeddings
         if target.dim() == 1 and size != (rows,) and size[1:] in ((), (1,)) and not size[0] % rows:
             # Each column shard had sums of its own mean square, so their mean is the row's.
-            load.add(key, by_shard := torch.empty(size, device="cpu"))
-            load.finishers.append(lambda: fill_from(target, by_shard.view(-1, rows).mean(0)))
+            plan.add(key, by_shard := torch.empty(size, device="cpu"))
+            plan.after_load.append(lambda: fill_from(target, by_shard.view(-1, rows).mean(0)))
         else:
-            load.add(key, target)
-    load.finishers.append(partial(optimizer.state.__setitem__, param, state))
+            plan.add(key, target)
+    plan.after_load.append(partial(optimizer.state.__setitem__, param, state))

@@ -1,4 +1,4 @@
-"""Plans to and from TorchRec's."""
+"""Converting sharding plans from and to TorchRec's."""
 
 from typing import Any
 
@@ -6,31 +6,36 @@ from torch import nn
 
 from planner import PlannerError, ShardingPlan
 from planner.discovery import describe_model
-from planner.foreign import is_torchrec
-from planner.placement import TablePlan
-from planner.plan import ModulePlan
+from planner.foreign import IGNORED, is_torchrec, refuse_options
+from planner.placement import Shard, TablePlan
+from planner.plan import ModulePlan, check_names
 from planner.search.restricted import COLUMN_MULTIPLE
+from planner.tables import Table
 from planner.topology import running_topology
-from sharding.adopting.plans import read_plan
 
-_WAY_OUT = "plan with EmbeddingShardingPlanner(runtime='torchrec')"
+# TorchRec's default, where a plan asks for a cache and gives no size.
+_DEFAULT_CACHE_RATIO = 0.2
+_UNSUPPORTED_OPTIONS = {
+    "compute_kernel": "use 'fused', or 'fused_uvm_caching' for a cache",
+    **dict.fromkeys(["enforce_hbm", "stochastic_rounding", "bounds_check_mode"], IGNORED),
+}
 
 
 def from_torchrec_plan(
     plan: Any, model: nn.Module, *, world_size: int | None = None
 ) -> ShardingPlan:
-    """Return the same rectangles as our plan. `DistributedModelParallel` does this by itself.
+    """Return the same shards as our plan. `DistributedModelParallel` does this by itself.
 
     Args:
         world_size: Defaults to the running job's.
     """
-    return read_plan(plan, model, running_topology("cpu", world_size).world_size)
+    return _read_plan(plan, model, running_topology("cpu", world_size).world_size)
 
 
 def to_torchrec_plan(
     plan: ShardingPlan, model: nn.Module, *, device_type: str, local_size: int | None = None
 ) -> Any:
-    """Return TorchRec's `ShardingPlan` for the same rectangles, or raise if it cannot run them.
+    """Return TorchRec's `ShardingPlan` for the same shards, or raise if it cannot run them.
 
     Args:
         device_type: "cpu" or "cuda".
@@ -45,7 +50,7 @@ def to_torchrec_plan(
     host_size = running_topology(device_type, world_size, local_size).host_size
 
     def sharding(table: TablePlan) -> Any:
-        kind, boxes = _boxes(table, world_size)
+        kind, boxes = _torchrec_shards(table, world_size)
         ranks = [rank for rank, _, _ in boxes]
         if table.is_replicated:
             return types.ParameterSharding(kind, "dense", ranks)
@@ -58,7 +63,7 @@ def to_torchrec_plan(
 
     return types.ShardingPlan(
         {
-            _their_path(model, path, module): types.EmbeddingModuleShardingPlan(
+            _torchrec_path(model, path, module): types.EmbeddingModuleShardingPlan(
                 {n: sharding(t) for n, t in module.items()}
             )
             for path, module in plan.items()
@@ -66,7 +71,62 @@ def to_torchrec_plan(
     )
 
 
-def _their_path(model: nn.Module, path: str, plan: ModulePlan) -> str:
+def convert_plan(plan: Any, model: nn.Module, world_size: int | None) -> Any:
+    """Return a TorchRec plan as ours, and anything else as it is."""
+    if not is_torchrec(plan):
+        return plan
+    if world_size is None:
+        tables = (
+            table for module in getattr(plan, "plan", {}).values() for table in module.values()
+        )
+        world_size = 1 + max((rank for table in tables for rank in table.ranks or ()), default=0)
+    return _read_plan(plan, model, world_size)
+
+
+def _read_plan(plan: Any, model: nn.Module, world_size: int) -> ShardingPlan:
+    if not is_torchrec(plan, "ShardingPlan"):
+        raise TypeError(
+            f"plan must be a ShardingPlan, got TorchRec's or another {type(plan).__name__}"
+        )
+    tables, modules = describe_model(model), {}
+    paths = list(dict.fromkeys(table.path for table in tables))
+    for given, placed in plan.plan.items():
+        # TorchRec plans a module that wraps a collection, such as one that weights positions.
+        within = [path for path in paths if path.startswith(f"{given}.".lstrip("."))]
+        path = within[0] if given not in paths and len(within) == 1 else given
+        if path not in paths:
+            check_names("collection", given=[path], needed=paths)
+        own = [table for table in tables if table.path == path]
+        check_names("table", given=list(placed), needed=[table.name for table in own])
+        plans = tuple(_read_table(table, placed[table.name], world_size) for table in own)
+        modules[path] = ModulePlan(plans, world_size)
+    return ShardingPlan(modules)
+
+
+def _read_table(table: Table, sharding: Any, world_size: int) -> TablePlan:
+    read = ("sharding_type", "ranks", "sharding_spec", "cache_params")
+    options, ratio = {n: v for n, v in vars(sharding).items() if n not in read}, None
+    if options["compute_kernel"] == "fused_uvm_caching":
+        ratio = getattr(sharding.cache_params, "load_factor", None) or _DEFAULT_CACHE_RATIO
+        del options["compute_kernel"]
+    if getattr(options.get("output_dtype"), "name", None) == "FP32":
+        del options["output_dtype"]
+    refuse_options(f"the plan of table {table.label}", options, _UNSUPPORTED_OPTIONS)
+    if sharding.sharding_type == "data_parallel":
+        shards = [Shard(rank, range(table.rows), range(table.dim)) for rank in range(world_size)]
+    elif sharding.sharding_spec is None:
+        raise PlannerError(f"the plan of table {table.label} has no sharding_spec")
+    else:
+        shards = [
+            Shard(each.placement.rank(), range(top, top + rows), range(left, left + width))
+            for each in sharding.sharding_spec.shards
+            for (top, left), (rows, width) in [(each.shard_offsets, each.shard_sizes)]
+            if rows and width
+        ]
+    return TablePlan(table.name, table.rows, table.dim, tuple(shards), cache_ratio=ratio)
+
+
+def _torchrec_path(model: nn.Module, path: str, plan: ModulePlan) -> str:
     """TorchRec trains position weights only if the plan names the module around the collection."""
     parent = path.rpartition(".")[0]
     if not is_torchrec(model.get_submodule(parent), "FeatureProcessedEmbeddingBagCollection"):
@@ -79,7 +139,9 @@ def _their_path(model: nn.Module, path: str, plan: ModulePlan) -> str:
     return parent
 
 
-def _boxes(table: TablePlan, world_size: int) -> tuple[str, list[tuple[int, list[int], list[int]]]]:
+def _torchrec_shards(
+    table: TablePlan, world_size: int
+) -> tuple[str, list[tuple[int, list[int], list[int]]]]:
     """Return a table's layout, and each shard's rank, corner and size, as TorchRec lists them."""
     kind, rows, dim = table.sharding_type, table.num_embeddings, table.embedding_dim
     shards = sorted(table.shards, key=lambda each: (each.rows.start, each.cols.start, each.rank))
@@ -98,5 +160,8 @@ def _boxes(table: TablePlan, world_size: int) -> tuple[str, list[tuple[int, list
             f"its shards must be of one width, which {COLUMN_MULTIPLE} divides: {sorted(widths)}"
         )
     if problem:
-        raise PlannerError(f"TorchRec cannot run table {table.name!r}: {problem}; {_WAY_OUT}")
+        raise PlannerError(
+            f"TorchRec cannot run table {table.name!r}: {problem}; plan with "
+            f"EmbeddingShardingPlanner(runtime='torchrec')"
+        )
     return kind, boxes

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from planner.discovery import find_collections, is_collection
+from planner.discovery import find_collections
 from planner.plan import ShardingPlan
+from sharding.modules.replacing import refuse_aliases
 from sharding.modules.tags import hook_refusal, tag_of
 from sharding.modules.unsharded import Collection
 from sharding.optim.fused import fused_options
@@ -45,30 +46,6 @@ def check_model(model: nn.Module) -> dict[str, Collection]:
             owners[id(param)] = name
     refuse_aliases(model, collections)
     return collections
-
-
-def refuse_aliases(model: nn.Module, collections: Mapping[str, Collection]) -> None:
-    """Raise for a reference that would go on reading the unsharded tables."""
-    paths = {
-        id(part): path
-        for path, each in collections.items()
-        for part in (*each.modules(), *each.parameters())
-    }
-    for path, module in model.named_modules():
-        if id(module) in paths:
-            continue
-        held = {name: [child] for name, child in module.named_children()}
-        held = {name: own for name, own in held.items() if not is_collection(own[0])}
-        for name, value in vars(module).items():
-            if name != "_modules" and isinstance(value, list | tuple | dict):
-                held[name] = list(value.values() if isinstance(value, dict) else value)
-        for name, parts in held.items():
-            if found := [paths[id(part)] for part in parts if id(part) in paths]:
-                raise ValueError(
-                    f"{f'{path}.{name}'.lstrip('.')!r} refers to collection {found[0]!r} or a part "
-                    f"of it, and would keep the unsharded tables; hold only whole collections, as "
-                    f"attributes or in an nn.ModuleList or nn.ModuleDict"
-                )
 
 
 def check_collection(path: str, collection: Any) -> None:

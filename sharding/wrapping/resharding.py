@@ -18,6 +18,7 @@ from planner.plan import ModulePlan
 from sharding.kernels.memory import allocate
 from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import Placement, TableTag, place_table
+from sharding.optim.combined import plain_optimizers
 from sharding.optim.sightings import noted_optimizers
 from sharding.optim.state_dicts import whole_state
 from sharding.stages.peers import Peers
@@ -69,7 +70,7 @@ class LiveTable:
 
 def find_tables(model: nn.Module, given: Any) -> list[LiveTable]:
     """Return the model's tables, with the state of the given optimizers and of all noted ones."""
-    listed = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+    listed = plain_optimizers(given)
     if strays := [each for each in listed if not isinstance(each, Optimizer)]:
         raise TypeError(f"optimizer must be an optimizer or a list, got {type(strays[0]).__name__}")
     # An optimizer that is garbage on one rank must be garbage on all.

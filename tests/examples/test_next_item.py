@@ -20,7 +20,7 @@ import torch.distributed as dist
 from ratings import generate_histories, read_histories
 
 from sharding import checkpoint
-from sharding.checkpoint.reading import Checkpoint
+from sharding.checkpoint.reader import Checkpoint
 from tests.support.launches import interpreted
 from tests.support.models import ROOT, SHARED, kernels, torchrun
 from tests.support.ranks import on_ranks

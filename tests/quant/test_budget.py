@@ -6,9 +6,8 @@ import torch
 
 from planner import DataType
 from quant import choose_widths, quantize_inference_model
-from quant.budget import WIDTHS
+from quant.budget import WIDTHS, cheapest_choice
 from quant.codec import decode, encode
-from quant.knapsack import cheapest_choice
 from sharding import checkpoint
 from tests.support.models import LAYOUTS, U, collection, shard
 from tests.support.ranks import on_ranks

@@ -84,6 +84,7 @@ class Scorer(nn.Module):
         return self.head(torch.cat([self.bags(features)["T"], rows], dim=1))
 
 
+@pytest.mark.slow
 def test_saved_programs_give_the_same_output_in_a_fresh_process(tmp_path):
     model = quantize_inference_model(Scorer(), per_table_weight_dtype={"U": "int4"})
     example = torch.tensor([0, 7, 3, 99]), torch.tensor([[2, 1], [0, 1]])

@@ -74,7 +74,7 @@ def check_every_layout(case, route):
 def test_column_shards_of_16_bit_tables_are_quantized_in_several_exchanges(rank, source):
     model = collection(False, T=torch.randn(50, 7), config={"data_type": source})
     expected = encode(tables(model)["T"].float(), DataType.INT2)
-    with mock.patch("quant.sources._EXCHANGED_VALUES", 300):
+    with mock.patch("quant.float_tables._EXCHANGED_VALUES", 300):
         model = quantize_inference_model(shard(model, "brick"), quantization_dtype="int2")
     assert_equal(tables(model)["T"], expected)
 

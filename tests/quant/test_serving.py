@@ -121,6 +121,9 @@ def test_what_cannot_be_served_this_way_is_refused():
         shard_quant_model(collection(T=T), 2)
     with pytest.raises(PlannerError, match=r"2 ranks"):
         shard_quant_model(model, 3, sharding_plan=plan_for(model, "row_wise", ranks=2))
+    for option in ({"batch_size": 0}, {"device_memory_size": 2**20}):
+        with pytest.raises(ValueError, match="give them or sharding_plan, not both"):
+            shard_quant_model(model, sharding_plan=plan_for(model, "row_wise"), **option)
     with pytest.raises(ValueError, match=r"world_size is 999, but this process sees \d+ GPUs"):
         shard_quant_model(model, 999, "cuda")
     sharded, _ = shard_quant_model(model, 2)

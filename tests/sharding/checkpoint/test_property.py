@@ -10,6 +10,8 @@ from tests.support.jobs import Job, Recipe
 from tests.support.models import LAYOUTS, assert_equal, plan_for
 from tests.support.ranks import run
 
+QUICK_SEEDS = 6
+
 
 def draw_recipe(rng):
     shapes = [(rng.choice([1, 2, 5, 13, 40]), rng.choice([1, 2, 3, 7])) for _ in range(2)]
@@ -23,7 +25,9 @@ def draw_layouts(rng):
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--draws") // 2))
+    seeds = range(metafunc.config.getoption("--draws") // 2)
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in seeds[QUICK_SEEDS:]]
+    metafunc.parametrize("seed", [*seeds[:QUICK_SEEDS], *slow])
 
 
 def test_a_checkpoint_loads_bit_for_bit_anywhere_and_training_resumes(seed, tmp_path):
@@ -33,7 +37,7 @@ def test_a_checkpoint_loads_bit_for_bit_anywhere_and_training_resumes(seed, tmp_
 
     def train_and_resume():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("sharding.checkpoint.tensor_files.BLOCK_BYTES", block_bytes)
+            patch.setattr("sharding.checkpoint.writer.BLOCK_BYTES", block_bytes)
             job = Job(first, recipe).train(0, 1)
             save(tmp_path, job.model, job.optimizers)
         saved, resumed = job.snapshot(), Job(first, recipe, seed=1)

@@ -162,8 +162,8 @@ def test_saving_loading_and_quantizing_read_a_few_blocks_at_a_time(rank, tmp_pat
     model = shard(source, cached("column_wise", 0.01))
     with (
         mock.patch.object(planes.Plane, "read", spy),
-        mock.patch("sharding.checkpoint.tensor_files.BLOCK_BYTES", 240),
-        mock.patch.multiple("quant.sources", _BLOCK_VALUES=600, _READ_VALUES=600),
+        mock.patch("sharding.checkpoint.writer.BLOCK_BYTES", 240),
+        mock.patch.multiple("quant.float_tables", _BLOCK_VALUES=600, _READ_VALUES=600),
     ):
         checkpoint.save(tmp_path, model)
         checkpoint.load(tmp_path, model)

@@ -231,6 +231,7 @@ def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_as_it_was
         assert bags(model) is before
 
 
+@pytest.mark.slow
 def test_no_package_imports_torchrec_or_fbgemm():
     program = """
 import sys, quant, sharding.checkpoint, sharding.dense, sharding.interop

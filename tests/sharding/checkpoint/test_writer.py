@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from sharding import checkpoint
 from sharding.checkpoint import CheckpointError, load, save
+from sharding.checkpoint.saving import commit, lock_folder, take_snapshot, write
 from sharding.optim import Adagrad
 from tests.support.models import (
     T,
@@ -71,11 +72,12 @@ def save_until(folder, victim, point):
     return len(effects)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(victim, tmp_path):
     def attempt(point):
         save(tmp_path, *version(1), extras=1)
-        # That save has also swept away whatever the killed one left.
+        # That save has also removed whatever the killed one left.
         assert len(os.listdir(tmp_path)) == 2
         with Group(2, start="forkserver") as group:
             return group.outcomes(save_until, tmp_path, victim, point, grace_s=60)
@@ -89,6 +91,28 @@ def test_a_rank_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(victim,
     assert points >= 20
     assert found == sorted(found)
     assert set(found) == {1, 2}
+
+
+@on_ranks(2)
+def test_a_save_changes_the_checkpoint_only_when_it_commits(rank, tmp_path):
+    def folder():
+        dist.barrier()
+        found = loaded_version(tmp_path), len(os.listdir(tmp_path))
+        dist.barrier()
+        return found
+
+    save(tmp_path, *version(1, "row_wise"), extras=1)
+    group = dist.group.WORLD
+    snapshot = take_snapshot(tmp_path, *version(2, "column_wise"), 2, group)
+    assert folder() == (1, 3)
+    # The first save ends as a killed one does, and the second removes its files.
+    for commits in (False, True):
+        with lock_folder(tmp_path, group) as save_id:
+            files = write(snapshot, save_id, group)
+            assert folder() == (1, 5)
+            if commits:
+                commit(snapshot, save_id, files, group)
+    assert folder() == (2, 3)
 
 
 @on_ranks(2)

@@ -1,4 +1,4 @@
-"""Putting our collections in the place of TorchRec's, over the same weights."""
+"""Replacing TorchRec's collections by ours, which share their weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,52 +11,57 @@ from planner.discovery import find_collections, table_configs
 from planner.foreign import fused_optimizer_name, fused_params, is_torchrec, refuse_options
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
-from sharding.modules.replacing import replace_modules
+from sharding.modules.replacing import refuse_aliases, replace_modules
 from sharding.modules.tags import attach_tag, hook_refusal
 from sharding.modules.unsharded import Collection
 from sharding.optim import optimizers
 from sharding.optim.fused import fused_options
 from sharding.optim.in_backward import step_after_gradient
 from sharding.torch_private import gradient_hooks
-from sharding.wrapping.checks import refuse_aliases
 
-_KINDS = ("EmbeddingBagCollection", "EmbeddingCollection")
+_CLASS_NAMES = ("EmbeddingBagCollection", "EmbeddingCollection")
 _HOLDER_OPTIONS = ("padding_idx", "max_norm", "scale_grad_by_freq")
 
 
 @contextmanager
-def adopted(
+def replace_torchrec_collections(
     model: nn.Module, sharders: Sequence[Any] | None = None, *, is_trained: bool = True
 ) -> Iterator[nn.Module]:
-    """Yield the model with only our collections, fused as `sharders` ask. An error undoes that."""
-    foreign = {p: c for p, c in find_collections(model).items() if is_torchrec(c, *_KINDS)}
-    refuse_aliases(model, foreign)
-    twins: dict[nn.Module, nn.Module] = {c: _twin(path, c) for path, c in foreign.items()}
-    weights = [w for c in foreign.values() for _, w in c.named_parameters(remove_duplicate=False)]
+    """Yield the model with only our collections. An error in the block puts TorchRec's back.
+
+    Args:
+        sharders: Their `fused_params` give the tables an optimizer in backward, if `is_trained`.
+    """
+    theirs = {p: c for p, c in find_collections(model).items() if is_torchrec(c, *_CLASS_NAMES)}
+    refuse_aliases(model, theirs)
+    replacements: dict[nn.Module, nn.Module] = {c: _convert(path, c) for path, c in theirs.items()}
+    weights = [w for c in theirs.values() for _, w in c.named_parameters(remove_duplicate=False)]
     if len(set(weights)) < len(weights):
         raise ValueError("two tables share a weight; list all their features on one table")
-    result = replace_modules(model, twins)
+    result = replace_modules(model, replacements)
     try:
         for collection in find_collections(result).values():
             if is_trained and isinstance(collection, Collection):
-                source = next((c for c, twin in twins.items() if twin is collection), None)
-                _fuse(collection, source, fused_params(sharders, pooled=_is_pooled(collection)))
+                source = next((c for c, ours in replacements.items() if ours is collection), None)
+                _apply_fused_optimizers(
+                    collection, source, fused_params(sharders, pooled=_is_pooled(collection))
+                )
         yield result
     except BaseException:
-        replace_modules(model, {twin: source for source, twin in twins.items()})
+        replace_modules(model, {ours: source for source, ours in replacements.items()})
         raise
 
 
-def own_collection(path: str, collection: Any) -> Any:
-    """Return our collection over the weights of TorchRec's, and anything else as it is."""
-    return _twin(path, collection) if is_torchrec(collection, *_KINDS) else collection
+def convert_collection(path: str, collection: Any) -> Any:
+    """Return a TorchRec collection as ours, sharing its weights, and anything else as it is."""
+    return _convert(path, collection) if is_torchrec(collection, *_CLASS_NAMES) else collection
 
 
 def _is_pooled(collection: Any) -> bool:
     return hasattr(collection, "embedding_bag_configs")
 
 
-def _twin(path: str, source: Any) -> Collection:
+def _convert(path: str, source: Any) -> Collection:
     what, configs = f"{type(source).__name__} at {path!r}", table_configs(source)
     holders = source.embedding_bags if _is_pooled(source) else source.embeddings
     if (
@@ -69,14 +74,14 @@ def _twin(path: str, source: Any) -> Collection:
             f"{what} has a forward, a hook or parameters of its own, which sharding would drop; "
             f"put them in a module that holds a float collection"
         )
-    twin: Collection
-    # A collection draws the seed of its first values, which only tables on `meta` will use.
+    ours: Collection
+    # A collection draws the seed of its initial weights, which only tables on `meta` will use.
     with torch.random.fork_rng([], not any(weight.is_meta for weight in source.parameters())):
         if _is_pooled(source):
-            twin = EmbeddingBagCollection(configs, source.is_weighted(), "meta")
+            ours = EmbeddingBagCollection(configs, source.is_weighted(), "meta")
         else:
-            twin = EmbeddingCollection(configs, "meta", source.need_indices())
-    for tag, own in zip(twin._tags, getattr(twin, twin._HOLDERS).values(), strict=True):
+            ours = EmbeddingCollection(configs, "meta", source.need_indices())
+    for tag, own in zip(ours._tags, getattr(ours, ours._HOLDERS).values(), strict=True):
         holder = holders[tag.config.name]
         options = {name: getattr(holder, name) for name in _HOLDER_OPTIONS}
         refuse_options(f"table {tag.config.name!r} of {what}", options, {})
@@ -93,16 +98,16 @@ def _twin(path: str, source: Any) -> Collection:
             values = holder.weight.detach()
             own.weight = nn.Parameter(values.bfloat16() if is_bf16 else values)
         own.weight.requires_grad_(holder.weight.requires_grad)
-    twin._is_torchrec = True
-    twin._tag_weights()
-    return twin.train(source.training)
+    ours._is_torchrec = True
+    ours._tag_weights()
+    return ours.train(source.training)
 
 
-def _fuse(collection: Collection, source: Any, shared: Mapping[str, Any]) -> None:
+def _apply_fused_optimizers(collection: Collection, source: Any, shared: Mapping[str, Any]) -> None:
     """Give each table its optimizer in backward: its own, with the sharder's as defaults."""
     if collection._IS_FOR_SERVING or (source is None and not shared):
         return
-    name, made = fused_optimizer_name(shared), list[tuple[type, dict[str, Any]]]()
+    name, distinct = fused_optimizer_name(shared), list[tuple[type, dict[str, Any]]]()
     if name and not hasattr(optimizers, name):
         raise ValueError(f"fused_params do not support optimizer={name}")
     originals: list[Any] = collection._weights() if source is None else list(source.parameters())
@@ -115,7 +120,9 @@ def _fuse(collection: Collection, source: Any, shared: Mapping[str, Any]) -> Non
         if not kinds and not name:
             continue
         kind = kinds[0] if kinds else getattr(optimizers, str(name))
-        options = _options(shared) | _options(original._optimizer_kwargs[0] if kinds else {})
+        options = _torch_options(shared) | _torch_options(
+            original._optimizer_kwargs[0] if kinds else {}
+        )
         # FBGEMM has one list of options, and each optimizer reads only its own.
         for option in {"SGD": ("eps", "betas"), "Adam": ()}.get(kind.__name__, ("betas",)):
             options.pop(option, None)
@@ -123,14 +130,14 @@ def _fuse(collection: Collection, source: Any, shared: Mapping[str, Any]) -> Non
             # What TorchRec's fused tables get from FBGEMM, whatever the class's own defaults.
             options = {"lr": 0.01} | ({} if kind.__name__ == "SGD" else {"eps": 1e-8}) | options
         fused_options(kind, options, tag)
-        made += [(kind, options)] * ((kind, options) not in made)
-        was_fused, tag.fused = tag.fused, made[made.index((kind, options))]
+        distinct += [(kind, options)] * ((kind, options) not in distinct)
+        was_fused, tag.fused = tag.fused, distinct[distinct.index((kind, options))]
         attach_tag(weight, tag)
         if not was_fused:
             step_after_gradient(weight, tag)
 
 
-def _options(given: Mapping[str, Any]) -> dict[str, Any]:
+def _torch_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return FBGEMM's options under torch's names."""
     options = {"lr" if name == "learning_rate" else name: value for name, value in given.items()}
     options.pop("optimizer", None)

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sharding.checkpoint import CheckpointError, load, manifest, reading, save
-from sharding.checkpoint.rewriting import find_damage
+from sharding.checkpoint import CheckpointError, load, save
+from sharding.checkpoint.format import _digest
+from sharding.checkpoint.reader import Checkpoint
 from tests.support.models import T, U, assert_equal, collection, shard, tables
 from tests.support.ranks import on_ranks, run
 
@@ -37,7 +38,7 @@ def edit_manifest(folder, change):
     fields = json.loads((folder / "manifest.json").read_text())
     heading = {name: fields.pop(name) for name in ("format", "version", "digest")}
     change(fields)
-    text = json.dumps(heading | fields | {"digest": manifest._digest(fields)})
+    text = json.dumps(heading | fields | {"digest": _digest(fields)})
     (folder / "manifest.json").write_text(text)
 
 
@@ -48,11 +49,12 @@ def test_the_safetensors_library_reads_the_files(folder):
     )
 
 
-def test_a_flipped_bit_in_any_byte_of_any_file_is_caught(folder):
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_flipped_bit_in_any_byte_of_any_file_is_caught(folder, stride):
     model = collection(T=-T, U=-U)
     for file in folder.iterdir():
         whole = file.read_bytes()
-        for position in range(len(whole)):
+        for position in range(0, len(whole), stride):
             damaged = bytearray(whole)
             damaged[position] ^= 1 << position % 8
             file.write_bytes(damaged)
@@ -77,8 +79,8 @@ def test_a_harmed_file_is_named(folder, harm, problem):
     file = parts(folder)[1]
     harm(file)
     assert_refused(folder, f"{file.name} {problem}")
-    with reading.Checkpoint(folder) as checkpoint:
-        (message,) = find_damage(checkpoint, lambda _: lambda _: None)
+    with Checkpoint(folder) as checkpoint:
+        (message,) = checkpoint.find_damage()
     assert f"{file.name} {problem}" in message
 
 
@@ -132,10 +134,10 @@ def test_a_reformatted_manifest_opens_and_a_later_format_asks_for_an_upgrade(fol
 @on_ranks(4)
 def test_a_rank_reads_only_the_blocks_that_it_needs(rank, tmp_path):
     values = torch.randn(64, 2)
-    with mock.patch("sharding.checkpoint.tensor_files.BLOCK_BYTES", 32):
+    with mock.patch("sharding.checkpoint.writer.BLOCK_BYTES", 32):
         save(tmp_path, shard(collection(T=values), "table_wise"))
-    model, read = shard(collection(T=-values), "row_wise"), reading.Checkpoint._read_block
-    with mock.patch.object(reading.Checkpoint, "_read_block", autospec=True, wraps=read) as spy:
+    model, read = shard(collection(T=-values), "row_wise"), Checkpoint._read_block
+    with mock.patch.object(Checkpoint, "_read_block", autospec=True, wraps=read) as spy:
         spy.side_effect = read
         load(tmp_path, model)
     rows = {row for call in spy.call_args_list for row in call.args[-1][0]}

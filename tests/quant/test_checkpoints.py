@@ -7,11 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 from planner import DataType
 from quant import quantize_checkpoint, quantize_inference_model, saved_widths, shard_quant_model
 from quant.__main__ import main
-from quant.codec import decode
+from quant.codec import decode, encode
 from sharding import checkpoint, full_state_dict
 from tests.support.jobs import Job, Recipe
 from tests.support.models import U, assert_equal, collection, plan_for, shard, tables
@@ -36,7 +37,7 @@ def test_a_quantized_checkpoint_is_that_of_the_quantized_model(width, source, tm
 
     options = {"quantization_dtype": width, "per_table_weight_dtype": {"U": "int2"}}
     floats, expected = run(3, save)[0]
-    with mock.patch.multiple("quant.sources", _BLOCK_VALUES=20, _READ_VALUES=50):
+    with mock.patch.multiple("quant.float_tables", _BLOCK_VALUES=20, _READ_VALUES=50):
         report = quantize_checkpoint(tmp_path / "float", tmp_path / "out", **options)
     assert saved_widths(tmp_path / "out") == dict(report) == {"ebc.T": width, "ec.U": DataType.INT2}
     model = quantize_inference_model(Job(None, recipe).model, per_table_weight_dtype=report)
@@ -45,6 +46,20 @@ def test_a_quantized_checkpoint_is_that_of_the_quantized_model(width, source, tm
     errors = decode(tables(model)["T"], width, 7) - floats["T"]
     assert report.tables[0].rms_error == pytest.approx(errors.square().mean().sqrt().item())
     assert report.nbytes == sum(table.nbytes for table in tables(model).values())
+
+
+def test_a_collection_under_two_names_is_quantized_and_stored_once(tmp_path):
+    def shared():
+        return nn.ModuleDict(dict.fromkeys(["first", "second"], collection(U=U)))
+
+    checkpoint.save(tmp_path / "float", shared())
+    report = quantize_checkpoint(tmp_path / "float", tmp_path / "out", quantization_dtype="int4")
+    assert saved_widths(tmp_path / "out") == dict(report) == {"first.U": DataType.INT4}
+    assert next(tmp_path.glob("out/*.safetensors")).read_bytes().count(b".weight") == 1
+    model = quantize_inference_model(shared(), per_table_weight_dtype=report)
+    model.first.embedding_bags["U"].weight.zero_()
+    checkpoint.load(tmp_path / "out", model)
+    assert_equal(tables(model)["U"], encode(U, DataType.INT4))
 
 
 def test_the_command_prints_each_tables_size_and_error(tmp_path, capsys):

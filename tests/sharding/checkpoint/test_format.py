@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from sharding.checkpoint.values import decode_value, encode_value
+from sharding.checkpoint.format import decode_value, encode_value
 
 
 @pytest.mark.parametrize(

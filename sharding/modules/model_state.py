@@ -1,5 +1,6 @@
-"""What a model and its optimizers have to save, and which ranks hold it."""
+"""A model's state dict and its optimizers' parameter groups, as checkpoints save and load them."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -10,26 +11,42 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from planner.discovery import find_collections
-from sharding.checkpoint.manifest import TableFacts
-from sharding.checkpoint.tensor_files import DTYPE_NAMES
-from sharding.model_parallel import DistributedModelParallel
-from sharding.modules.parallel_freq_aware import ParallelFreqAwareEmbeddingBag
 from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.base import TableOptimizer
 from sharding.optim.combined import plain_optimizers
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.in_backward import own_optimizer
+from sharding.stages.peers import Peers
 from sharding.state.pieces import is_in_parts
 from sharding.torch_private import uncompiled
 
 Optimizers = Optimizer | Sequence[Optimizer] | Literal[False] | None
-# These say how a step is computed on some device, or what a group holds, and not what it does.
+# The types that a checkpoint can hold, under their names in safetensors.
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+# These keys of a parameter group list its parameters or choose a kernel. No result depends on them.
 _NOT_OPTIONS = ("params", "param_names", "optimizer", "foreach", "fused", "capturable")
 
 
-class NamedGroup(NamedTuple):
-    """A parameter group, with the parameters that it really updates by their names."""
+class NamedParamGroup(NamedTuple):
+    """A parameter group. `params` has, by name, the parameters that its optimizer updates."""
 
     optimizer: Optimizer
     group: dict[str, Any]
@@ -37,7 +54,7 @@ class NamedGroup(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """The optimizer's name. Ours and torch's of one name keep the same state."""
+        """The optimizer's name. Ours and torch's of the same name keep the same state."""
         if isinstance(self.optimizer, TableOptimizer):
             return self.optimizer._method(self.group).name
         name = type(self.optimizer).__name__
@@ -45,53 +62,53 @@ class NamedGroup(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """The learning rate and all else that decides a step."""
+        """The learning rate and the other hyperparameters."""
         return {name: value for name, value in self.group.items() if name not in _NOT_OPTIONS}
 
 
-class Contents:
-    """A model's state dict and its optimizers' groups.
+class ModelState:
+    """A model's state dict and its optimizers' parameter groups.
 
     Attributes:
-        state: The state dict, whose tensors have their whole shapes.
-        variables: The same, with the model's own parameters and buffers.
+        model: The model, outside any wrapper.
+        state_dict: Its state dict, in which a shard knows its place in the whole tensor.
+        variables: The same entries, as the model's own parameters and buffers.
+        tables: The entries that are embedding tables.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizers) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be an nn.Module, got {type(model).__name__}")
-        self.model = _unwrapped(model)
-        self.tags: dict[str, TableTag] = {}
+        self.model = _unwrap(model)
         # Listing the parameters tags any table that has been moved or copied.
         list(self.model.parameters())
-        self.state, self.variables = self.model.state_dict(), self.model.state_dict(keep_vars=True)
+        self.state_dict = self.model.state_dict()
+        self.variables = self.model.state_dict(keep_vars=True)
+        self.tables: dict[str, TableTag] = {}
         self._names: dict[int, str] = {}
         for name, value in self.variables.items():
             if isinstance(value, Tensor):
-                check_tensor(name, self.state[name])
+                check_tensor(name, self.state_dict[name])
                 self._names.setdefault(id(value), name)
                 if tag := tag_of(value):
-                    self.tags[name] = tag
-        self.groups = [] if optimizer is False else list(self._groups(optimizer))
+                    self.tables[name] = tag
+        self.groups = [] if optimizer is False else list(self._param_groups(optimizer))
 
-    def table_facts(self) -> dict[str, TableFacts]:
-        """Return the facts of each collection's tables, by its name in the state dict."""
-        paths = {
-            id(tag_of(weight)): path
-            for path, collection in find_collections(self.model).items()
-            for weight in collection.parameters()
-        }
-        return {
-            name: TableFacts(paths[id(tag)], c.name, c.data_type.name, c.embedding_dim, tag.key)
-            for name, tag in self.tags.items()
-            if id(tag) in paths
-            for c in [tag.config]
-        }
+    def load_dense(self, entries: Mapping[str, Any]) -> None:
+        """Pass to `load_state_dict` the entries that are not tables, which are filled in place.
 
-    def _groups(self, given: Optimizer | Sequence[Optimizer] | None) -> Iterator[NamedGroup]:
+        A dense entry may be a copy of the module's own, or have a hook that must see the load.
+        """
+        dense: Any = OrderedDict((n, v) for n, v in entries.items() if n not in self.tables)
+        dense._metadata = getattr(self.state_dict, "_metadata", None)
+        self.model.load_state_dict(dense, strict=False)
+
+    def _param_groups(
+        self, given: Optimizer | Sequence[Optimizer] | None
+    ) -> Iterator[NamedParamGroup]:
         listed = plain_optimizers(given)
         seen: set[str] = set()
-        for optimizer in dict.fromkeys([*map(_checked, listed), *self._fused_optimizers()]):
+        for optimizer in dict.fromkeys([*map(_check_optimizer, listed), *self._fused_optimizers()]):
             is_fused = isinstance(optimizer, FusedOptimizer)
             for group in optimizer.param_groups:
                 own = [
@@ -104,7 +121,7 @@ class Contents:
                     raise ValueError(f"two optimizers hold {twice[0]!r}; give only one of them")
                 seen.update(params)
                 if params:
-                    yield NamedGroup(optimizer, group, params)
+                    yield NamedParamGroup(optimizer, group, params)
 
     def _fused_optimizers(self) -> Iterator[Optimizer]:
         for collection in find_collections(self.model).values():
@@ -124,21 +141,21 @@ class Contents:
 
 
 def check_tensor(name: object, tensor: Tensor) -> None:
-    """Raise unless a checkpoint can hold, and fill, this kind of tensor."""
+    """Raise unless a checkpoint can save and load this kind of tensor."""
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ValueError(
             f"{str(name)!r} is lazy or on the meta device, and has no memory; wrap the model, call "
             f"to_empty(device=...), or run a lazy module once"
         )
     is_plain = type(tensor) in (Tensor, nn.Parameter) or is_in_parts(tensor)
-    if not is_plain or tensor.layout != torch.strided or tensor.dtype not in DTYPE_NAMES:
+    if not is_plain or tensor.layout != torch.strided or tensor.dtype not in DTYPES.values():
         raise TypeError(
             f"{str(name)!r} is a {type(tensor).__name__} of {tensor.dtype} and {tensor.layout}, "
             f"which a checkpoint cannot hold; keep it as a dense tensor of a safetensors type"
         )
 
 
-def group_of(model: Any, given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+def find_process_group(model: Any, given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     """Return the ranks that save or load `model` together. `None` is this process alone."""
     if given is not None:
         if dist.get_rank(given) < 0:
@@ -146,37 +163,41 @@ def group_of(model: Any, given: dist.ProcessGroup | None) -> dist.ProcessGroup |
         return given
     if not isinstance(model, nn.Module):
         return None
-    groups = [each for each in _groups_within(model) if each is not None]
+    groups = [each for each in _process_groups(model) if each is not None]
     if any(hasattr(each, "device_mesh") for each in (*model.parameters(), *model.buffers())):
         groups.append(dist.group.WORLD)
     return max(groups, key=dist.get_world_size, default=None)
 
 
-def _groups_within(module: nn.Module) -> Iterator[Any]:
-    if isinstance(module, DistributedModelParallel | ParallelFreqAwareEmbeddingBag):
-        yield module._peers.object_group
+def _process_groups(module: nn.Module) -> Iterator[Any]:
+    dense_mesh = getattr(getattr(module, "_dense_layout", None), "mesh", None)
+    if peers := _peers_of(module):
+        yield peers.object_group
     elif isinstance(module, ShardedCollection):
         yield module._site.peers.object_group
     elif isinstance(module, DistributedDataParallel):
         yield module.process_group
-    elif hasattr(module, "unshard") or getattr(
-        getattr(module, "_dense_layout", None), "mesh", None
-    ):
+    elif hasattr(module, "unshard") or dense_mesh:
         # After a forward pass, `fully_shard` may still show plain parameters.
         yield dist.group.WORLD
     for child in module.children():
-        yield from _groups_within(child)
+        yield from _process_groups(child)
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """Return the model within DDP and `torch.compile`, whose prefixes are no part of its names."""
+def _peers_of(module: nn.Module) -> Peers | None:
+    """Return the ranks of a `DistributedModelParallel` or a `ParallelFreqAwareEmbeddingBag`."""
+    return next((each for each in vars(module).values() if isinstance(each, Peers)), None)
+
+
+def _unwrap(model: nn.Module) -> nn.Module:
+    """Return the model inside its parallel wrappers and `torch.compile`, which prefix its names."""
     model = uncompiled(model)
-    if isinstance(model, DistributedDataParallel | DistributedModelParallel):
-        return _unwrapped(model.module)
-    return model
+    is_wrapper = isinstance(model, DistributedDataParallel) or _peers_of(model) is not None
+    inner = model._modules.get("module")
+    return _unwrap(inner) if is_wrapper and inner is not None else model
 
 
-def _checked(optimizer: Any) -> Optimizer:
+def _check_optimizer(optimizer: Any) -> Optimizer:
     kind = type(optimizer)
     if not isinstance(optimizer, Optimizer):
         way_out = "its state_dict() in extras=" if hasattr(optimizer, "state_dict") else "extras="
@@ -187,8 +208,8 @@ def _checked(optimizer: Any) -> Optimizer:
         )
     if not isinstance(optimizer, TableOptimizer) and kind.state_dict is not Optimizer.state_dict:
         raise TypeError(
-            f"{kind.__name__} has a state_dict() of its own, so some of its state may be out of "
-            f"sight; give the optimizer that it wraps, or its state_dict() in extras="
+            f"{kind.__name__} has a state_dict() of its own, so some of its state may not be "
+            f"saved; give the optimizer that it wraps, or its state_dict() in extras="
         )
     for owner, state in optimizer.state.items():
         if not isinstance(owner, Tensor) or not all(n and isinstance(n, str) for n in state):

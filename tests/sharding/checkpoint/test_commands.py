@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from sharding.checkpoint import load, save
 from sharding.checkpoint.__main__ import main
-from sharding.checkpoint.reading import Checkpoint
+from sharding.checkpoint.reader import Checkpoint
 from tests.support.jobs import Job
 from tests.support.models import ROOT, assert_equal
 from tests.support.ranks import run
@@ -30,6 +30,13 @@ def rectangles(folder):
         return {key: {(c.box, c.file[-17:]) for c in each.chunks} for key, each in tensors}
 
 
+def damage_every_file(folder):
+    files = list(folder.glob("*.safetensors"))
+    for file in files:
+        file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    return [file.name for file in files]
+
+
 def test_inspect_and_verify(tmp_path, capsys):
     run(2, save_job, tmp_path, "row_wise")
     command("inspect", tmp_path)
@@ -38,9 +45,16 @@ def test_inspect_and_verify(tmp_path, capsys):
     for part in ("T.weight:sum", "float32 [11, 6]", "2 parts, by rows", "{'step': 1}", "is whole"):
         assert part in text
 
-    names = [file.name for file in tmp_path.glob("*.safetensors")]
-    for name in names:
-        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-4] + b"oops")
+    names = damage_every_file(tmp_path)
+    with pytest.raises(SystemExit) as caught:
+        command("verify", tmp_path)
+    assert all(f"{name} is damaged" in str(caught.value) for name in names)
+
+
+@pytest.mark.slow
+def test_the_program_reports_damage_with_status_1_and_no_traceback(tmp_path):
+    run(2, save_job, tmp_path, "row_wise")
+    names = damage_every_file(tmp_path)
     arguments = [sys.executable, "-m", "sharding.checkpoint", "verify", tmp_path]
     done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1

@@ -3,6 +3,7 @@
 import io
 import mmap
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -10,18 +11,45 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sharding.checkpoint.folder import MANIFEST, read_manifest
-from sharding.checkpoint.manifest import Key, Manifest
-from sharding.checkpoint.tensor_files import Chunk, digest, raw_bytes
+from sharding.checkpoint.format import MANIFEST, Chunk, Key, Manifest, digest, raw_bytes
 from sharding.errors import CheckpointError
 from sharding.state.boxes import Box, Part, box_shape, copy_overlaps, format_box, intersect, volume
 
-_MOST_OPEN_FILES = 128
-_ATTEMPTS = 5
+MAX_OPEN_FILES = 128
+MAX_OPEN_ATTEMPTS = 5
+# Called after each step of a long job, with the bytes that the step handled.
+Progress = Callable[[int], object]
+
+
+def ignore_progress(nbytes: int) -> None:
+    """The `Progress` that shows nothing."""
+
+
+def exists(path: str | os.PathLike[str]) -> bool:
+    """Whether a save to `path` has ever finished. One that was cut short leaves no checkpoint."""
+    return Path(path, MANIFEST).exists()
+
+
+def read_manifest(folder: Path) -> bytes:
+    """Return the text of a checkpoint's manifest."""
+    try:
+        return (folder / MANIFEST).read_bytes()
+    except OSError as error:
+        if not folder.exists():
+            problem = "there is no such folder"
+        elif not folder.is_dir():
+            problem = "it is a file, and a checkpoint is a folder"
+        elif (folder / ".metadata").exists():
+            problem = "torch.distributed.checkpoint wrote it, so use dcp.load"
+        elif isinstance(error, FileNotFoundError):
+            problem = f"it has no {MANIFEST}, so no save to it has finished"
+        else:
+            problem = f"{MANIFEST}: {error.strerror}"
+        raise CheckpointError(f"cannot open the checkpoint {folder}: {problem}") from error
 
 
 class Checkpoint:
-    """An open checkpoint. One of few files stays readable while a save replaces it.
+    """An open checkpoint. With up to `MAX_OPEN_FILES` files, it outlives a save to its folder.
 
     Attributes:
         identity: A digest that differs between any two saves.
@@ -31,11 +59,12 @@ class Checkpoint:
         self.folder = Path(path)
         self._files: dict[str, io.FileIO] = {}
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        for _ in range(_ATTEMPTS):
+        # A save may replace the manifest and remove its files before they are open.
+        for _ in range(MAX_OPEN_ATTEMPTS):
             text = read_manifest(self.folder)
             self.manifest = Manifest.from_json(text, self.folder / MANIFEST)
             self.identity = digest(text)
-            if self._hold_files() or read_manifest(self.folder) == text:
+            if self._open_all() or read_manifest(self.folder) == text:
                 break
 
     def __enter__(self) -> Self:
@@ -45,39 +74,26 @@ class Checkpoint:
         self.close()
 
     def close(self) -> None:
-        """Let go of the files."""
+        """Close the files."""
         while self._files:
             self._files.popitem()[1].close()
 
-    def check_file(self, name: str) -> None:
-        """Raise if a file is missing, has the wrong size or has a damaged header."""
-        self._open(name)
-
     def blocks(self, key: Key, boxes: Sequence[Box]) -> Iterator[Part]:
-        """Yield the stored blocks that overlap any of `boxes`. Each lasts until the next."""
+        """Yield the stored blocks that overlap any of `boxes`. Each overwrites the one before."""
         for chunk in self.manifest.tensors[key].chunks:
-            yield from self.chunk_blocks(key, chunk, boxes)
-
-    def chunk_blocks(self, key: Key, chunk: Chunk, boxes: Sequence[Box]) -> Iterator[Part]:
-        """Yield what `blocks` does, from one of the tensor's chunks."""
-        for number, block in _overlapping(chunk, boxes):
-            yield Part(block, self._read_block(key, chunk, number, block))
+            for number, block in _overlapping(chunk, boxes):
+                yield Part(block, self._read_block(key, chunk, number, block))
 
     def fill(self, key: Key, targets: Sequence[Part]) -> None:
         """Copy into each target its box of a tensor, casting to the target's type."""
         for block in self.blocks(key, [target.box for target in targets]):
             copy_overlaps(targets, [block])
 
-    def fetcher(self, key: Key) -> Callable[[Box], Tensor]:
-        """Return a function that gives any box of a tensor, on CPU."""
-
-        def fetch(box: Box) -> Tensor:
-            dtype = self.manifest.tensors[key].dtype
-            values = torch.empty(box_shape(box), dtype=dtype, device="cpu")
-            self.fill(key, [Part(box, values)])
-            return values
-
-        return fetch
+    def read(self, key: Key, box: Box) -> Tensor:
+        """Return a box of a tensor, on CPU."""
+        values = torch.empty(box_shape(box), dtype=self.manifest.tensors[key].dtype, device="cpu")
+        self.fill(key, [Part(box, values)])
+        return values
 
     def mapped_rows(self, key: Key, chunk: Chunk, rows: range) -> Tensor:
         """Return some of a chunk's rows, unchecked, as a copy-on-write map of its file."""
@@ -89,20 +105,37 @@ class Checkpoint:
         memory = mmap.mmap(file, size, access=mmap.ACCESS_COPY, offset=start - skipped)
         return torch.frombuffer(memory, dtype=dtype, offset=skipped).view(shape)
 
-    def _hold_files(self) -> bool:
+    def find_damage(self, progress: Progress = ignore_progress) -> list[str]:
+        """Read every byte, and return a message for each file that is missing or damaged."""
+        chunks, damage = defaultdict(list), []
+        for key, tensor in self.manifest.distinct_tensors().items():
+            for chunk in tensor.chunks:
+                chunks[chunk.file].append((key, chunk))
+        for name in self.manifest.files:
+            try:
+                self._open(name)
+                for key, chunk in sorted(chunks[name], key=lambda each: each[1].offset):
+                    for number, block in _overlapping(chunk, [chunk.box]):
+                        progress(self._read_block(key, chunk, number, block).nbytes)
+            except CheckpointError as error:
+                damage.append(str(error))
+        return damage
+
+    def _open_all(self) -> bool:
         """Open the files before a save can remove them. Return whether all could be."""
         self.close()
         try:
-            for name in self.manifest.files if len(self.manifest.files) <= _MOST_OPEN_FILES else ():
+            for name in self.manifest.files if len(self.manifest.files) <= MAX_OPEN_FILES else ():
                 self._open(name)
         except CheckpointError:
             return False
         return True
 
     def _open(self, name: str) -> io.FileIO:
+        """Return a file, or raise if it is missing, or its size or header is wrong."""
         if name in self._files:
             return self._files[name]
-        path, facts = self.folder / name, self.manifest.files[name]
+        path, expected = self.folder / name, self.manifest.files[name]
         try:
             if path.resolve(strict=True).parent != self.folder.resolve() or not path.is_file():
                 raise CheckpointError(
@@ -111,22 +144,24 @@ class Checkpoint:
                 )
             file = io.FileIO(path)
         except FileNotFoundError:
-            raise _damage(path, "is missing") from None
+            raise _damage_error(path, "is missing") from None
+        except CheckpointError:
+            raise
         except (OSError, RuntimeError) as error:
-            if isinstance(error, CheckpointError):
-                raise
             raise CheckpointError(f"cannot read {path}: {error}") from error
         try:
-            if (size := os.fstat(file.fileno()).st_size) != facts.nbytes:
-                state = "is truncated" if size < facts.nbytes else "is too long"
-                raise _damage(path, f"{state}: it has {size:,} bytes, not {facts.nbytes:,}")
-            header = bytearray(facts.header_bytes)
-            if digest(_read_into(file, 0, header)) != facts.header_digest:
-                raise _damage(path, "has a damaged header")
+            if (size := os.fstat(file.fileno()).st_size) != expected.nbytes:
+                state = "is truncated" if size < expected.nbytes else "is too long"
+                raise _damage_error(
+                    path, f"{state}: it has {size:,} bytes, not {expected.nbytes:,}"
+                )
+            header = bytearray(expected.header_bytes)
+            if digest(_read_into(file, 0, header)) != expected.header_digest:
+                raise _damage_error(path, "has a damaged header")
         except CheckpointError:
             file.close()
             raise
-        if len(self._files) >= _MOST_OPEN_FILES:
+        if len(self._files) >= MAX_OPEN_FILES:
             self._files.pop(next(iter(self._files))).close()
         self._files[name] = file
         return file
@@ -137,12 +172,10 @@ class Checkpoint:
         if len(self._buffer) < size:
             self._buffer = self._buffer.new_empty(size)
         raw, offset = self._buffer[:size], chunk.offset + number * chunk.block_rows * row_bytes
-        if (
-            digest(_read_into(self._open(chunk.file), offset, raw_bytes(raw)))
-            != chunk.digests[number]
-        ):
+        found = digest(_read_into(self._open(chunk.file), offset, raw_bytes(raw)))
+        if found != chunk.digests[number]:
             problem = f"is damaged: {format_box(block)} of {str(key)!r} fails its digest"
-            raise _damage(self.folder / chunk.file, problem)
+            raise _damage_error(self.folder / chunk.file, problem)
         return raw.view(dtype).view(box_shape(block))
 
 
@@ -169,9 +202,9 @@ def _read_into(file: io.FileIO, offset: int, buffer: Any) -> Any:
     except OSError as error:
         raise CheckpointError(f"cannot read {file.name}: {error.strerror}") from error
     if view:
-        raise _damage(file.name, "is truncated")
+        raise _damage_error(file.name, "is truncated")
     return buffer
 
 
-def _damage(path: object, problem: str) -> CheckpointError:
+def _damage_error(path: object, problem: str) -> CheckpointError:
     return CheckpointError(f"{path} {problem}; use another copy of the checkpoint, or an older one")

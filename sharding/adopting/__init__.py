@@ -1,1 +1,0 @@
-"""Taking the models, plans and options that people bring from TorchRec, without importing it."""

@@ -1,0 +1,322 @@
+"""The stored format: the manifest, and the JSON encoding of values that are not tensors.
+
+A checkpoint is a folder with a manifest and one safetensors file for each rank that wrote. The
+manifest cuts each tensor into chunks, says where they lie, and has a digest for each block of rows.
+"""
+
+import base64
+import json
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from planner.documents import decode_document, encode_document
+from planner.errors import PlannerError, require_count
+from planner.tables import DataType
+from sharding.errors import CheckpointError
+from sharding.modules.model_state import DTYPES
+from sharding.stages.exchange import as_bytes
+from sharding.state.boxes import Box, format_box, tiles, volume, whole_box
+from sharding.state.virtual import plain
+
+MANIFEST = "manifest.json"
+FORMAT = "shardwise checkpoint"
+FORMAT_VERSION = 1
+MAX_BOXES_SHOWN = 4
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+
+
+class Key(NamedTuple):
+    """A name in the model's state dict, and with `state`, an entry of its optimizer state."""
+
+    name: str
+    state: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.state}" if self.state else self.name
+
+
+class Chunk(NamedTuple):
+    """Where a box of a tensor is stored, row after row, and a digest of every `block_rows` rows."""
+
+    box: Box
+    file: str
+    offset: int
+    block_rows: int
+    digests: tuple[str, ...]
+
+
+class TensorMetadata(NamedTuple):
+    """A whole tensor's shape and type, and the chunks that tile it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    chunks: tuple[Chunk, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the whole tensor."""
+        return volume(whole_box(self.shape)) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return format_layout(self.dtype, self.shape, [chunk.box for chunk in self.chunks])
+
+
+class FileMetadata(NamedTuple):
+    """A file's size, and the size and digest of its safetensors header."""
+
+    nbytes: int
+    header_bytes: int
+    header_digest: str
+
+
+class TableMetadata(NamedTuple):
+    """The embedding table that a tensor holds. `seed` keys its stochastic rounding."""
+
+    collection: str
+    table: str
+    data_type: str
+    dim: int
+    seed: int
+
+
+class ParamGroupMetadata(NamedTuple):
+    """An optimizer's parameter group. `options` is as `encode_value` gives it."""
+
+    kind: str
+    options: Any
+    params: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    """A checkpoint's contents. Values and extras are as `encode_value` gives them.
+
+    A draft, which a save starts from, has no files or chunks yet. So a manifest is checked when it
+    is written or read, and not when it is built.
+
+    Attributes:
+        values: The entries of the model's and the optimizers' state that are not tensors.
+        extras: The distinct extras that the ranks gave.
+        extras_by_rank: For each rank that saved, the position of its own in `extras`.
+    """
+
+    files: Mapping[str, FileMetadata]
+    tensors: Mapping[Key, TensorMetadata]
+    values: Mapping[Key, Any]
+    tables: Mapping[str, TableMetadata]
+    groups: Sequence[ParamGroupMetadata]
+    extras: Sequence[Any]
+    extras_by_rank: Sequence[int]
+
+    def aliases(self) -> dict[Key, Key]:
+        """Return the first key of each tensor that is stored under several, by its later keys."""
+        first: dict[TensorMetadata, Key] = {}
+        for key, tensor in self.tensors.items():
+            first.setdefault(tensor, key)
+        return {key: first[tensor] for key, tensor in self.tensors.items() if first[tensor] != key}
+
+    def distinct_tensors(self) -> dict[Key, TensorMetadata]:
+        """Return each stored tensor once, under its first key."""
+        aliases = self.aliases()
+        return {key: tensor for key, tensor in self.tensors.items() if key not in aliases}
+
+    def to_json(self) -> str:
+        """Return the manifest as versioned JSON, ending with a digest of all the rest."""
+        self._check()
+        fields = {
+            "files": {name: file._asdict() for name, file in self.files.items()},
+            "tensors": [key._asdict() | _encode_tensor(each) for key, each in self.tensors.items()],
+            "values": [key._asdict() | {"value": value} for key, value in self.values.items()],
+            "tables": {name: table._asdict() for name, table in self.tables.items()},
+            "groups": [group._asdict() for group in self.groups],
+            "extras": self.extras,
+            "extras_by_rank": self.extras_by_rank,
+        }
+        return encode_document("checkpoint", FORMAT_VERSION, fields | {"digest": _digest(fields)})
+
+    @staticmethod
+    def from_json(text: bytes, path: object) -> "Manifest":
+        """Return the manifest in `text`, or raise an error that names the `path` it came from."""
+        try:
+            return decode_document(text, "checkpoint", FORMAT_VERSION, _decode_manifest)
+        except (PlannerError, ArithmeticError, RuntimeError) as error:
+            cause = error.__cause__ or error
+            problem = f"{cause} is missing or unknown" if isinstance(cause, KeyError) else cause
+            raise CheckpointError(
+                f"cannot read {path}: {problem}. If it is damaged, or is not a shardwise manifest, "
+                f"use another copy of the checkpoint"
+            ) from error
+
+    def _check(self) -> None:
+        for name in self.files:
+            if name in ("", ".", "..") or set(name) & set("/\\:\0"):
+                raise ValueError(f"it names the file {name!r}, which is not in its own folder")
+        for key, tensor in self.tensors.items():
+            self._check_chunks(key, tensor)
+        for name, table in self.tables.items():
+            if Key(name) not in self.tensors or table.data_type not in DataType.__members__:
+                raise ValueError(f"it has no tensor of a known type for table {name!r}")
+        if not self.extras_by_rank or set(self.extras_by_rank) - set(range(len(self.extras))):
+            raise ValueError("some rank's extras are missing")
+
+    def _check_chunks(self, key: Key, tensor: TensorMetadata) -> None:
+        if not tiles([chunk.box for chunk in tensor.chunks], whole_box(tensor.shape)):
+            raise ValueError(f"the parts of {str(key)!r} overlap or leave a gap: {tensor}")
+        for box, file, offset, block_rows, digests in tensor.chunks:
+            if file not in self.files:
+                raise ValueError(f"{str(key)!r} lies in {file!r}, which is not one of its files")
+            end, metadata = offset + volume(box) * tensor.dtype.itemsize, self.files[file]
+            blocks = -(-len(box[0]) // block_rows) if box else 1
+            if offset < metadata.header_bytes or end > metadata.nbytes or len(digests) != blocks:
+                raise ValueError(f"{format_box(box)} of {str(key)!r} does not fit {file}")
+
+
+def format_layout(dtype: torch.dtype, shape: Sequence[int], boxes: Sequence[Box] = ()) -> str:
+    """Return a tensor's type and shape, and the boxes that it is cut into."""
+    whole = f"{str(dtype).removeprefix('torch.')} {list(shape)}"
+    if list(boxes) == [whole_box(shape)] or not boxes:
+        return whole
+    more = len(boxes) - MAX_BOXES_SHOWN
+    shown = ", ".join(map(format_box, boxes[:MAX_BOXES_SHOWN]))
+    return f"{whole} ({shown}{f' and {more} more' * (more > 0)})"
+
+
+def digest(raw: Any) -> str:
+    """Return the 64-bit XXH3 of some bytes, in hex. It is several times as fast as CRC-32."""
+    return xxhash.xxh3_64_hexdigest(raw)
+
+
+def raw_bytes(tensor: Tensor) -> Any:
+    """Return a tensor's bytes in row-major order, without copying a contiguous CPU tensor."""
+    return as_bytes(plain(tensor).detach().resolve_conj().resolve_neg().contiguous().cpu()).numpy()
+
+
+def encode_value(value: Any, what: str) -> Any:
+    """Return `value` as JSON data, from which its types come back without running stored code.
+
+    Every JSON object in the result is `{kind: contents}`. An error calls the value `what`.
+    """
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
+        kind = "array" if isinstance(value, np.ndarray) else "number"
+        return {kind: [value.dtype.str, list(value.shape), _base64(value.tobytes())]}
+    if type(value) is float and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, bytes):
+        return {"bytes": _base64(value)}
+    if type(value) in (Tensor, nn.Parameter) and value.dtype in DTYPE_NAMES:
+        return {"tensor": [DTYPE_NAMES[value.dtype], list(value.shape), _base64(raw_bytes(value))]}
+    if isinstance(value, Mapping):
+        kind = next((name for name, each in _MAPPINGS.items() if type(value) is each), "dict")
+        pairs = value.items()
+        return {
+            kind: [[encode_value(k, what), encode_value(v, f"{what}[{k!r}]")] for k, v in pairs]
+        }
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [encode_value(item, f"{what}[{index}]") for index, item in enumerate(value)]
+        kinds = [name for name, each in _COLLECTIONS.items() if isinstance(value, each)]
+        return {kinds[0]: items} if kinds else items
+    way_out = "its state_dict()" if hasattr(value, "state_dict") else "it in those terms"
+    raise TypeError(
+        f"{what} is a {type(value).__name__}, but a checkpoint holds only numbers, strings, bytes, "
+        f"arrays, dense tensors, and lists, tuples, sets and dicts of them; give {way_out}"
+    )
+
+
+def decode_value(data: Any) -> Any:
+    """Return the value that `encode_value` was given. Tensors come back on CPU."""
+    if isinstance(data, list):
+        return [decode_value(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    ((kind, contents),) = data.items()
+    if kind in _COLLECTIONS:
+        return _COLLECTIONS[kind](decode_value(contents))
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](dict(decode_value(contents)))
+    if kind == "float":
+        return float(contents)
+    if kind == "bytes":
+        return base64.b64decode(contents)
+    dtype, shape, text = contents
+    raw = bytearray(base64.b64decode(text))
+    if kind == "tensor" and not raw:
+        return torch.zeros(0, dtype=DTYPES[dtype], device="cpu").view(shape)
+    if kind == "tensor":
+        return torch.frombuffer(raw, dtype=DTYPES[dtype]).view(shape).clone()
+    array = np.frombuffer(raw, dtype).reshape(shape)
+    return {"array": array, "number": array[()]}[kind]
+
+
+def _base64(raw: Any) -> str:
+    return base64.b64encode(raw).decode()
+
+
+def _digest(fields: Mapping[str, Any]) -> str:
+    """Digest the data and not the text, which a change of line endings or indents would spoil."""
+    return digest(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _encode_tensor(tensor: TensorMetadata) -> dict[str, Any]:
+    chunks = [
+        chunk._asdict() | {"box": [[span.start, span.stop] for span in chunk.box]}
+        for chunk in tensor.chunks
+    ]
+    return {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "chunks": chunks}
+
+
+def _decode_manifest(document: Mapping[str, Any]) -> Manifest:
+    fields = {k: v for k, v in document.items() if k not in ("format", "version", "digest")}
+    manifest = Manifest(
+        {name: _decode_file(**each) for name, each in fields["files"].items()},
+        {_decode_key(entry): _decode_tensor(entry) for entry in fields["tensors"]},
+        {_decode_key(entry): entry["value"] for entry in fields["values"]},
+        {name: TableMetadata(**each) for name, each in fields["tables"].items()},
+        [ParamGroupMetadata(g["kind"], g["options"], tuple(g["params"])) for g in fields["groups"]],
+        fields["extras"],
+        fields["extras_by_rank"],
+    )
+    manifest._check()
+    decode_value([*manifest.values.values(), *manifest.extras])
+    for group in manifest.groups:
+        dict(decode_value(group.options))
+    if document["digest"] != _digest(fields):
+        raise ValueError("its digest does not match its contents")
+    return manifest
+
+
+def _decode_key(entry: Mapping[str, Any]) -> Key:
+    if not isinstance(entry["name"], str) or not isinstance(entry["state"], str):
+        raise TypeError(f"the name {entry['name']!r} is not text")
+    return Key(entry["name"], entry["state"])
+
+
+def _decode_file(nbytes: int, header_bytes: int, header_digest: str) -> FileMetadata:
+    require_count("a file's size", nbytes)
+    require_count("a header's size", header_bytes, most=nbytes)
+    return FileMetadata(nbytes, header_bytes, header_digest)
+
+
+def _decode_tensor(entry: Mapping[str, Any]) -> TensorMetadata:
+    shape, chunks = tuple(entry["shape"]), []
+    for size in shape:
+        require_count("a tensor's size", size, least=0)
+    for chunk in entry["chunks"]:
+        box = tuple(range(start, stop) for start, stop in chunk["box"])
+        require_count("an offset", chunk["offset"])
+        require_count("block_rows", chunk["block_rows"])
+        if len(box) != len(shape) or not all(box):
+            raise ValueError(f"{chunk['box']} is no box of {entry['name']!r}")
+        chunks.append(Chunk(**chunk | {"box": box, "digests": tuple(chunk["digests"])}))
+    return TensorMetadata(shape, DTYPES[entry["dtype"]], tuple(chunks))
