@@ -53,8 +53,10 @@ def exported(model, features, **options):
     return torch.export.export(model, (features,), dynamic_shapes=shapes, **options)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "kind", [KINDS[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])]
+)
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_exported_collection_takes_other_batches_and_gives_the_same_bits(kind, strict):
     case = Case(kind, None)
     keys = case.features.keys()

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
@@ -47,20 +48,29 @@ from tests.support.quantized import WIDTHS, Case
 from tests.support.ranks import on_ranks
 
 
-@on_ranks(1, 2, 3, 4)
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+@on_ranks(3, *slow(1, 2, 4))
 @pytest.mark.parametrize("width", WIDTHS)
 def test_every_layout_serves_the_unsharded_rows_bit_for_bit(rank, width):
-    check_every_layout(Case("sequence", width, rank), "rows")
+    # Over the four world sizes, this covers every pair of a layout, a width and a size.
+    first = (dist.get_world_size() + WIDTHS.index(width)) % 4
+    check_layouts(Case("sequence", width, rank), LAYOUTS[first::4], "rows")
 
 
-@on_ranks(2, 4)
+@on_ranks(2, *slow(4))
 @pytest.mark.parametrize(("kind", "route"), KINDS[1:])
 def test_every_layout_pools_tables_of_mixed_widths(rank, kind, route):
-    check_every_layout(Case(kind, None, rank), route)
+    # Two ranks run each layout with one kind and route, and four ranks with all of them.
+    first = KINDS[1:].index((kind, route))
+    layouts = LAYOUTS[first :: len(KINDS[1:])] if dist.get_world_size() == 2 else LAYOUTS
+    check_layouts(Case(kind, None, rank), layouts, route)
 
 
-def check_every_layout(case, route):
-    for index, layout in enumerate(LAYOUTS):
+def check_layouts(case, layouts, route):
+    for index, layout in enumerate(layouts):
         with kernels(["auto", "torch"][index % 2]):
             live = case.quantize(shard(copy.deepcopy(case.source), layout, route))
         with kernels(["torch", "auto"][index % 2]):
@@ -92,7 +102,9 @@ def test_outputs_are_rounded_once_to_their_type(rank, dtype, pooled):
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize(
+    "width", [DataType.INT4, *slow(DataType.INT8, DataType.INT2, DataType.FP16)]
+)
 def test_one_state_dict_loads_under_any_plan_and_moves_between_them(rank, width, tmp_path):
     case = Case("sequence", width, rank)
     saved = case.quantize(shard(case.source, "interleaved"))

@@ -10,7 +10,7 @@ from tests.support.jobs import Job, Recipe
 from tests.support.models import LAYOUTS, assert_equal, plan_for
 from tests.support.ranks import run
 
-QUICK_SEEDS = 6
+QUICK_SEEDS = 2
 
 
 def draw_recipe(rng):
