@@ -29,7 +29,7 @@ def only(**kinds):
     return {name: ParameterConstraints([kind]) for name, kind in kinds.items()}
 
 
-@on_ranks(2, 4)
+@on_ranks(2, pytest.param(4, marks=pytest.mark.slow))
 @pytest.mark.parametrize(
     "limits", [None, only(a="column_wise", b="table_wise", c="row_wise")], ids=["free", "each"]
 )
