@@ -52,10 +52,11 @@ def test_the_solver_is_exact_over_many_powers_of_ten(seed):
 
 
 @on_ranks(3)
-def test_a_sharded_model_and_its_checkpoint_get_the_unsharded_choice(rank, tmp_path):
+@pytest.mark.parametrize("layouts", [LAYOUTS[2:4], pytest.param(LAYOUTS, marks=pytest.mark.slow)])
+def test_a_sharded_model_and_its_checkpoint_get_the_unsharded_choice(rank, layouts, tmp_path):
     values = drawn_tables()
     expected = choose_widths(collection(**values), 6000)
-    for layout in LAYOUTS:
+    for layout in layouts:
         checkpoint.save(tmp_path / layout, model := shard(collection(**values), layout))
         for report in (choose_widths(model, 6000), choose_widths(tmp_path / layout, 6000)):
             assert report == expected

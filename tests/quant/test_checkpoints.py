@@ -25,7 +25,9 @@ def command(*arguments):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("source", [DataType.FP32, DataType.BF16])
+@pytest.mark.parametrize(
+    "source", [DataType.FP32, pytest.param(DataType.BF16, marks=pytest.mark.slow)]
+)
 def test_a_quantized_checkpoint_is_that_of_the_quantized_model(width, source, tmp_path):
     recipe = Recipe((40, 7), data_type=source)
 

@@ -90,7 +90,7 @@ def test_column_shards_of_16_bit_tables_are_quantized_in_several_exchanges(rank,
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float16, *slow(torch.bfloat16)])
 @pytest.mark.parametrize("pooled", [False, True])
 def test_outputs_are_rounded_once_to_their_type(rank, dtype, pooled):
     features, source = batch(U=[[0, 7], []]), collection(pooled, U=U)

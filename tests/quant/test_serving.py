@@ -46,7 +46,9 @@ def test_row_wise_ids_go_to_their_devices_and_come_back_in_order():
     assert_equal(model.output_dist(results).wait()["T"].values(), [[7], [0], [9], [4]])
 
 
-@pytest.mark.parametrize("layout", [None, "brick", "interleaved"])
+@pytest.mark.parametrize(
+    "layout", [None, "brick", pytest.param("interleaved", marks=pytest.mark.slow)]
+)
 def test_threads_share_a_model_and_a_bad_request_harms_no_other(layout):
     case = Case("sequence", None)
     model = spread(case.unsharded, layout, 4) if layout else case.unsharded
