@@ -2,13 +2,13 @@
 
 import argparse
 import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from planner.arguments import argument_type, parse_bytes
+from planner import EmbeddingShardingPlanner, PlannerError, Profile, Topology, read_tables
+from planner.arguments import argument_type, one_line_errors, parse_bytes
 from planner.planning import EmbeddingShardingPlanner
 from planner.plot import check_plot_path
 from planner.spec.errors import PlannerError
@@ -25,13 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
+    with one_line_errors(PlannerError):
         _run(options)
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. This keeps the exit from flushing again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (PlannerError, OSError) as error:
-        raise SystemExit(f"error: {error}") from None
 
 
 def _run(options: argparse.Namespace) -> None:

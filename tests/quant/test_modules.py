@@ -53,8 +53,10 @@ def exported(model, features, **options):
     return torch.export.export(model, (features,), dynamic_shapes=shapes, **options)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "kind", [KINDS[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])]
+)
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_exported_collection_takes_other_batches_and_gives_the_same_bits(kind, strict):
     case = Case(kind, None)
     keys = case.features.keys()
@@ -84,6 +86,7 @@ class Scorer(nn.Module):
         return self.head(torch.cat([self.bags(features)["T"], rows], dim=1))
 
 
+@pytest.mark.slow
 def test_saved_programs_give_the_same_output_in_a_fresh_process(tmp_path):
     model = quantize_inference_model(Scorer(), per_table_weight_dtype={"U": "int4"})
     example = torch.tensor([0, 7, 3, 99]), torch.tensor([[2, 1], [0, 1]])

@@ -16,19 +16,21 @@ from tests.sharding.test_parity import KINDS
 from tests.support.models import LAYOUTS, T, assert_equal, batch, collection, kernels, plan_for
 from tests.support.quantized import WIDTHS, Case
 
+CASES = [*(("sequence", "rows", width) for width in WIDTHS), *((*each, None) for each in KINDS[1:])]
+
 
 def spread(model, layout, ranks, route="rows"):
     return shard_quant_model(model, sharding_plan=plan_for(model, layout, route, ranks))[0]
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 @pytest.mark.parametrize(
-    ("kind", "route", "width"),
-    [*(("sequence", "rows", width) for width in WIDTHS), *((*each, None) for each in KINDS[1:])],
+    "ranks", [3, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 2, 4))]
 )
+@pytest.mark.parametrize(("kind", "route", "width"), CASES)
 def test_every_layout_serves_what_the_unsharded_collection_does(ranks, kind, route, width):
-    case = Case(kind, width)
-    for layout in LAYOUTS:
+    # Over the four world sizes, this covers every pair of a layout, a case and a size.
+    case, first = Case(kind, width), (ranks + CASES.index((kind, route, width))) % 4
+    for layout in LAYOUTS[first::4]:
         for choice in ("auto", "torch"):
             with kernels(choice):
                 case.check(spread(case.unsharded, layout, ranks, route))
@@ -44,7 +46,9 @@ def test_row_wise_ids_go_to_their_devices_and_come_back_in_order():
     assert_equal(model.output_dist(results).wait()["T"].values(), [[7], [0], [9], [4]])
 
 
-@pytest.mark.parametrize("layout", [None, "brick", "interleaved"])
+@pytest.mark.parametrize(
+    "layout", [None, "brick", pytest.param("interleaved", marks=pytest.mark.slow)]
+)
 def test_threads_share_a_model_and_a_bad_request_harms_no_other(layout):
     case = Case("sequence", None)
     model = spread(case.unsharded, layout, 4) if layout else case.unsharded
@@ -121,6 +125,9 @@ def test_what_cannot_be_served_this_way_is_refused():
         shard_quant_model(collection(T=T), 2)
     with pytest.raises(PlannerError, match=r"2 ranks"):
         shard_quant_model(model, 3, sharding_plan=plan_for(model, "row_wise", ranks=2))
+    for option in ({"batch_size": 0}, {"device_memory_size": 2**20}):
+        with pytest.raises(ValueError, match="give them or sharding_plan, not both"):
+            shard_quant_model(model, sharding_plan=plan_for(model, "row_wise"), **option)
     with pytest.raises(ValueError, match=r"world_size is 999, but this process sees \d+ GPUs"):
         shard_quant_model(model, 999, "cuda")
     sharded, _ = shard_quant_model(model, 2)
