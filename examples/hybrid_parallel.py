@@ -64,7 +64,7 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(dim, dim) for _ in range(4))
 
     def forward(self, steps: Tensor) -> Tensor:
-        """Return what each step takes from those before it."""
+        """Return the attention output, `[batch, WINDOW, dim]`."""
         heads = [
             project(steps).unflatten(2, (HEADS, -1)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
@@ -78,11 +78,8 @@ class Block(nn.Module):
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.norm1, self.norm2, self.attention = (
-            nn.LayerNorm(dim),
-            nn.LayerNorm(dim),
-            Attention(dim),
-        )
+        self.norm1, self.norm2 = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.attention = Attention(dim)
         up, down = nn.Linear(dim, 4 * dim), nn.Linear(4 * dim, dim)
         self.ffn = nn.Sequential(OrderedDict(up=up, gelu=nn.GELU(), down=down))
 
@@ -101,7 +98,7 @@ def build(
     layers["head"] = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, items))
     model = DistributedModelParallel(nn.Sequential(layers), device=device, optimizer=Adam)
     specs = transformer_specs(model, feed_forward="*.ffn", attention="*.attention")
-    # Gloo pays by the exchange, so there one all-reduce is better than a scatter and a gather.
+    # Each Gloo collective is slow, so one all-reduce beats a reduce-scatter and an all-gather.
     whole = PartitionSpec(("data", "fsdp"), "seq", None)
     rule = MeshRule("gloo", specs=Specs(outputs={"*.ffn.down": whole, "*.attention.out": whole}))
     layout = shard_dense(model, mesh, specs, rules=[rule])

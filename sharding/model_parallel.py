@@ -31,7 +31,7 @@ from sharding.optim.stock import watch_stock_optimizers
 from sharding.structures import find_tensors
 from sharding.torch_private import detach_ddp, hide_from_ddp
 from sharding.wrapping import resharding
-from sharding.wrapping.averaging import RankOrderMean
+from sharding.wrapping.averaging import GradientAverager
 from sharding.wrapping.checks import check_model, describe_job, refuse_differences
 from sharding.wrapping.joining import join_job
 from sharding.wrapping.planning import settle_plan, state_room_bytes
@@ -335,5 +335,5 @@ class DistributedModelParallel(nn.Module):
             self.module, process_group=group, find_unused_parameters=find_unused_parameters
         )
         if not self._peers.is_device_path and group.size() > 2:
-            replicated.register_comm_hook(RankOrderMean(group), RankOrderMean.hook)
+            replicated.register_comm_hook(GradientAverager(group), GradientAverager.hook)
         return [replicated]

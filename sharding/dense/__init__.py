@@ -1,13 +1,12 @@
 """Sharding for dense layers: specs on a named mesh, sharded optimizers and a compiled model."""
 
-from sharding.dense.layouts import DenseLayout, shard_dense
-from sharding.dense.meshes import build_mesh
-from sharding.dense.optimizers import shard_optimizer
-from sharding.dense.presets import transformer_specs
-from sharding.dense.specs import MeshRule, PartitionSpec, Specs
+from sharding.dense.dtensors import shard_layer, shard_tensor
+from sharding.dense.layout import DenseLayout, shard_dense
+from sharding.dense.mesh import build_mesh
+from sharding.dense.specs import MeshRule, PartitionSpec, Specs, transformer_specs
 from sharding.dense.static import DistModel, to_static
 from sharding.dense.strategy import Strategy
-from sharding.dense.tensors import shard_layer, shard_tensor
+from sharding.dense.zero import shard_optimizer
 
 __all__ = [
     "DenseLayout",

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from sharding import InputError, JaggedTensor
 from sharding.dense import Strategy, to_static
-from sharding.dense.staging import cut_stages
+from sharding.dense.pipeline import cut_stages
 from tests.support.dense import (
     adam,
     assert_same_weights,

@@ -5,9 +5,8 @@ import pytest
 from torch import nn
 
 from sharding.dense import MeshRule, PartitionSpec, Specs, shard_dense, transformer_specs
-from sharding.dense.meshes import mesh_sizes
-from sharding.dense.resolving import check_splits, resolve_params
-from sharding.dense.specs import find_paths, first_rule
+from sharding.dense.mesh import mesh_sizes
+from sharding.dense.specs import check_splits, find_paths, first_rule, resolve_params
 from tests.support.dense import Block, preset, recommender
 
 P = PartitionSpec
@@ -17,21 +16,6 @@ def test_the_first_rule_that_matches_the_whole_name_wins():
     rules = [MeshRule("gpu-.*", {"fsdp": -1, "model": 2}), MeshRule("gpu-big", {"model": 8})]
     assert mesh_sizes(first_rule(rules, "gpu-big").mesh, 8) == {"fsdp": 4, "model": 2}
     assert first_rule(rules, "my-gpu-big") is None
-
-
-@pytest.mark.parametrize(
-    ("shape", "message"),
-    [
-        ({"data": -1, "model": -1}, r"only one mesh axis may be -1, but \['data', 'model'\]"),
-        ({"data": -1, "model": 3}, "needs a multiple of 3 ranks, but the job has 8"),
-        ({"data": 2, "model": 2}, "needs 4 ranks, but the job has 8"),
-        ({"data": 0}, "axis 'data' needs a size of at least 1"),
-        ((2, 4), "names its axes"),
-    ],
-)
-def test_a_bad_mesh_is_refused(shape, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        mesh_sizes(shape, 8)
 
 
 def test_a_star_stays_within_a_name_and_two_cross_any_number():

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
@@ -28,6 +29,8 @@ from tests.support.dense import (
 from tests.support.ranks import on_ranks, run
 
 EAGER = Strategy(compile_backend=None)
+# Spares each rank inductor's trial builds for every vector instruction set.
+SCALAR_CPP = {"cpp.vec_isa_ok": False}
 
 
 @on_ranks(4)
@@ -49,9 +52,15 @@ def test_merged_and_clipped_steps_match_one_process(rank, mesh, stage):
     assert_trains_alike(static, plain, adam(plain), **options)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 @pytest.mark.parametrize(("stage", "backend"), [(1, "aot_eager"), (3, "inductor")])
 def test_compiled_steps_match_one_process_and_id_counts_compile_nothing(rank, stage, backend):
+    with torch._inductor.config.patch(SCALAR_CPP):
+        check_compiled_steps(rank, stage, backend)
+
+
+def check_compiled_steps(rank, stage, backend):
     torch.compiler.reset()
     options = {"sharding_stage": stage, "gradient_merge": 2, "compile_backend": backend}
     static, plain = static_pair(DATA_MODEL, **options)
@@ -96,6 +105,7 @@ def test_the_dense_part_is_captured_once_for_any_number_of_ids(is_wrapped):
     assert {"linear", "tanh", "index_select"} <= set(captured)
 
 
+@pytest.mark.slow
 def test_without_a_cpp_compiler_it_says_so_and_runs(tmp_path):
     program = (
         "import torch; from sharding.dense import to_static; static = to_static(torch.nn.ReLU());"

@@ -1,15 +1,23 @@
-"""Meshes with named axes, and what each name means."""
+"""The device mesh: its named axes, and which of its ranks share a batch."""
 
 import math
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
+import xxhash
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from planner.errors import suggest
+from sharding.errors import InputError
+from sharding.modules.eager import run_eagerly
+from sharding.stages.exchange import failure
 from sharding.stages.groups import default_device_type
+from sharding.structures import find_tensors
 from sharding.torch_private import flattened_mesh, timeout_of
 
 # Ranks along these axes have different samples. Along all others they have the same.
@@ -17,8 +25,7 @@ BATCH_AXES = ("data", "fsdp")
 PIPELINE_AXIS = "pipeline"
 # A mesh that leaves one of these out has it with size 1, so that specs suit any mesh.
 STANDARD_AXES = (*BATCH_AXES, "seq", "model")
-
-# Each mesh makes process groups, which are never freed.
+# A cache for each job, because every new mesh makes process groups that torch never frees.
 _MESHES: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, DeviceMesh]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -89,7 +96,7 @@ def submesh(mesh: DeviceMesh, axes: tuple[str, ...]) -> DeviceMesh:
     return _MESHES.setdefault(_world(), {}).setdefault(mesh[axes], mesh[axes])
 
 
-def joined(mesh: DeviceMesh, axes: tuple[str, ...]) -> DeviceMesh:
+def flat_submesh(mesh: DeviceMesh, axes: tuple[str, ...]) -> DeviceMesh:
     """Return the ranks along `axes` as one axis. Collective."""
     return mesh[axes] if len(axes) == 1 else _with_job_timeout(flattened_mesh(mesh[axes]))
 
@@ -102,3 +109,65 @@ def _with_job_timeout(mesh: DeviceMesh) -> DeviceMesh:
     for group in mesh.get_all_groups():
         group.set_timeout(timeout_of(_world(), torch.device(mesh.device_type)))
     return mesh
+
+
+def seed_generators(seed: int, device_type: str) -> None:
+    """Seed the CPU's generator, and the current GPU's if the model is on one."""
+    torch.default_generator.manual_seed(seed)
+    if device_type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+class SharedBatch:
+    """Checks that ranks which share a batch got equal inputs, and gives them one random seed."""
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        self._mesh, self._calls = mesh, list[ExitStack]()
+        # A rank's leader is the first of the ranks that share its batch.
+        first = mesh.mesh
+        for dim, axis in enumerate(mesh.mesh_dim_names or ()):
+            first = first if axis in BATCH_AXES else first.narrow(dim, 0, 1)
+        pairs = zip(mesh.mesh.flatten(), first.expand_as(mesh.mesh).flatten(), strict=True)
+        self._leaders = {int(rank): int(leader) for rank, leader in pairs}
+        model.register_forward_pre_hook(
+            lambda _, *batch: run_eagerly(self._enter, batch), with_kwargs=True, prepend=True
+        )
+        model.register_forward_hook(lambda *_: run_eagerly(self._leave), always_call=True)
+
+    @contextmanager
+    def call(self, batch: object) -> Iterator[None]:
+        """Raise on every rank if the batch differs, or give dropout one stream. Collective."""
+        device_type, digest = self._mesh.device_type, xxhash.xxh3_64()
+        for tensor in find_tensors(batch):
+            if not isinstance(tensor, DTensor) and tensor.layout == torch.strided:
+                values = (
+                    tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+                )
+                digest.update(f"{tensor.shape}".encode())
+                digest.update(values.view(torch.uint8).numpy().data)
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        own = torch.tensor([digest.intdigest() >> 1, seed], device=device_type)
+        everyone = [torch.empty_like(own) for _ in self._leaders]
+        try:
+            dist.all_gather(everyone, own)
+        except RuntimeError as error:
+            raise failure("comparing the ranks' batches", error) from error
+        digests, seeds = torch.stack(everyone).T.tolist()
+        for rank, leader in self._leaders.items():
+            if digests[rank] != digests[leader]:
+                raise InputError(
+                    f"ranks {leader} and {rank} work on one batch together, but were given "
+                    f"different ones; split the data by the layout's batch_rank and batch_ranks"
+                )
+        seed, is_cuda = seeds[self._leaders[dist.get_rank()]], device_type == "cuda"
+        with torch.random.fork_rng([torch.cuda.current_device()] if is_cuda else []):
+            seed_generators(seed, device_type)
+            yield
+
+    def _enter(self, batch: object) -> None:
+        self._calls.append(ExitStack())
+        self._calls[-1].enter_context(self.call(batch))
+
+    def _leave(self) -> None:
+        if self._calls:
+            self._calls.pop().close()

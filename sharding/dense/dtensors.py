@@ -1,7 +1,8 @@
-"""Placing single tensors and layers by hand. What comes back is a DTensor of the whole shape."""
+"""Making DTensors and reading their shards: `shard_tensor`, `shard_layer` and conversions."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
-from sharding.dense.meshes import BATCH_AXES, require_mesh, sizes_of
-from sharding.dense.specs import PartitionSpec, check_axes, check_length, placements_of
+from sharding.dense.mesh import BATCH_AXES, require_mesh, sizes_of
+from sharding.dense.specs import (
+    PartitionSpec,
+    check_axes,
+    check_length,
+    dense_parameters,
+    placements_of,
+)
 from sharding.modules.tags import tag_of
 from sharding.optim.stock import retire, watch_stock_optimizers
 from sharding.stages.sharing import gather, together
@@ -43,7 +50,7 @@ def shard_tensor(
     if isinstance(data, DTensor):
         result = data.redistribute(mesh, _placements(placements, mesh, data.shape)).to(dtype)
     else:
-        whole, layout = _agreed(data, mesh, placements, dtype)
+        whole, layout = _checked_value(data, mesh, placements, dtype)
         if whole.grad_fn is None:
             copy = distribute_tensor(whole.detach().clone(), mesh, layout)
             result = copy.clone().requires_grad_(whole.requires_grad)
@@ -58,7 +65,7 @@ def shard_tensor(
     return result  # type: ignore[return-value]
 
 
-def _agreed(
+def _checked_value(
     data: Any, mesh: DeviceMesh, placements: Any, dtype: torch.dtype | None
 ) -> tuple[Tensor, tuple[Placement, ...]]:
     """Return the value as a tensor, and its placements, or raise on all the mesh's ranks."""
@@ -68,18 +75,18 @@ def _agreed(
             raise ValueError(f"table {tag.config.name!r} is placed by a plan; leave it as it is")
         if isinstance(data, Tensor) and data.is_meta:
             raise ValueError("a tensor on the meta device has no values; build it on a real one")
-        given = data.detach() if isinstance(data, nn.Parameter) else data
-        whole = torch.as_tensor(given, dtype=dtype, device=mesh.device_type)
+        values = data.detach() if isinstance(data, nn.Parameter) else data
+        whole = torch.as_tensor(values, dtype=dtype, device=mesh.device_type)
         return whole, _placements(placements, mesh, whole.shape)
 
     group = dist.group.WORLD if mesh.size() == dist.get_world_size() else None
     whole, layout = together(group, read, "shard_tensor")
-    facts = gather(group, f"{whole.dtype} {list(whole.shape)} as {list(layout)}", "shard_tensor")
-    for rank, own in enumerate(facts):
-        if own != facts[0]:
+    given = gather(group, f"{whole.dtype} {list(whole.shape)} as {list(layout)}", "shard_tensor")
+    for rank, own in enumerate(given):
+        if own != given[0]:
             raise ValueError(
-                f"shard_tensor got {facts[0]} on rank 0 but {own} on rank {rank}; give every rank "
-                f"the whole value, or join the ranks' pieces with DTensor.from_local"
+                f"shard_tensor got {given[0]} on rank 0 but {own} on rank {rank}; give every rank "
+                f"the whole value, or join the ranks' shards with DTensor.from_local"
             )
     return whole, layout
 
@@ -123,10 +130,10 @@ def shard_layer(
     """
     mesh = require_mesh(mesh)
     materialise_dense(layer, torch.device(mesh.device_type))
-    before = _tensors(layer)
+    before = _dense_tensors(layer)
     for name, module in list(layer.named_modules()) if shard_fn else ():
         shard_fn(name, module, mesh)  # type: ignore[misc]
-    after, placed = _tensors(layer), dict[int, Any]()
+    after, placed = _dense_tensors(layer), dict[int, Any]()
     # A tied tensor takes the first layout that it was given, and stays tied.
     for name in sorted(after, key=lambda name: not isinstance(after[name], DTensor)):
         old, new = before.get(name, after[name]), after[name]
@@ -137,25 +144,24 @@ def shard_layer(
             )
             if placed[id(old)] is not old:
                 retire(old, placed[id(old)])
-        path, _, attribute = name.rpartition(".")
-        setattr(layer.get_submodule(path), attribute, placed[id(old)])
+        set_tensor(layer, name, placed[id(old)])
     watch_stock_optimizers()
     if input_fn:
-        layer.register_forward_pre_hook(lambda _, args: _across(input_fn, args, mesh))
+        layer.register_forward_pre_hook(lambda _, args: _run_boundary_hook(input_fn, args, mesh))
     if output_fn:
-        layer.register_forward_hook(lambda _, __, output: _across(output_fn, output, mesh))
+        layer.register_forward_hook(
+            lambda _, __, output: _run_boundary_hook(output_fn, output, mesh)
+        )
     return layer
 
 
-def _tensors(layer: nn.Module) -> dict[str, Tensor]:
-    params, buffers = (
-        f(remove_duplicate=False) for f in (layer.named_parameters, layer.named_buffers)
-    )
-    return {name: tensor for name, tensor in (*params, *buffers) if not tag_of(tensor)}
+def _dense_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    buffers = layer.named_buffers(remove_duplicate=False)
+    return {**dense_parameters(layer), **{name: each for name, each in buffers if not tag_of(each)}}
 
 
-def _across(hook: Hook, values: Any, mesh: DeviceMesh) -> Any:
-    """Return the hook's result. A rank's own loss counts for its share of the whole batch's."""
+def _run_boundary_hook(hook: Hook, values: Any, mesh: DeviceMesh) -> Any:
+    """Return the hook's result, scaling gradients between a rank's batch and the global one."""
     results, factors = hook(values, mesh), {}
     for old, new in zip(find_tensors(values), find_tensors(results), strict=False):
         if isinstance(old, DTensor) != isinstance(new, DTensor) and old.shape != new.shape:
@@ -167,11 +173,11 @@ def _across(hook: Hook, values: Any, mesh: DeviceMesh) -> Any:
     if not factors:
         return results
     return map_tensors(
-        lambda t: _Scaled.apply(t, factors[id(t)]) if id(t) in factors else t, results
+        lambda t: _ScaleGradient.apply(t, factors[id(t)]) if id(t) in factors else t, results
     )
 
 
-class _Scaled(torch.autograd.Function):
+class _ScaleGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
         ctx.factor = factor
@@ -180,3 +186,80 @@ class _Scaled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient * ctx.factor, None
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return what this rank holds of a DTensor, or all of a plain tensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def as_dtensor(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+    """Return a DTensor as it is, and a plain tensor as a replicated one."""
+    if isinstance(tensor, DTensor):
+        return tensor
+    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+
+
+def reduce_partial(tensor: DTensor) -> DTensor:
+    """Return a tensor with no partial sums. Collective."""
+    if not any(each.is_partial() for each in tensor.placements):
+        return tensor
+    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    return tensor.redistribute(placements=placements)
+
+
+def as_full_tensor(tensor: Tensor) -> Tensor:
+    """Return all of a tensor, as a plain one. Collective."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    whole: list[Placement] = [Replicate()] * tensor.device_mesh.ndim
+    return to_local_shard(tensor, whole, whole)
+
+
+def to_local_shard(
+    tensor: DTensor, placements: list[Placement], grad_placements: list[Placement]
+) -> Tensor:
+    """Return this rank's shard under `placements`, differentiably. Collective.
+
+    `redistribute` makes the shard contiguous but keeps the DTensor's strides, and a later view
+    would then fail. So the value and its gradient are both made contiguous first.
+    """
+    moved: Any = tensor
+    if any(own != placements[axis] for axis, own in enumerate(tensor.placements)):
+        moved = moved.contiguous().redistribute(placements=placements)
+    shard = moved.to_local(grad_placements=grad_placements)
+    # A reshape's gradient is contiguous. Unlike a hook or a Function, it costs nothing to trace.
+    return shard.flatten().view(shard.shape)
+
+
+def from_local_shard(
+    shard: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Any
+) -> DTensor:
+    """Return a contiguous DTensor of the global `shape`, which may be split unevenly."""
+    strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+    return DTensor.from_local(shard.contiguous(), mesh, placements, shape=shape, stride=strides)
+
+
+def copy_shard(full: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
+    """Return a DTensor with a copy of this rank's shard of a tensor that every rank has."""
+    return distribute_tensor(full.detach(), mesh, placements, src_data_rank=None).clone()
+
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replace the parameter or buffer that has a dotted name."""
+    path, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(path), attribute, tensor)
+
+
+def add_gradient_hook(param: Tensor, register: Callable[..., Any], hook: Any) -> None:
+    """Call `register(param, hook)`, also for a frozen parameter, which may be unfrozen later."""
+    trains = param.requires_grad
+    if trains or param.is_floating_point():
+        register(param.requires_grad_(), hook)
+        param.requires_grad_(trains)
+
+
+def redistribute_gradients(param: Tensor, placements: Sequence[Placement]) -> None:
+    """Make each gradient of a DTensor parameter arrive with `placements`."""
+    hook = partial(DTensor.redistribute, placements=placements)
+    add_gradient_hook(param, Tensor.register_hook, hook)

@@ -1,10 +1,9 @@
-"""Laying a model's dense half out on a mesh."""
+"""`shard_dense`: laying a model's dense layers out on a mesh."""
 
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -13,39 +12,38 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from sharding.dense.meshes import (
+from planner.report import aligned
+from sharding.dense.data_parallel import GradientSync, fully_shard_layers, reshard
+from sharding.dense.dtensors import copy_shard, local_shard, redistribute_gradients, set_tensor
+from sharding.dense.mesh import (
     BATCH_AXES,
     PIPELINE_AXIS,
+    SharedBatch,
     build_mesh,
-    joined,
+    flat_submesh,
     mesh_sizes,
     sizes_of,
     submesh,
-)
-from sharding.dense.pieces import local_values
-from sharding.dense.regions import enclose
-from sharding.dense.replicas import GradientMean, SharedBatch
-from sharding.dense.resolving import (
-    check_splits,
-    dense_parameters,
-    resolve_outputs,
-    resolve_params,
-    self_changing,
-    uneven_dim,
 )
 from sharding.dense.specs import (
     MeshRule,
     PartitionSpec,
     Specs,
     axis_names,
+    check_splits,
+    dense_parameters,
     first_rule,
+    max_norm_weight_ids,
     placements_of,
+    resolve_outputs,
+    resolve_params,
     split_dims,
+    uneven_dim,
 )
-from sharding.dense.units import reshard, shard_units
+from sharding.dense.tensor_parallel import install_regions
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import name_parameters
@@ -85,7 +83,7 @@ def shard_dense(
         "" if group is None else backends_of(group)[default_device_type(group)]
     )
 
-    def inspect() -> tuple[Any, ...]:
+    def resolve() -> tuple[Any, ...]:
         if not isinstance(specs, Specs | None):
             raise TypeError(f"specs must be Specs(params=..., outputs=...), got {specs!r}")
         if not all(isinstance(rule, MeshRule) for rule in rules):
@@ -104,13 +102,13 @@ def shard_dense(
         check_splits(module, params, sizes)
         return rule, shape, sizes, params, resolve_outputs(module, chosen, sizes)
 
-    rule, shape, sizes, params, outputs = together(group, inspect, _WHAT)
-    facts = {"the mesh": str(sizes), "the list of parameters": str(list(params))}
-    facts |= {f"the output of {path!r}": str(spec) for path, spec in outputs.items()}
+    rule, shape, sizes, params, outputs = together(group, resolve, _WHAT)
+    settings = {"the mesh": str(sizes), "the list of parameters": str(list(params))}
+    settings |= {f"the output of {path!r}": str(spec) for path, spec in outputs.items()}
     for name, tensor in (*dense_parameters(model).items(), *model.named_buffers()):
         layout = f"{tensor.dtype} {list(tensor.shape)}" + ", trained" * tensor.requires_grad
-        facts[f"tensor {name!r}"] = f"{layout}, {params.get(name, 'a buffer')}"
-    refuse_differences(gather(group, facts, _WHAT), "laying out")
+        settings[f"tensor {name!r}"] = f"{layout}, {params.get(name, 'a buffer')}"
+    refuse_differences(gather(group, settings, _WHAT), "laying out")
     if backend and rules and not rule:
         patterns = [each.pattern for each in rules]
         warnings.warn(f"none of the rules {patterns} matches the backend {backend!r}", stacklevel=2)
@@ -142,20 +140,20 @@ class DenseLayout:
         self.mesh, self.rule = mesh, rule
         self._wrapper, self._module = uncompiled(model), unwrapped(model)
         self._sizes, self._specs = dict(sizes), dict(specs)
-        self._mean: GradientMean | None = None
-        self._shared: SharedBatch | None = None
-        spread = [axis for axis, size in sizes.items() if size > 1]
-        self._batch_axes = tuple(axis for axis in spread if axis in BATCH_AXES)
+        self._gradient_sync: GradientSync | None = None
+        self._shared_batch: SharedBatch | None = None
+        split_axes = [axis for axis, size in sizes.items() if size > 1]
+        self._batch_axes = tuple(axis for axis in split_axes if axis in BATCH_AXES)
         self.batch_rank, self.batch_ranks = 0, math.prod(sizes[a] for a in self._batch_axes)
-        self._fill()
+        self._broadcast_weights()
         if mesh is None:
-            enclose(self._module, None, (), outputs)
+            install_regions(self._module, None, (), outputs)
         else:
             for axis in self._batch_axes:
                 self.batch_rank = self.batch_rank * sizes[axis] + mesh.get_local_rank(axis)
-            self._spread(mesh, tuple(a for a in spread if a not in BATCH_AXES), outputs)
+            self._parallelize(mesh, tuple(a for a in split_axes if a not in BATCH_AXES), outputs)
         self._module._dense_layout = self  # type: ignore[assignment]
-        self._note_parameters()
+        self._refresh_parameters()
 
     @property
     def specs(self) -> Mapping[str, PartitionSpec]:
@@ -165,7 +163,7 @@ class DenseLayout:
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Accumulate gradients. The replicated ones are averaged by the next pass outside."""
-        with self._mean.deferring() if self._mean else nullcontext():
+        with self._gradient_sync.paused() if self._gradient_sync else nullcontext():
             yield
 
     def __str__(self) -> str:
@@ -173,15 +171,15 @@ class DenseLayout:
         rows = [("parameter", "shape", "spec", "local shape")]
         for name, param in self._module.named_parameters():
             if name in self._specs:
-                local = local_values(param)
                 spec = str(self._specs[name]).removeprefix("PartitionSpec").replace("'", "")
-                rows.append((name, str(list(param.shape)), spec, str(list(local.shape))))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+                rows.append(
+                    (name, str(list(param.shape)), spec, str(list(local_shard(param).shape)))
+                )
         heading = "mesh " + " x ".join(f"{axis}={size}" for axis, size in self._sizes.items())
         heading += f", by the rule {self.rule.pattern!r}" if self.rule else ""
-        return "\n".join([heading, *("  ".join(map(str.ljust, r, widths)).rstrip() for r in rows)])
+        return "\n".join([heading, *aligned(rows)])
 
-    def _fill(self) -> None:
+    def _broadcast_weights(self) -> None:
         """Give every rank the values of rank 0, on the mesh's device."""
         group, module = find_group(None), self._module
         if isinstance(self._wrapper, DistributedModelParallel):
@@ -197,7 +195,7 @@ class DenseLayout:
                 dist.broadcast(as_bytes(values), 0)
                 tensor.detach().copy_(values)
 
-    def _spread(
+    def _parallelize(
         self, mesh: DeviceMesh, shared_axes: tuple[str, ...], outputs: Mapping[str, PartitionSpec]
     ) -> None:
         module, made, split = self._module, dict[int, nn.Parameter](), []
@@ -205,19 +203,22 @@ class DenseLayout:
         for name, param in dense_parameters(module).items():
             if set(axes) & split_dims(self._specs[name]).keys():
                 if id(param) not in made:
-                    made[id(param)] = _distributed(param, submesh(mesh, axes), self._specs[name])
+                    made[id(param)] = _split_parameter(
+                        param, submesh(mesh, axes), self._specs[name]
+                    )
                     retire(param, made[id(param)])
-                path, _, attribute = name.rpartition(".")
-                setattr(module.get_submodule(path), attribute, made[id(param)])
-                split.append(path)
-        enclose(module, submesh(mesh, axes) if axes else None, split, outputs)
-        module.register_load_state_dict_pre_hook(_place_whole_tensors)
-        module.register_forward_hook(_after_call, always_call=True)
+                set_tensor(module, name, made[id(param)])
+                split.append(name.rpartition(".")[0])
+        install_regions(module, submesh(mesh, axes) if axes else None, split, outputs)
+        module.register_load_state_dict_pre_hook(_split_state_dict)
+        module.register_forward_hook(_reshard_after_error, always_call=True)
         if shared_axes:
-            self._shared = SharedBatch(module, mesh)
+            self._shared_batch = SharedBatch(module, mesh)
         if self._batch_axes:
             params = [p for p in module.parameters() if not tag_of(p) and p.is_floating_point()]
-            self._mean = GradientMean(module, params, joined(mesh, self._batch_axes).get_group())
+            self._gradient_sync = GradientSync(
+                module, params, flat_submesh(mesh, self._batch_axes).get_group()
+            )
         splits = {name: split_dims(spec) for name, spec in self._specs.items()}
         over = tuple(a for a in self._batch_axes if any(a in own for own in splits.values()))
         if over:
@@ -226,7 +227,7 @@ class DenseLayout:
 
     def _split_parameters(self, params: Iterable[Tensor], axis: str) -> None:
         """Split over a batch axis those of `params` that can be, as stage 2 or 3 asks."""
-        wanted = {id(param) for param in params} - self_changing(self._module)
+        wanted = {id(param) for param in params} - max_norm_weight_ids(self._module)
         specs: dict[str, PartitionSpec] = {}
         for name, param in dense_parameters(self._module).items():
             spec = self._specs[name]
@@ -242,34 +243,31 @@ class DenseLayout:
             dims = {name: split_dims(spec)[axis] for name, spec in specs.items()}
             done = self._fully_shard(self.mesh, (axis,), dims)
             self._specs |= {name: specs[name] for name in done}
-            self._note_parameters()
+            self._refresh_parameters()
 
     def _fully_shard(
         self, mesh: DeviceMesh, axes: tuple[str, ...], dims: Mapping[str, int]
     ) -> list[str]:
         before = dense_parameters(self._module)
-        done = shard_units(self._module, mesh, axes, dims)
+        done = fully_shard_layers(self._module, mesh, axes, dims)
         for name in done:
-            retire(before[name], self._module.get_parameter(name))
-        if self._mean:
-            self._mean.watch_split(
-                {
-                    name: p
-                    for name in done
-                    if (p := self._module.get_parameter(name)).is_floating_point()
-                }
-            )
+            param = self._module.get_parameter(name)
+            retire(before[name], param)
+            if self._gradient_sync and param.is_floating_point():
+                self._gradient_sync.track_sharded(name, param)
         return done
 
-    def _note_parameters(self) -> None:
-        """Catch up with parameters that have been replaced, or have gone to another rank."""
+    def _refresh_parameters(self) -> None:
+        """Update all that refers to parameters, after some were replaced or left this rank."""
         params = dense_parameters(self._module)
         for param in params.values():
             param._dense_layout = self  # type: ignore[attr-defined]
         name_parameters(dict(self._module.named_parameters()))
-        if self._mean:
+        if self._gradient_sync:
             present = {id(param) for param in params.values()}
-            self._mean.params = [param for param in self._mean.params if id(param) in present]
+            self._gradient_sync.params = [
+                param for param in self._gradient_sync.params if id(param) in present
+            ]
         if isinstance(self._wrapper, DistributedModelParallel):
             self._wrapper._watch_tables()
         watch_stock_optimizers()
@@ -294,24 +292,23 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(model.module) if isinstance(model, DistributedModelParallel) else model
 
 
-def _after_call(model: nn.Module, _: Any, output: Any) -> None:
+def _reshard_after_error(model: nn.Module, _: Any, output: Any) -> None:
     if output is None:
         # The call has failed, and `fully_shard`'s own hook has not run.
         reshard(model)
 
 
-def _place_whole_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Let a state dict of whole tensors load into split parameters."""
+def _split_state_dict(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let a state dict of full tensors load into split parameters."""
     reshard(model)
     for name, param in dense_parameters(model).items():
-        value = state.get(prefix + name)
-        is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
-        if is_whole and isinstance(param, DTensor) and value.shape == param.shape:  # type: ignore[union-attr]
-            where = param.device_mesh, param.placements
-            state[prefix + name] = distribute_tensor(value.detach(), *where, src_data_rank=None)  # type: ignore[union-attr]
+        value: Any = state.get(prefix + name)
+        is_full = isinstance(value, Tensor) and not isinstance(value, DTensor)
+        if is_full and isinstance(param, DTensor) and value.shape == param.shape:
+            state[prefix + name] = copy_shard(value, param.device_mesh, param.placements)
 
 
-def is_spread(model: nn.Module) -> bool:
+def is_parallelized(model: nn.Module) -> bool:
     """Whether any of a model is under DDP of the user's own, `fully_shard` or DTensor."""
     modules = uncompiled(model).modules()
     return any(isinstance(each, FSDPModule | DistributedDataParallel) for each in modules) or any(
@@ -319,21 +316,18 @@ def is_spread(model: nn.Module) -> bool:
     )
 
 
-def _distributed(param: nn.Parameter, mesh: DeviceMesh, spec: PartitionSpec) -> nn.Parameter:
+def _split_parameter(param: nn.Parameter, mesh: DeviceMesh, spec: PartitionSpec) -> nn.Parameter:
     placements = placements_of(spec, mesh.mesh_dim_names or ())
-    values = distribute_tensor(param.detach(), mesh, placements, src_data_rank=None).clone()
-    result = nn.Parameter(values, param.is_floating_point())
-    if result.requires_grad:
-        # Along an axis that splits the input but not the parameter, the gradient is a partial sum.
-        result.register_hook(partial(DTensor.redistribute, placements=placements))
-    result.requires_grad_(param.requires_grad)
+    result = nn.Parameter(copy_shard(param, mesh, placements), param.requires_grad)
+    # Along an axis that splits the input but not the parameter, the gradient is a partial sum.
+    redistribute_gradients(result, placements)
     return result
 
 
 def _check_model(model: nn.Module, ranks: int) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, got {type(model).__name__}")
-    if is_spread(model) or any(map(layout_of, model.modules())):
+    if is_parallelized(model) or any(map(layout_of, model.modules())):
         raise ValueError(
             "the model is already on a mesh, or under DDP or fully_shard; lay it out only once"
         )

@@ -84,9 +84,27 @@ def test_every_operator_gives_the_unsplit_result_and_gradient(rank, axis):
 
 
 @on_ranks(2)
-def test_random_pieces_differ_and_a_write_that_would_be_lost_raises(rank):
+def test_random_shards_differ_and_a_write_that_would_be_lost_raises(rank):
     split(model := Beside(torch.randn_like), "model")
     assert len(model(torch.ones(3, 5, 4)).value.unique()) == 120
     split(model := Beside(lambda h: h[..., :2].zero_()), "model")
     with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
         model(torch.ones(3, 5, 4))
+
+
+@on_ranks(2)
+def test_only_split_layers_and_their_parents_get_a_new_forward_and_an_interrupt_ends_the_mode(rank):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    model = nn.Sequential(Beside(interrupt), nn.Linear(8, 8))
+    before = [(path, type(each)) for path, each in model.named_modules()]
+    shard_dense(model, {"model": 2}, Specs({"0.linear": PartitionSpec("model", None)}))
+    assert [(path, type(each)) for path, each in model.named_modules()] == before
+    assert [path for path, each in model.named_modules() if "forward" in vars(each)] == [
+        "0",
+        "0.linear",
+    ]
+    with pytest.raises(KeyboardInterrupt):
+        model[0](torch.ones(3, 5, 4))
+    assert not torch.overrides.has_torch_function((torch.ones(1),))

@@ -22,7 +22,7 @@ from tests.support.ranks import on_ranks
 
 
 def numbers_held(optimizer):
-    """Count by storage, so that a view of something larger does not pass for a piece."""
+    """Count by storage, so that a view of something larger does not pass for a shard."""
     (param,) = optimizer.param_groups[0]["params"]
     tensors = [param, *(value for value in optimizer.state[param].values() if value.dim())]
     return sum(local(each.detach()).untyped_storage().nbytes() // 4 for each in tensors)
@@ -142,3 +142,20 @@ def test_what_a_stage_cannot_do_is_refused(rank):
     wrapped(torch.ones(4)).sum().backward()
     optimizer.step()
     assert_close(model.bias.detach(), before - 1e-3)
+
+
+@on_ranks(2)
+def test_only_the_given_optimizer_gets_a_new_step_and_an_error_leaves_it_its_parameters(rank):
+    def fail(*_):
+        raise ArithmeticError
+
+    param = nn.Parameter(torch.ones(4))
+    optimizer, other = shard_optimizer(optim.SGD([param], lr=0.5), stage=1), optim.SGD([param])
+    assert type(optimizer) is optim.SGD
+    assert ("step" in vars(optimizer), "step" in vars(other)) == (True, False)
+    param.grad = torch.ones(4)
+    with optimizer.register_step_pre_hook(fail), pytest.raises(ArithmeticError):
+        optimizer.step()
+    assert optimizer.param_groups[0]["params"][0] is param
+    assert optimizer.step(lambda: 7) == 7
+    assert param.tolist() == [0.5] * 4

@@ -8,21 +8,18 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
-from sharding import InputError, full_state_dict
+from sharding import full_state_dict
 from sharding.dense import (
     MeshRule,
     PartitionSpec,
     Specs,
     build_mesh,
     shard_dense,
-    shard_optimizer,
     transformer_specs,
 )
 from sharding.modules.tags import tag_of
 from sharding.optim import clip_grad_norm_
-from sharding.stages.sharing import gather
 from tests.support.dense import (
-    DATA_MODEL,
     FSDP_MODEL,
     FeedForward,
     adam,
@@ -118,36 +115,6 @@ def test_no_spec_changes_a_result_or_a_gradient(rank, mesh):
 
 
 @on_ranks(4)
-def test_ranks_that_share_a_batch_must_have_the_same_and_drop_out_alike(rank):
-    torch.manual_seed(rank)
-    model = nn.Sequential(
-        nn.Dropout(), nn.Linear(8, 16), nn.Dropout(), nn.Linear(16, 8), nn.Dropout()
-    )
-    shard_dense(model, DATA_MODEL, transformer_specs(model, feed_forward=""))
-    with pytest.raises(InputError, match="ranks 2 and 3 work on one batch together"):
-        model(torch.full((2, 6, 8), float(rank == 3)))
-    first, second = (model(torch.ones(2, 6, 8)).tolist() for _ in range(2))
-    results = gather(torch.distributed.group.WORLD, first, "the test")
-    assert results[0] == results[1] != results[2] == results[3]
-    assert first != second
-
-
-@on_ranks(2)
-def test_values_come_from_rank_0_and_a_layer_that_one_rank_skips_gets_zeros_from_it(rank):
-    torch.manual_seed(rank)
-    model = nn.ModuleList([nn.Linear(2, 1, bias=False, device="meta") for _ in range(3)])
-    layout = shard_dense(model, {"data": -1})
-    weights = gather(torch.distributed.group.WORLD, model[0].weight.tolist(), "the test")
-    assert weights[0] == weights[1]
-    with layout.no_sync():
-        model[0](torch.full((2,), 4.0 * rank)).backward()
-    assert model[0].weight.grad.tolist() == [[4.0 * rank] * 2]
-    model[rank](torch.full((2,), 2.0)).backward()
-    assert [each.weight.grad.tolist() for each in model[:2]] == [[[3.0, 3.0]], [[1.0, 1.0]]]
-    assert model[2].weight.grad is None
-
-
-@on_ranks(4)
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_loop_of_ones_own_has_the_gradient_scale_and_norm_of_one_process(rank, by_hand):
     plain = recommender(1)
@@ -193,52 +160,6 @@ def test_what_would_go_wrong_in_silence_is_refused_on_every_rank(rank):
         shard_dense(model, mesh)
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(model)
-
-
-@on_ranks(2)
-@pytest.mark.parametrize("stage", [1, 2])
-def test_an_untidy_loop_over_shared_layers_and_batch_statistics_still_matches(rank, stage):
-    linear, norm = nn.Linear(4, 4), nn.BatchNorm1d(3)
-    plain = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), linear, linear, norm)
-    model, batches = copy.deepcopy(plain), torch.randn(2, 5, 3, 4)
-    shard_dense(model, {"data": 2})
-    ours = shard_optimizer(torch.optim.SGD(model.parameters(), 0.1), stage=stage)
-    theirs = torch.optim.SGD(plain.parameters(), 0.1)
-    for _ in range(3):
-        loss = model.train()(batches[rank]).sin().mean()
-        model.zero_grad()
-        loss.backward()
-        with torch.no_grad():
-            model.eval()(batches[0])
-        ours.step()
-        plain.zero_grad()
-        for number, batch in enumerate(batches):
-            norm.momentum = 0 if number else 0.1
-            (plain(batch).sin().mean() / 2).backward()
-        theirs.step()
-    norm.num_batches_tracked //= 2
-    assert_same_weights(model, plain)
-    nn.init.ones_(linear.weight)
-    model.load_state_dict(plain.state_dict())
-    assert_same_weights(model, plain)
-
-
-class Heads(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a, self.b = nn.Linear(2, 2), nn.Linear(2, 2)
-
-    def forward(self, x, name):
-        return getattr(self, name)(x)
-
-
-@on_ranks(2)
-def test_a_split_parameter_that_only_some_ranks_use_is_an_error(rank):
-    model = Heads()
-    shard_dense(model, {"fsdp": 2}, Specs({"*": P("fsdp", None)}))
-    model(torch.ones(2), "a").sum().backward()
-    with pytest.raises(RuntimeError, match=r"only 1 of 2 ranks used 'a\.weight'"):
-        model(torch.ones(2), "ab"[rank]).sum().backward()
 
 
 @on_ranks(2)
