@@ -24,7 +24,10 @@ from tests.support.ranks import on_ranks
 @on_ranks(4)
 @pytest.mark.parametrize(
     ("mesh", "schedule", "stage"),
-    [({"pipeline": 2, "data": 2}, "1F1B", 1), ({"pipeline": 2, "model": 2}, "GPipe", 0)],
+    [
+        ({"pipeline": 2, "data": 2}, "1F1B", 1),
+        pytest.param({"pipeline": 2, "model": 2}, "GPipe", 0, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_two_stages_match_one_process_as_batches_shrink(rank, mesh, schedule, stage):
@@ -39,6 +42,7 @@ def test_two_stages_match_one_process_as_batches_shrink(rank, mesh, schedule, st
     assert_close(static.predict()(inputs), plain(inputs))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_compiled_pipeline_matches_one_process(rank):
     torch.compiler.reset()

@@ -2,6 +2,7 @@ import copy
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -31,18 +32,20 @@ from tests.support.ranks import on_ranks, run
 EAGER = Strategy(compile_backend=None)
 # Spares each rank inductor's trial builds for every vector instruction set.
 SCALAR_CPP = {"cpp.vec_isa_ok": False}
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @on_ranks(4)
 @pytest.mark.parametrize(
     ("mesh", "stage"),
     [
-        *((DATA_MODEL, stage) for stage in range(4)),
-        (FSDP_MODEL, 3),
+        (DATA_MODEL, 1),
         (None, 0),
         (None, 3),
-        ({"seq": 2, "model": 2}, 0),
-        ({"data": 2, "fsdp": 2}, 1),
+        *(slow(DATA_MODEL, stage) for stage in (0, 2, 3)),
+        slow(FSDP_MODEL, 3),
+        slow({"seq": 2, "model": 2}, 0),
+        slow({"data": 2, "fsdp": 2}, 1),
     ],
     ids=str,
 )
@@ -126,6 +129,7 @@ def test_without_a_cpp_compiler_it_says_so_and_runs(tmp_path):
     assert "the model runs eagerly; install a C++ compiler" in done.stderr
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_compiled_split_model_takes_other_batch_sizes_and_lengths(rank):
     torch.compiler.reset()
@@ -220,7 +224,7 @@ def test_a_mode_needs_its_parts_and_its_arguments():
 
 
 @on_ranks(4)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [slow(torch.bfloat16), torch.float16])
 def test_mixed_precision_follows_fp32_and_skips_a_step_that_overflows_anywhere(rank, dtype):
     static, plain = static_pair(FSDP_MODEL, mixed_precision=dtype)
     reference, before = adam(plain), full_state_dict(static.model)
@@ -244,7 +248,18 @@ def test_mixed_precision_follows_fp32_and_skips_a_step_that_overflows_anywhere(r
     assert static.predict()(batches[rank // 2][0]).dtype == dtype
 
 
-def test_a_checkpoint_goes_on_from_mesh_to_mesh(tmp_path):
+# Each job's ranks, mesh and strategy, and the shape of the head's state on the last rank.
+MANY_MESHES = [
+    (4, FSDP_MODEL, {}, [3, 8]),
+    (4, DATA_MODEL, {"sharding_stage": 3}, [1, 8]),
+    (4, {"pipeline": 2, "data": 2}, {"sharding_stage": 1, "pipeline_schedule": "1F1B"}, [1, 8]),
+    (2, {"model": 2}, {}, [3, 8]),
+]
+TWO_MESHES = [(2, {"model": 2}, {}, [3, 8]), (2, {"data": 2}, {"sharding_stage": 1}, [1, 8])]
+
+
+@pytest.mark.parametrize("jobs", [TWO_MESHES, slow(MANY_MESHES)], ids=["two", "many"])
+def test_a_checkpoint_goes_on_from_mesh_to_mesh(jobs, tmp_path):
     def go_on(number, mesh, strategy):
         static, plain = static_pair(mesh, blocks=2, **strategy)
         optimizers, reference = static._optimizers, adam(plain)
@@ -258,15 +273,9 @@ def test_a_checkpoint_goes_on_from_mesh_to_mesh(tmp_path):
         held = optimizers[0].state.get(dict(static.model.named_parameters()).get("head.weight"))
         return held and list(getattr(held["exp_avg"], "_local_tensor", held["exp_avg"]).shape)
 
-    jobs = [
-        (4, FSDP_MODEL, {}, [3, 8]),
-        (4, DATA_MODEL, {"sharding_stage": 3}, [1, 8]),
-        (4, {"pipeline": 2, "data": 2}, {"sharding_stage": 1, "pipeline_schedule": "1F1B"}, [1, 8]),
-        (2, {"model": 2}, {}, [3, 8]),
-    ]
     for number, (ranks, mesh, strategy, last_ranks_state) in enumerate(jobs):
         assert run(ranks, go_on, number, mesh, strategy)[-1] == last_ranks_state
     ours, theirs = recommender(), recommender()
-    checkpoint.load(tmp_path / "4", ours)
-    checkpoint.load(tmp_path / "plain4", theirs)
+    checkpoint.load(tmp_path / str(len(jobs)), ours)
+    checkpoint.load(tmp_path / f"plain{len(jobs)}", theirs)
     assert_close(ours.state_dict(), theirs.state_dict())
