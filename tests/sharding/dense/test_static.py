@@ -30,8 +30,6 @@ from tests.support.dense import (
 from tests.support.ranks import on_ranks, run
 
 EAGER = Strategy(compile_backend=None)
-# Spares each rank inductor's trial builds for every vector instruction set.
-SCALAR_CPP = {"cpp.vec_isa_ok": False}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -59,8 +57,13 @@ def test_merged_and_clipped_steps_match_one_process(rank, mesh, stage):
 @on_ranks(4)
 @pytest.mark.parametrize(("stage", "backend"), [(1, "aot_eager"), (3, "inductor")])
 def test_compiled_steps_match_one_process_and_id_counts_compile_nothing(rank, stage, backend):
-    with torch._inductor.config.patch(SCALAR_CPP):
+    with scalar_inductor():
         check_compiled_steps(rank, stage, backend)
+
+
+def scalar_inductor():
+    """Spare each rank inductor's trial builds for every vector instruction set."""
+    return torch._inductor.config.patch({"cpp.vec_isa_ok": False})
 
 
 def check_compiled_steps(rank, stage, backend):
