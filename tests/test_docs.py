@@ -118,6 +118,7 @@ def test_a_block_runs(page, number, tmp_path):
     assert run(2, run_block, page, BLOCKS[page][number], tmp_path) == [None, None]
 
 
+@pytest.mark.slow
 def test_the_readmes_program_runs_under_torchrun(tmp_path):
     (program,) = BLOCKS["README"]
     (tmp_path / "train.py").write_text(program)

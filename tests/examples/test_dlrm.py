@@ -19,6 +19,18 @@ def write_clicks(path, count):
             print(label, *counts, *(f"{each:08x}" for each in categories), sep="\t", file=file)
 
 
+@on_ranks(2)
+def test_a_short_job_uses_each_record_once(rank, tmp_path):
+    write_clicks(path := tmp_path / f"clicks-{rank}", 105)
+    sizes = {"steps": None, "epochs": 1, "batch_size": 16, "rows": 50, "dim": 4}
+    options = argparse.Namespace(data=[path], json=tmp_path / "out.json", **sizes)
+    dlrm.run(options, torch.device("cpu"))
+    if rank == 0:
+        metrics = json.loads(options.json.read_text())
+        assert (metrics["samples"], metrics["held_out"]) == (95, 10)
+
+
+@pytest.mark.slow
 def test_clicks_in_a_file_are_learned_and_each_is_used_once(tmp_path):
     write_clicks(tmp_path / "train.txt.gz", 20_015)
     options = "--data", tmp_path / "train.txt.gz", "--batch-size", 64, "--rows", 5000

@@ -1,4 +1,4 @@
-"""The main job under torchrun."""
+"""The main job, and serving from its checkpoint."""
 
 import json
 import os
@@ -28,6 +28,19 @@ from tests.support.ranks import on_ranks
 RATINGS = SHARED / "data/ml-latest-small/ratings.csv"
 
 
+@on_ranks(2)
+def test_a_short_job_trains_saves_and_is_served_from_its_checkpoint(rank, tmp_path):
+    data, cpu = generate_histories(0, 20, 50), torch.device("cpu")
+    options = Namespace(steps=2, data=None, seed=0, checkpoint=tmp_path / "run", requests=1)
+    metrics = {}
+    for example in (next_item, serve_quantized):
+        options.json = tmp_path / f"{example.__name__}.json"
+        example.run(data, options, cpu)
+        dist.barrier()
+        metrics[example] = json.loads(options.json.read_text())
+    assert metrics[serve_quantized]["int8"]["ndcg@10"] == metrics[next_item]["int8"]["ndcg@10"]
+
+
 def run_example(tmp_path, *options):
     text = torchrun("examples/next_item.py", "--json", tmp_path / "metrics.json", *options)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
@@ -39,11 +52,13 @@ def run_example(tmp_path, *options):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not RATINGS.exists(), reason="the MovieLens ratings are not beside the project")
 def test_movielens_is_learned(tmp_path):
     assert "610 users" in run_example(tmp_path, "--data", RATINGS, "--steps", 700)
 
 
+@pytest.mark.slow
 @interpreted
 @on_ranks(2)
 def test_the_gpu_kernels_give_the_losses_and_the_metrics_of_the_cpus(rank, tmp_path):
@@ -94,6 +109,7 @@ def lose_a_worker(tmp_path, *options):
     return text
 
 
+@pytest.mark.slow
 def test_generated_histories_are_learned_the_same_by_a_job_that_lost_a_worker(tmp_path):
     def arguments(name):
         return "--steps", "200", "--checkpoint", str(tmp_path / name)
@@ -127,6 +143,7 @@ def check_serving_on_one_rank(tmp_path):
         serve("--seed", 1)
 
 
+@pytest.mark.slow
 def test_a_missing_file_is_one_line_and_no_traceback():
     command = [sys.executable, "examples/next_item.py", "--data", "absent.csv"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from sharding.__main__ import describe_installation
 from tests.support.models import ROOT, kernels
 
@@ -17,6 +19,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_fbgemm_that_cannot_load_gives_one_warning_with_the_mend(tmp_path):
     (tmp_path / "fbgemm_gpu").mkdir()
     (tmp_path / "fbgemm_gpu/__init__.py").write_text("raise OSError('no libnvidia-ml.so.1')")

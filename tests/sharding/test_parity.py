@@ -1,9 +1,10 @@
-"""Every layout, kind of collection and route trains as plain PyTorch does."""
+"""Every layout, kind of collection, route and transport trains as plain PyTorch does."""
 
 import pytest
 
 from sharding import EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from tests.support.models import LAYOUTS, world_size
+from tests.support.options import crossed, paired
 from tests.support.parity import Scenario, check_parity
 from tests.support.ranks import on_ranks
 
@@ -30,6 +31,27 @@ def configs_for(kind):
     ]
 
 
+@paired(
+    world_size=(2, 3, 4),
+    layout=LAYOUTS,
+    kind_and_route=KINDS,
+    optimizer=OPTIMIZERS,
+    fused=(False, True),
+    kernels=("auto", "torch"),
+    shares_memory=(False, True),
+)
+@on_ranks()
+def test_every_pair_of_options_matches_plain_pytorch(
+    rank, layout, kind_and_route, optimizer, fused, kernels, shares_memory
+):
+    kind, route = kind_and_route
+    options = {"fused": fused, "kernels": kernels, "shares_memory": shares_memory}
+    check_parity(
+        Scenario(configs_for(kind), layout, route, kind == "weighted", optimizer, **options)
+    )
+
+
+@pytest.mark.slow
 @on_ranks(1, 2, 3, 4)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("kind", "route"), KINDS)
@@ -40,34 +62,51 @@ def test_outputs_and_rows_match_plain_pytorch(rank, layout, kind, route):
         ("RowWiseAdagrad", True, "auto"),
     ]
     # The two slow worlds divide the ways between them.
-    for optimizer, fused, kernels in {3: ways[:2], 4: ways[2:]}.get(world_size(), ways):
+    ways = {3: ways[:2], 4: ways[2:]}.get(world_size(), ways)
+    # The transports alternate, so that both meet every layout, kind and route on 2 and on 3 ranks.
+    first = LAYOUTS.index(layout) + KINDS.index((kind, route))
+    for turn, (optimizer, fused, kernels) in enumerate(ways, first):
         weighted = kind == "weighted"
         scenario = Scenario(configs_for(kind), layout, route, weighted, optimizer)
-        scenario.fused, scenario.kernels = fused, kernels
+        scenario.fused, scenario.kernels, scenario.shares_memory = fused, kernels, turn % 2 == 0
         check_parity(scenario)
 
 
-@on_ranks(2, 3)
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@crossed(
+    world_size=(2, 3),
+    kind_and_route=KINDS[:3],
+    optimizer=OPTIMIZERS,
+    fused=(False, True),
+    kernels=("auto", "torch"),
+    shares_memory=(False, True),
+)
+@on_ranks()
 def test_every_optimizer_matches_with_layouts_mixed_in_one_collection(
-    rank, optimizer, fused, kernels
+    rank, kind_and_route, optimizer, fused, kernels, shares_memory
 ):
     layouts = {"a": "column_wise", "b": "data_parallel", "c": "table_wise", "d": "row_wise"}
-    options = {"lr": 0.25, "weight_decay": 0.125}
-    for kind, route in KINDS[:3]:
-        scenario = Scenario(
-            configs_for(kind), layouts, route, False, optimizer, options, fused, kernels
-        )
-        check_parity(scenario)
+    options, (kind, route) = {"lr": 0.25, "weight_decay": 0.125}, kind_and_route
+    scenario = Scenario(
+        configs_for(kind), layouts, route, False, optimizer, options, fused, kernels
+    )
+    scenario.shares_memory = shares_memory
+    check_parity(scenario)
 
 
-@pytest.mark.parametrize("kind", ["sequence", "sum", "mean", "weighted"])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("layouts", [None, "table_wise"], ids=["unsharded", "wrapped"])
-def test_one_process_without_a_group_matches_too(kind, optimizer, fused, layouts):
+@on_ranks(1)
+@pytest.mark.parametrize(("kind", "route"), KINDS)
+def test_a_group_of_one_matches_too(rank, kind, route):
+    check_parity(Scenario(configs_for(kind), "interleaved", route, kind == "weighted"))
+
+
+@crossed(
+    kind=("sequence", "sum", "mean", "weighted"),
+    optimizer=OPTIMIZERS,
+    fused=(False, True),
+    wrapped=(False, True),
+)
+def test_one_process_without_a_group_matches_too(kind, optimizer, fused, wrapped):
+    layouts = "table_wise" if wrapped else None
     check_parity(
         Scenario(configs_for(kind), layouts, "rows", kind == "weighted", optimizer, fused=fused)
     )

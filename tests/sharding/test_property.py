@@ -82,12 +82,18 @@ def scenarios(draw):
 
 
 @pytest.mark.timeout(0)  # Each draw has its own.
+def test_a_few_plans_train_as_plain_pytorch(request):
+    check_scenarios(request.config.getoption("--draws") // 5, draw_seed=2)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(0)
 def test_any_plan_trains_as_plain_pytorch(request):
     check_scenarios(request.config.getoption("--draws"))
 
 
-def check_scenarios(count, backend="gloo", **fixed):
-    @seed(1)
+def check_scenarios(count, backend="gloo", draw_seed=1, **fixed):
+    @seed(draw_seed)
     @settings(
         max_examples=count,
         deadline=None,

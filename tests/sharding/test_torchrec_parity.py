@@ -4,7 +4,6 @@ On CPU it is wrong for replicated tables and for row-wise Adagrad under column-w
 equal batch sizes and dims that divide by four.
 """
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
@@ -13,6 +12,7 @@ import sharding
 from benchmarks.sides import copy_into_torchrec
 from sharding import full_state_dict, optim
 from tests.support.models import trainer
+from tests.support.options import crossed, slow
 from tests.support.peer import needs_torchrec
 from tests.support.ranks import on_ranks
 
@@ -69,9 +69,12 @@ def step(library, model, kind, seed):
     return found
 
 
-@on_ranks(1, 2, 3, 4)
-@pytest.mark.parametrize("layout", ["table_wise", "row_wise", "column_wise"])
-@pytest.mark.parametrize("kind", ["sequence", "sum", "mean", "weighted"])
+@on_ranks(2, *slow(1, 3, 4))  # Every worker takes seconds to import TorchRec.
+@crossed(
+    together=1,
+    layout=("table_wise", "row_wise", "column_wise"),
+    kind=("sequence", "sum", "mean", "weighted"),
+)
 def test_outputs_and_rows_match_torchrec(rank, layout, kind):
     import torchrec
 

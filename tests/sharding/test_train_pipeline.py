@@ -26,6 +26,7 @@ from sharding.streams import SideStream
 from sharding.structures import moved
 from tests.support.launches import interpreted
 from tests.support.models import assert_equal, batch, cached, collection, kernels, plan_for, shard
+from tests.support.options import crossed
 from tests.support.ranks import on_ranks, own_peers
 
 
@@ -102,9 +103,8 @@ def compare(job, layout="row_wise", change=None, **options):
     return late.call_count
 
 
-@on_ranks(1, 3)
-@pytest.mark.parametrize("layout", ["row_wise", "column_wise", "data_parallel"])
-@pytest.mark.parametrize("shared_mib", [0, 64])
+@crossed(world_size=(1, 3), layout=("row_wise", "column_wise", "data_parallel"), shared_mib=(0, 64))
+@on_ranks()
 def test_results_are_identical_and_only_the_first_batch_is_late(rank, layout, shared_mib):
     with own_peers(shared_mib) as options:
         assert compare(lambda loop, _: drain(loop, make_clicks(6)), layout, **options) == 3
@@ -125,6 +125,7 @@ def test_caches_get_the_next_rows_before_backward(rank):
     assert counts == [0, 5 * 3]
 
 
+@pytest.mark.slow
 @interpreted
 @on_ranks(2)
 def test_the_gpu_path_sends_early_on_the_side_stream_and_never_overlaps_two_groups(rank):

@@ -1,6 +1,8 @@
 """Real Gloo groups whose worker processes stay alive from test to test."""
 
+import fcntl
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
@@ -17,26 +19,30 @@ import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
+from numba.core import event
 
 TIMEOUT_S = 280
 _GRACE_S = 3
 _groups = {}
+_PRELOADED = ["torch._dynamo", "tests.support.jobs", "tests.support.parity", __name__]
 
 
 class Group:
     """Worker processes that form one process group and run what they are sent.
 
-    "forkserver" starts them at once, but with one hash seed, which would hide a reliance on it.
+    Forking from a server saves each worker seconds of imports, but gives them all one hash seed,
+    which would hide a reliance on it. So rank 1 is spawned, unless `start` names one way for all.
     """
 
-    def __init__(self, size, backend="gloo", start="spawn"):
-        context = multiprocessing.get_context(start)
-        multiprocessing.set_forkserver_preload(["torch._dynamo", "tests.support.jobs", __name__])
+    def __init__(self, size, backend="gloo", start=None):
+        multiprocessing.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._workers = [], []
         for rank in range(size):
+            spawns = rank == 1 or torch.cuda.is_available()
+            context = multiprocessing.get_context(start or ("spawn" if spawns else "forkserver"))
             ours, theirs = context.Pipe()
-            arguments = (theirs, rank, size, backend, f"file://{self._folder.name}/store")
+            arguments = (theirs, rank, size, backend, self._folder.name, dict(os.environ))
             self._workers.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._workers[-1].start()
             self._pipes.append(ours)
@@ -89,7 +95,10 @@ def run(size, function, *args, backend="gloo", **kwargs):
 
 
 def on_ranks(*sizes):
-    """Run a test's body on every rank of a group of each size. It takes `rank` first."""
+    """Run a test's body on every rank of a group of each size. It takes `rank` first.
+
+    With no sizes, the test must be parametrized with a `world_size` in another way.
+    """
 
     def decorate(body):
         @functools.wraps(body)
@@ -98,7 +107,7 @@ def on_ranks(*sizes):
 
         first, *rest = inspect.signature(body).parameters.values()
         test.__signature__ = inspect.Signature([first.replace(name="world_size"), *rest])
-        return pytest.mark.parametrize("world_size", sizes)(test)
+        return pytest.mark.parametrize("world_size", sizes)(test) if sizes else test
 
     return decorate
 
@@ -127,7 +136,30 @@ def close_groups():
         _groups.popitem()[1].close()
 
 
-def _serve(pipe, rank, size, backend, address):
+class _CompileInTurns(event.Listener):
+    """Lets one rank compile a Numba kernel while the others wait to load it from the disk cache."""
+
+    def __init__(self, folder):
+        self._lock, self._depth = os.open(folder, os.O_RDONLY), 0
+
+    def on_start(self, _):
+        self._depth += 1
+        if self._depth == 1:
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def on_end(self, _):
+        self._depth -= 1
+        if self._depth == 0:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+
+def _serve(pipe, rank, size, backend, folder, environment):
+    # A forked worker starts with the environment that its server had.
+    os.environ.clear()
+    os.environ |= environment
+    event.register("numba:compiler_lock", _CompileInTurns(folder))
+    # A full collection would otherwise walk, and so copy, all that the imports made.
+    gc.freeze()
     torch.set_num_threads(1)
     warnings.simplefilter("error", RuntimeWarning)
     if backend == "nccl":
@@ -136,7 +168,7 @@ def _serve(pipe, rank, size, backend, address):
             # NCCL lets two ranks share a GPU only if they seem to be on different hosts.
             os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
     timeout = timedelta(seconds=TIMEOUT_S)
-    dist.init_process_group(backend, address, timeout, rank=rank, world_size=size)
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, rank=rank, world_size=size)
     while True:
         try:
             message = pipe.recv_bytes()

@@ -9,6 +9,7 @@ from sharding.kernels.host import HostBackend
 from tests.support.models import torchrun
 
 
+@pytest.mark.slow
 def test_the_check_passes_under_torchrun():
     text = torchrun("-m", "sharding", "--check")
     assert "PASSED: all 10 cases equal plain PyTorch. 2 ranks over " in text

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.models import ROOT
 
 PROGRAM = """
@@ -21,6 +23,7 @@ print(*(name in sys.modules for name in ("numba.np.linalg", "torch._dynamo")))
 """
 
 
+@pytest.mark.slow
 def test_a_second_start_trains_without_the_compilers_of_numba_and_torch():
     command = [sys.executable, "-c", PROGRAM]
     for _ in range(2):

@@ -13,6 +13,7 @@ from sharding import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedT
 from sharding.kernels.cpu import threads
 from sharding.optim import Adam, RowWiseAdagrad
 from tests.support.models import assert_equal, outputs, tables, trainer
+from tests.support.options import crossed
 from tests.support.parity import build_collection
 from tests.support.ranks import on_ranks
 
@@ -50,16 +51,16 @@ def train(config, route, kind, fused):
     return {"outputs": seen, "tables": tables(model)}
 
 
-@on_ranks(1, 2)
-@pytest.mark.parametrize(
-    ("config", "route"),
-    [(EmbeddingConfig, "rows"), (EmbeddingBagConfig, "rows"), (EmbeddingBagConfig, "bags")],
+@crossed(
+    world_size=(1, 2),
+    lookup=[(EmbeddingConfig, "rows"), (EmbeddingBagConfig, "rows"), (EmbeddingBagConfig, "bags")],
+    update=[(RowWiseAdagrad, True), (Adam, True), (Adam, False)],
 )
-@pytest.mark.parametrize(("kind", "fused"), [(RowWiseAdagrad, True), (Adam, True), (Adam, False)])
-def test_results_do_not_depend_on_the_threads(rank, config, route, kind, fused):
-    expected = train(config, route, kind, fused)
+@on_ranks()
+def test_results_do_not_depend_on_the_threads(rank, lookup, update):
+    expected = train(*lookup, *update)
     with thread_count(3):
-        assert_equal(train(config, route, kind, fused), expected)
+        assert_equal(train(*lookup, *update), expected)
 
 
 def test_parts_run_once_each_on_as_many_threads_as_torch_has():

@@ -39,6 +39,7 @@ from tests.support.models import (
     total,
     trainer,
 )
+from tests.support.options import crossed
 from tests.support.quantized import Case
 from tests.support.ranks import on_ranks
 
@@ -121,8 +122,9 @@ def test_host_memory_serves_as_the_slow_tier_too():
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("optimizer", ["RowWiseAdagrad", "Adam"])
-@pytest.mark.parametrize("way", ["ours", "dcp", "async", "state dict"])
+@crossed(
+    together=1, optimizer=("RowWiseAdagrad", "Adam"), way=("ours", "dcp", "async", "state dict")
+)
 def test_checkpoints_go_between_cached_and_uncached_plans(rank, optimizer, way, tmp_path):
     recipe = Recipe((40, 7), optimizer=optimizer, fused=True)
     plans = [cached("interleaved", 0.1), "row_wise", cached("brick", 0.3)]

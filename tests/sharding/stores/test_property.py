@@ -13,6 +13,7 @@ from sharding.stores import backing
 from tests.sharding.test_parity import KINDS, OPTIMIZERS, configs_for
 from tests.support.launches import interpreted
 from tests.support.models import LAYOUTS, assert_equal, cached, kernels, outputs, tables, trainer
+from tests.support.options import slow
 from tests.support.parity import build_collection, random_batch
 from tests.support.ranks import run
 
@@ -21,9 +22,9 @@ SPLIT_LAYOUTS = [name for name in LAYOUTS if name != "data_parallel"]
 
 def pytest_generate_tests(metafunc):
     draws = metafunc.config.getoption("--draws")
-    metafunc.parametrize(
-        "seed", range(draws // 30 if "gpu" in metafunc.function.__name__ else draws * 4 // 3)
-    )
+    quick, count = (0, draws // 30) if "gpu" in metafunc.function.__name__ else (8, draws * 4 // 3)
+    seeds = range(count)
+    metafunc.parametrize("seed", [*seeds[:quick], *slow(*seeds[quick:])])
 
 
 def train(seed, is_cached, steps=5):
