@@ -14,6 +14,7 @@ from sharding.modules.inputs import read_batch
 from sharding.stages.routing_table import build_routing_table
 from tests.sharding.test_parity import configs_for
 from tests.support.models import assert_equal, batch, collection, every_form, tables
+from tests.support.options import crossed, slow
 from tests.support.parity import Scenario, build_collection, check_parity, random_batch
 from tests.support.ranks import on_ranks
 
@@ -21,12 +22,13 @@ SHAPES = [(70_000, 20, "a"), (3_000, 149, "b"), (40, 64, "c")]
 
 
 @on_ranks(2)
-@pytest.mark.parametrize(
-    ("config", "route"),
-    [(EmbeddingConfig, "rows"), (EmbeddingBagConfig, "rows"), (EmbeddingBagConfig, "bags")],
+@crossed(
+    together=1,
+    lookup=[(EmbeddingConfig, "rows"), (EmbeddingBagConfig, "rows"), (EmbeddingBagConfig, "bags")],
+    fused=(True, False),
 )
-@pytest.mark.parametrize("fused", [False, True])
-def test_large_batches_match_plain_pytorch(rank, config, route, fused):
+def test_large_batches_match_plain_pytorch(rank, lookup, fused):
+    config, route = lookup
     configs = [config(*shape, feature_names=[shape[2]]) for shape in SHAPES]
     layouts = {"a": "row_wise", "b": "interleaved", "c": "data_parallel"}
     scenario = Scenario(configs, layouts, route, optimizer="RowWiseAdagrad", fused=fused)
@@ -59,7 +61,9 @@ def test_few_bands_and_many_are_routed_as_the_torch_kernel_does(bands, kind):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("width", list(DataType))
+@pytest.mark.parametrize(
+    "width", [DataType.INT8, *slow(*(each for each in DataType if each is not DataType.INT8))]
+)
 def test_results_too_large_for_the_cache_are_the_same_rows(rank, width):
     values, ids = torch.randn(500, 160), torch.randint(500, (30_000,))
     model = quantize_inference_model(collection(False, T=values), quantization_dtype=width)

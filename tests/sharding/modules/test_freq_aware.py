@@ -22,6 +22,7 @@ from sharding import (
     optim,
 )
 from tests.support.models import T, assert_equal, kernels, world_size
+from tests.support.options import crossed, slow
 from tests.support.plain import OPTIMIZERS
 from tests.support.ranks import on_ranks
 
@@ -67,7 +68,7 @@ def assert_steps_alike(bag, optimizer, plain, plain_optimizer, calls, forward):
         torch.testing.assert_close(full_state_dict(bag)["weight"], plain.weight)
 
 
-@pytest.mark.parametrize("seed", range(28))
+@pytest.mark.parametrize("seed", [*range(14), *slow(*range(14, 28))])
 def test_it_trains_as_embedding_bag_does(seed):
     rng, values = random.Random(seed), torch.randn(12, 5)
     options, name = draw_options(rng), list(OPTIMIZERS)[seed % 4]
@@ -81,8 +82,8 @@ def test_it_trains_as_embedding_bag_does(seed):
     )
 
 
-@on_ranks(1, 2, 4)
-@pytest.mark.parametrize("seed", range(8))
+@crossed(together=1, world_size=(1, 2, 4), seed=range(8))
+@on_ranks()
 def test_the_parallel_form_trains_on_the_mean_of_the_ranks_losses(rank, seed):
     rng, values, ranks = random.Random(seed), torch.randn(12, [7, 3][seed // 4]), world_size()
     options, name = draw_options(rng), list(OPTIMIZERS)[seed % 4]

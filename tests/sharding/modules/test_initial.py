@@ -27,6 +27,7 @@ from tests.support.models import (
     tables,
     total,
 )
+from tests.support.options import crossed, slow
 from tests.support.ranks import on_ranks, run
 
 HALVES = pytest.mark.parametrize("data_type", [DataType.FP16, DataType.BF16])
@@ -37,7 +38,7 @@ def seeded(seed, device, rows=8, dim=6, **config):
     return EmbeddingBagCollection([EmbeddingBagConfig(rows, dim, "T", **config)], device=device)
 
 
-@on_ranks(1, 2, 3)
+@on_ranks(2, *slow(1, 3))
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("choice", ["auto", "torch"])
 def test_default_values_come_from_the_seed_of_rank_0(rank, device, choice):
@@ -150,15 +151,17 @@ def _trained(layout, data_type, choice, fused, optimizer):
         return tables(model)["T"]
 
 
-@HALVES
-@pytest.mark.parametrize("optimizer", [SGD, RowWiseAdagrad])
-def test_stochastic_rounding_does_not_depend_on_the_plan(data_type, optimizer):
+@crossed(
+    layout=LAYOUTS,
+    data_type=(DataType.FP16, DataType.BF16),
+    optimizer=(SGD, RowWiseAdagrad),
+    choice=("auto", "torch"),
+)
+def test_stochastic_rounding_does_not_depend_on_the_plan(layout, data_type, optimizer, choice):
     expected = _trained(None, data_type, "torch", False, optimizer)
     assert not torch.equal(expected, tables(seeded(3, "cpu", 40, 20, data_type=data_type))["T"])
-    for index, layout in enumerate(LAYOUTS):
-        for choice in ("auto", "torch"):
-            result = run(4, _trained, layout, data_type, choice, index % 2, optimizer)
-            assert_equal(result[0], expected)
+    fused = LAYOUTS.index(layout) % 2
+    assert_equal(run(4, _trained, layout, data_type, choice, fused, optimizer)[0], expected)
 
 
 @HALVES

@@ -47,6 +47,7 @@ def test_the_device_admits_and_updates_with_no_wait_of_its_own():
     assert resident(only_cache(model)) == {0, 1, 5}
 
 
+@pytest.mark.slow
 def test_rows_that_find_no_slot_are_updated_in_host_memory():
     with sanitized():
         values = torch.arange(200.0).view(100, 2)
@@ -75,6 +76,7 @@ def test_prefetched_rows_are_hits_and_only_changed_rows_are_written():
     assert_equal(tables(model)["T"], torch.cat([T[:2] - 1, T[2:]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "counts", "kept"),
     [("lfu", None, {0, 3}), ("lfu", [1, 9, 0, 0], {1, 3}), ("dataset", [5, 5, 0, 0], {0, 3})],
@@ -89,6 +91,7 @@ def test_the_strategy_chooses_the_victim(strategy, counts, kept):
     assert resident(bag) == kept
 
 
+@pytest.mark.slow
 def test_a_bag_trains_under_torchs_own_optimizer_and_can_be_copied():
     bag = FreqAwareEmbeddingBag.from_pretrained(T, freeze=False, mode="sum", cache_ratio=0.25)
     bag(torch.tensor([[0, 3, 3, 7]])).sum().backward()
@@ -98,6 +101,7 @@ def test_a_bag_trains_under_torchs_own_optimizer_and_can_be_copied():
         assert_equal(each(torch.arange(8)[:, None]).detach(), expected)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_the_rows_and_state_of_both_tiers(tmp_path):
     recipe = Recipe((40, 7), optimizer="Adam", fused=True)
     job = Job(cached("row_wise", 0.1), recipe).train(0)

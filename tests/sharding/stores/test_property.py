@@ -22,7 +22,7 @@ SPLIT_LAYOUTS = [name for name in LAYOUTS if name != "data_parallel"]
 
 def pytest_generate_tests(metafunc):
     draws = metafunc.config.getoption("--draws")
-    quick, count = (0, draws // 30) if "gpu" in metafunc.function.__name__ else (8, draws * 4 // 3)
+    quick, count = (0, draws // 30) if "gpu" in metafunc.function.__name__ else (4, draws * 4 // 3)
     seeds = range(count)
     metafunc.parametrize("seed", [*seeds[:quick], *slow(*seeds[quick:])])
 
