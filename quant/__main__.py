@@ -10,7 +10,6 @@ from planner.spec.tables import DataType
 from quant.budget import choose_table_widths
 from quant.checkpoints import CheckpointQuantizer, check_target
 from quant.float_tables import checkpoint_tables
-from quant.stored import check_target
 from quant.widths import as_data_type
 from sharding.checkpoint.commands import progress_bar
 from sharding.checkpoint.reader import Checkpoint

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from planner import ShardingPlan
 from planner.spec.options import FEATURE_OMITTED, torchrec_options
 from planner.spec.tables import optimizer_name
-from sharding.adopting.options import group_of_env
 from sharding.installation import warn_of_broken_fbgemm
 from sharding.interop.collections import replace_torchrec_collections
 from sharding.interop.options import group_of_env

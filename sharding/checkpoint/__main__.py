@@ -7,8 +7,6 @@ from pathlib import Path
 from planner.arguments import one_line_errors
 from sharding.checkpoint.commands import convert_to_file, convert_to_plan, inspect, verify
 from sharding.checkpoint.reader import Checkpoint
-from sharding.checkpoint.reading import Checkpoint
-from sharding.checkpoint.terminal import one_line_errors
 from sharding.errors import CheckpointError
 
 

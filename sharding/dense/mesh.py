@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from planner.spec.errors import suggest
-from planner.errors import suggest
 from sharding.errors import InputError
 from sharding.modules.eager import run_eagerly
 from sharding.stages.exchange import failure

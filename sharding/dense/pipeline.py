@@ -19,7 +19,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.optim import Optimizer
 
-from planner.errors import suggest
+from planner.spec.errors import suggest
 from sharding.dense.layout import DenseLayout, unwrapped
 from sharding.dense.mesh import PIPELINE_AXIS, seed_generators
 from sharding.dense.strategy import Strategy

@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from planner.spec.errors import suggest
-from sharding.dense.meshes import PIPELINE_AXIS, require_axis
-from planner.errors import suggest
 from sharding.dense.mesh import BATCH_AXES, PIPELINE_AXIS, require_axis
 from sharding.modules.tags import tag_of
 

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from planner.spec.errors import suggest
-from sharding.checkpoint.contents import Optimizers
 from sharding.errors import CheckpointError
 from sharding.modules.model_state import ModelState, NamedParamGroup, Optimizers, find_process_group
 from sharding.optim.base import TableOptimizer
