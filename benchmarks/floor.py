@@ -22,8 +22,8 @@ from benchmarks.sides import (
     time_block,
 )
 from benchmarks.workloads import ALL_WORKLOADS, DISTRIBUTIONS, WORKLOADS, Workload, make_batches
-from sharding.stages.exchange import Exchange
-from sharding.stages.scheduling import patient_threads
+from sharding.comm.affinity import batch_scheduling
+from sharding.comm.process_group import ProcessGroupTransport
 
 STAGES = ("route", "ids", "lookup", "results", "assemble", "spread", "gradients", "update")
 # Ids go out, results come back, and gradients go out: each needs the one before.
@@ -61,8 +61,8 @@ class Floor:
     """A step that does only what none can avoid: one plain copy, and exchanges of 8 bytes."""
 
     def __init__(self) -> None:
-        with patient_threads() as escort:
-            self._exchange = Exchange(dist.new_group(), escort=escort)
+        with batch_scheduling() as pinner:
+            self._exchange = ProcessGroupTransport(dist.new_group(), pinner=pinner)
         self._arena, self._place = torch.ones(2, _ARENA_BYTES, dtype=torch.uint8).numpy(), 0
 
     def time_block(self, moved: Moved, steps: int) -> list[float]:
@@ -79,7 +79,7 @@ class Floor:
             start = time.perf_counter()
             self._copy(size)
             for _ in range(_EXCHANGES):
-                self._exchange.start(outbox, sizes, inbox, sizes, "the floor")()
+                self._exchange.all_to_all(outbox, sizes, inbox, sizes, "the floor")()
             seconds.append(time.perf_counter() - start)
         return seconds
 

@@ -20,8 +20,8 @@ from quant.sources import Block, FloatTable, model_collections, piece_blocks, ta
 from quant.stored import stored_tables
 from quant.widths import TableName, Width, as_data_type, by_table
 from sharding.checkpoint.reading import Checkpoint
+from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.modules.tags import TableTag
-from sharding.stages.sharing import gather, together
 from sharding.wrapping.checks import refuse_differences
 
 WIDTHS = (DataType.FP16, DataType.INT8, DataType.INT4, DataType.INT2)
@@ -52,7 +52,7 @@ def choose_widths(
                 return _model_tables(source)
             return list(stored_tables(stack.enter_context(Checkpoint(source))).values())
 
-        tables = together(group, find, _WHAT)
+        tables = run_and_sync_errors(group, find, _WHAT)
         return choose_among(tables, budget_bytes, importance, widths, group, lambda _: None)
 
 
@@ -79,13 +79,16 @@ def choose_among(
             raise ValueError("give a list of widths, and an importance of 0 or more for a table")
         return list(dict.fromkeys(map(as_data_type, widths))), factors
 
-    types, factors = together(group, check, _WHAT)
+    types, factors = run_and_sync_errors(group, check, _WHAT)
     facts = {"budget_bytes": repr(budget_bytes), "widths": repr(types), "importance": repr(factors)}
     refuse_differences(gather(group, facts, _WHAT), "quantizing")
     sizes = np.array([[table.nbytes(each) for each in types] for table in tables])
     _refuse_small_budget(int(sizes.min(axis=1).sum()), budget_bytes)
     sums = np.array(
-        [together(group, partial(_measure, t, t.blocks(), types, advance), _WHAT) for t in tables]
+        [
+            run_and_sync_errors(group, partial(_measure, t, t.blocks(), types, advance), _WHAT)
+            for t in tables
+        ]
     )
     sums = np.sum(gather(group, sums, _WHAT), axis=0)
     errors, fits = sums[:, 1:], np.isfinite(sums[:, 1:])

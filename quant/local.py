@@ -10,21 +10,21 @@ from torch import Tensor, nn
 from planner.discovery import table_configs
 from planner.plan import ModulePlan
 from quant.modules import QuantCollection
+from sharding.comm.context import local_contexts
+from sharding.comm.transport import Awaitable
 from sharding.modules.eager import run_eagerly
 from sharding.modules.embedding import SequenceFacts
 from sharding.modules.initial import row_blocks
 from sharding.modules.sharded import shard_collection
 from sharding.modules.tags import TableTag, attach_tag
 from sharding.sparse.jagged import KeyedJaggedTensor
-from sharding.stages.exchange import Pending
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.lookup import Results, lookup
-from sharding.stages.mailbox import local_peers
 from sharding.stages.output_dist import output_dist
 from sharding.stages.site import Site
 from sharding.state.boxes import Box, Part
 from sharding.state.pieces import parts_of
-from sharding.state.spread import SpreadTensor
+from sharding.state.virtual import SpreadTensor
 from sharding.stores.memory import MemoryStore, type_mismatch
 
 
@@ -80,7 +80,7 @@ class LocalCollection(nn.Module):
         where = {"path": path, "plan": plan, "optimizer": None, "state_room_bytes": ()}
         # In a tuple, so that the pieces are not registered beside the whole tables.
         self._ranks = tuple(
-            shard_collection(source, peers=p, **where) for p in local_peers(devices)
+            shard_collection(source, peers=p, **where) for p in local_contexts(devices)
         )
         sites, tables = [rank._site for rank in self._ranks], nn.ModuleDict()
         for index, (old, weight) in enumerate(zip(source._tags, source._weights(), strict=True)):
@@ -105,20 +105,20 @@ class LocalCollection(nn.Module):
         """Return the type of the results."""
         return self._ranks[0].output_dtype()
 
-    def input_dist(self, features: KeyedJaggedTensor) -> Pending[list[Requests]]:
+    def input_dist(self, features: KeyedJaggedTensor) -> Awaitable[list[Requests]]:
         """Check the ids and send them to their devices. `wait()` raises for bad input."""
         batches = [features, *[self._no_samples] * (len(self._ranks) - 1)]
         started = list(map(input_dist, self._sites_for_one_call(), batches))
-        return Pending(lambda: [each.wait() for each in started])
+        return Awaitable(lambda: [each.wait() for each in started])
 
     def lookup(self, requests: Sequence[Requests]) -> list[Results]:
         """Read each device's pieces."""
         return [lookup(each.site, each) for each in requests]
 
-    def output_dist(self, results: Sequence[Results]) -> Pending[Any]:
+    def output_dist(self, results: Sequence[Results]) -> Awaitable[Any]:
         """Bring the results to the first device. `wait()` gives the collection's output."""
         outputs, *_ = [output_dist(each.requests.site, each) for each in results]
-        return Pending(
+        return Awaitable(
             lambda: self._ranks[0]._label(outputs.wait(), results[0].requests.call.batch)
         )
 
@@ -132,11 +132,11 @@ class LocalCollection(nn.Module):
     def _sites_for_one_call(self) -> list[Site]:
         """Return the ranks' sites, with mailboxes and call numbers of their own."""
         sites, devices = [], [rank.device for rank in self._ranks]
-        everyone = local_peers(devices, [rank._site.peers.buffers for rank in self._ranks])
+        everyone = local_contexts(devices, [rank._site.peers.buffers for rank in self._ranks])
         for rank, peers in zip(self._ranks, everyone, strict=True):
             rank._site.tables()
             sites.append(site := copy.copy(rank._site))
-            peers.most_tiles, site.peers = site.peers.most_tiles, peers
+            peers.max_tiles, site.peers = site.peers.max_tiles, peers
         return sites
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -21,10 +21,10 @@ from quant.sources import Block, model_collections, piece_blocks, tagged_weights
 from quant.widths import TableName, Width, resolve_widths
 from sharding.adopting.collections import adopted
 from sharding.checkpoint.contents import group_of
+from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
 from sharding.modules.tags import TableTag
-from sharding.stages.sharing import gather, together
 from sharding.stores.memory import MemoryStore, whole_piece
 from sharding.wrapping.checks import refuse_differences
 
@@ -78,7 +78,7 @@ def _quantize(
             resolve_widths(names, quantization_dtype, per_table_weight_dtype),
         )
 
-    collections, tables, widths = together(group, inspect, "quantizing")
+    collections, tables, widths = run_and_sync_errors(group, inspect, "quantizing")
     facts = {f"the type of table '{name}'": width.name for name, width in widths.items()}
     facts["output_dtype"] = str(output_dtype)
     refuse_differences(gather(group, facts, "quantizing"), "quantizing")
@@ -154,7 +154,7 @@ def _from_sharded(
     site, peers = source._site, source._site.peers
     where = {"path": site.path, "plan": site.plan, "peers": peers, "optimizer": site.optimizer}
     room = (0,) * peers.world_size
-    quantized = peers.together(
+    quantized = peers.run_and_sync_errors(
         lambda: shard_collection(twin, **where, state_room_bytes=room, cache_dir=source._cache_dir),
         "quantizing",
     )
@@ -172,7 +172,7 @@ def _from_sharded(
             raise failure
         return quantized
 
-    return peers.together(finish, "quantizing")
+    return peers.run_and_sync_errors(finish, "quantizing")
 
 
 def _fill(store: MemoryStore, blocks: Iterable[Block], output_dtype: torch.dtype) -> None:

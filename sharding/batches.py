@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharding.comm.objects import gather
+from sharding.comm.process_group import default_device_type
+from sharding.comm.transport import exchange_error
 from sharding.sparse.jagged import is_jagged
-from sharding.stages.exchange import failure
-from sharding.stages.groups import default_device_type
-from sharding.stages.sharing import gather
 
 T = TypeVar("T")
 _JAGGED_NAMES = ("JaggedTensor", "KeyedJaggedTensor")
@@ -49,7 +49,7 @@ def pad_batches(
         try:
             dist.all_reduce(flags, dist.ReduceOp.MAX, group=process_group)
         except RuntimeError as cause:
-            raise failure("pad_batches", cause) from cause
+            raise exchange_error("pad_batches", cause) from cause
         has_batch, has_failed, needs_model = flags.tolist()
         texts = (
             gather(process_group or dist.group.WORLD, str(error), "pad_batches")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharding.comm.objects import gather
 from sharding.modules.initial import row_blocks
 from sharding.modules.tags import Placement, tag_of
-from sharding.stages.sharing import gather
 from sharding.state.virtual import plain
 from sharding.stores.memory import MemoryStore
 

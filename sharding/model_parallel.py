@@ -25,16 +25,17 @@ from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
 from sharding.modules.tags import tag_of
 from sharding.optim.fused import FusedOptimizer
-from sharding.optim.idle import IdleWatch
+from sharding.optim.registry import IdleWatch
 from sharding.optim.state_dicts import name_parameters
-from sharding.optim.stock import watch_stock_optimizers
+from sharding.optim.torch_optim_checks import install_step_checks
+from sharding.stages.ledger import ledger_of
 from sharding.structures import find_tensors
-from sharding.torch_private import detach_ddp, hide_from_ddp
+from sharding.torch_private import detach_ddp, new_ddp
 from sharding.wrapping import resharding
 from sharding.wrapping.averaging import RankOrderMean
 from sharding.wrapping.checks import check_model, describe_job, refuse_differences
 from sharding.wrapping.joining import join_job
-from sharding.wrapping.planning import settle_plan, state_room_bytes
+from sharding.wrapping.planning import resolve_plan, state_room_bytes
 from sharding.wrapping.weights import fill_tables, materialise_dense
 
 
@@ -106,7 +107,7 @@ class DistributedModelParallel(nn.Module):
                 "init_data_parallel": init_data_parallel,
                 "find_unused_parameters": find_unused_parameters,
             }
-            own, plan = peers.together(adopt, "wrapping")
+            own, plan = peers.run_and_sync_errors(adopt, "wrapping")
             self._shard(own, plan, dense, wire_dtype, deferred_errors, **options)
         name_parameters(dict(self.module.named_parameters()))
         self._watch_tables()
@@ -164,17 +165,18 @@ class DistributedModelParallel(nn.Module):
             return describe_job(module, collections, plan, **options | told, **dense)
 
         collections: dict[str, Any] = {}
-        refuse_differences(peers.gather(peers.together(inspect, "wrapping"), "wrapping"))
-        self.plan = settle_plan(module, plan, peers, **options)
+        refuse_differences(peers.gather(peers.run_and_sync_errors(inspect, "wrapping"), "wrapping"))
+        self.plan = resolve_plan(module, plan, peers, **options)
         self.fused_optimizer = FusedOptimizer()
         shared = {"cache_dir": cache_dir, "wire_dtype": narrow, "deferred_errors": deferred_errors}
-        sharded = peers.together(lambda: self._build(module, collections, **shared), "wrapping")
+        sharded = peers.run_and_sync_errors(
+            lambda: self._build(module, collections, **shared), "wrapping"
+        )
         fill_tables(list(sharded.items()), peers)
         for source, replacement in sharded.items():
             replacement._site.enrol()
             for weight, tag in zip(source._weights(), source._tags, strict=True):
                 weight.grad, tag.replaced = None, True
-        watch_stock_optimizers()
         self.module = replace_modules(module, sharded).to(peers.device)
         self.training = module.training
 
@@ -191,7 +193,7 @@ class DistributedModelParallel(nn.Module):
         output = (self._data_parallel[0] if self._data_parallel else self.module)(*args, **kwargs)
         if torch.is_grad_enabled() and self._peers.world_size > 1:
             # A rank whose loss uses no table must still take part in the gradient exchange.
-            run_eagerly(lambda: self._peers.ledger.watch_through(find_tensors(output)))
+            run_eagerly(lambda: ledger_of(self._peers).watch_through(find_tensors(output)))
         return output
 
     def check_errors(self) -> None:
@@ -203,6 +205,8 @@ class DistributedModelParallel(nn.Module):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Accumulate gradients: fused tables and DDP wait for the next pass outside the block."""
+        # Here even fused tables get a `.grad`, which another optimizer could apply.
+        install_step_checks()
         dense = self._data_parallel[0].no_sync if self._data_parallel else self._dense_no_sync
         with dense(), self.fused_optimizer.deferring():
             yield
@@ -219,19 +223,20 @@ class DistributedModelParallel(nn.Module):
             optimizer: Needed only for one from outside `sharding.optim` that has not yet stepped.
         """
         peers, tables = self._peers, list[resharding.LiveTable]()
+        registered = resharding.find_optimizers(self.module, peers)
 
         def inspect() -> dict[str, str]:
-            tables.extend(resharding.find_tables(self.module, optimizer))
+            tables.extend(resharding.find_tables(self.module, registered, optimizer))
             return resharding.describe_move(tables, plan)
 
-        jobs = peers.gather(peers.together(inspect, "resharding"), "resharding")
+        jobs = peers.gather(peers.run_and_sync_errors(inspect, "resharding"), "resharding")
         refuse_differences(jobs, "resharding with")
-        peers.ledger.forget_closed(lambda closed: peers.gather(closed, "resharding"))
+        ledger_of(peers).forget_closed(lambda closed: peers.gather(closed, "resharding"))
         assumed: dict[str, Any] = {
             name: getattr(plan, name) or getattr(self.plan, name)
             for name in ("optimizer", "batch_size")
         }
-        plan = settle_plan(self.module, plan, peers, **assumed)
+        plan = resolve_plan(self.module, plan, peers, **assumed)
         room = state_room_bytes(plan.estimate)
         resharding.refuse_cache_changes(tables, plan)
         resharding.refuse_oversized_state(tables, plan, room)
@@ -239,7 +244,7 @@ class DistributedModelParallel(nn.Module):
             resharding.move_tables(tables, plan, room, peers)
         finally:
             self.plan = ShardingPlan(
-                resharding.rewire(self.module, tables, peers.world_size), **assumed
+                resharding.rebuild_routing(self.module, tables, peers.world_size), **assumed
             )
         self.plan = plan
 
@@ -309,10 +314,12 @@ class DistributedModelParallel(nn.Module):
         return sharded
 
     def _watch_tables(self) -> None:
-        """Warn from now on of a table that stands still while the dense parameters move."""
+        """From now on, refuse a wrong optimizer for an unfused table, and warn if it has none."""
         parameters = dict(self.module.named_parameters())
         dense = [param for param in parameters.values() if not tag_of(param)]
         unfused = {n: p for n, p in parameters.items() if (tag := tag_of(p)) and not tag.fused}
+        if any(weight.is_floating_point() for weight in unfused.values()):
+            install_step_checks()
         watched = {name: weight for name, weight in unfused.items() if weight.numel()}
         self.fused_optimizer.idle_watch = IdleWatch(watched, dense)
 
@@ -330,9 +337,9 @@ class DistributedModelParallel(nn.Module):
                 self._peers.broadcast(tensor.detach(), 0, "wrapping")
             return []
         names = self.module.named_parameters(remove_duplicate=False)
-        hide_from_ddp(self.module, [name for name, param in names if tag_of(param)])
-        replicated = DistributedDataParallel(
-            self.module, process_group=group, find_unused_parameters=find_unused_parameters
+        tables = [name for name, param in names if tag_of(param)]
+        replicated = new_ddp(
+            self.module, tables, process_group=group, find_unused_parameters=find_unused_parameters
         )
         if not self._peers.is_device_path and group.size() > 2:
             replicated.register_comm_hook(RankOrderMean(group), RankOrderMean.hook)

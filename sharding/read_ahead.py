@@ -1,6 +1,5 @@
 """Reading each of some iterators one batch ahead, without changing what they yield."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -8,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharding.stages.exchange import as_bytes
+from sharding.comm.transport import as_bytes
 from sharding.streams import SideStream
 from sharding.structures import find_tensors, moved
-from sharding.torch_private import batches_yielded, version_of
+from sharding.torch_private import batches_yielded, is_sole_reference, version_of
 
 
 class _Fetched(NamedTuple):
@@ -111,10 +110,8 @@ class ReadAhead:
 
     def _drop_abandoned(self) -> None:
         """Let go of the iterators that nothing else holds, and so of their workers."""
-        lone = _Kept(object(), 0, _Fetched(None, None))
         for key, each in list(self._kept.items()):
-            is_strong = not isinstance(each.owner, weakref.ref)
-            if is_strong and sys.getrefcount(each.owner) == sys.getrefcount(lone.owner):
+            if not isinstance(each.owner, weakref.ref) and is_sole_reference(each, "owner"):
                 self._kept.pop(key, None)
 
 

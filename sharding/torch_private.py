@@ -1,4 +1,7 @@
-"""Every private PyTorch hook that the library uses. Its test fails when one of them changes."""
+"""Every private or process-wide hook that the library uses. Its test fails when one changes.
+
+It imports nothing else of the library. docs/speed.md lists the hooks that a user could notice.
+"""
 
 import ctypes
 import inspect
@@ -8,7 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
 from datetime import timedelta
+from functools import cache
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import (
     GetAttrKey,
     MappingKey,
@@ -25,11 +31,14 @@ from torch.utils._pytree import (
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from sharding.state.boxes import Box, Part, box_shape
-
 # Whether the compiler can list an object's attributes, DTensor can merge a split dimension into the
 # one before it, and pipeline stages can send integers. torch 2.11 can do none of these.
 _TRACES_VARS = MERGES_SPLIT_DIMS = PIPES_INTEGERS = torch.__version__ >= "2.13"
+
+# For `is_called_by`: where `dcp.load` compares sizes, and the two ways that `async_save` copies.
+DCP_PLANNER = "torch.distributed.checkpoint.default_planner"
+DCP_STAGER = "torch.distributed.checkpoint._state_dict_stager"
+DCP_COPIER = "torch.distributed._state_dict_utils"
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -80,17 +89,47 @@ def profiled(name: str) -> AbstractContextManager[Any]:
     return torch._C._profiler._RecordFunctionFast(name)
 
 
-def openmp_parallel() -> Callable[..., Any] | None:
-    """Return `GOMP_parallel` of the OpenMP runtime that torch has loaded, if it has one."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+def openmp_runner() -> Callable[[Callable[[], None], int], None] | None:
+    """Return what calls a task on each of so many of torch's OpenMP threads, if torch has any.
+
+    torch's own `parallel_for` is C++ only, and a second pool would compete for the cores with these
+    threads, which spin between operators. No library is loaded that torch has not loaded.
+    """
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is None:
+        return None
+    call = ctypes.CFUNCTYPE(None, ctypes.py_object)(lambda task: task())
+    return lambda task, threads: parallel(
+        call, ctypes.py_object(task), ctypes.c_uint(threads), ctypes.c_uint(0)
+    )
 
 
-def sparing_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a method of torch's optimizers, which no longer imports the compiler to hide from it.
+@cache
+def before_every_optimizer_step(hook: Callable[..., None]) -> None:
+    """Call `hook` before each step of every optimizer in the process. Asking again does nothing.
 
-    That import takes a second and 70 MiB.
+    A parameter is not told which optimizers hold it, so nothing narrower can refuse a wrong one.
+    """
+    register_optimizer_step_pre_hook(hook)
+
+
+def without_dynamo_import(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method of `Optimizer` that does not import the compiler only to disable it.
+
+    That import takes a second and 70 MiB. torch's class is not changed, and once the compiler has
+    been imported this is the method as it is.
     """
     return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)
+
+
+def is_sole_reference(holder: object, name: str) -> bool:
+    """Whether nothing else refers to the value of an attribute.
+
+    It is for values that allow no weak reference, such as a `zip` of data loaders, whose workers
+    would otherwise live for as long as the holder.
+    """
+    lone = SimpleNamespace(**{name: object()})
+    return sys.getrefcount(getattr(holder, name)) == sys.getrefcount(getattr(lone, name))
 
 
 def batches_yielded(iterator: object) -> int:
@@ -131,10 +170,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
-    """Make DDP leave alone the named parameters, and any that were hidden before."""
-    hidden = [*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *names]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, hidden)
+def new_ddp(module: nn.Module, ignored: Iterable[str], **options: Any) -> DistributedDataParallel:
+    """Return DDP over all but the named parameters, and any that it was told to ignore before."""
+    names = [*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *ignored]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
+    return DistributedDataParallel(module, **options)
 
 
 def detach_ddp(wrapper: DistributedDataParallel) -> None:
@@ -258,7 +298,7 @@ def register_mapping(kind: type) -> None:
     )
 
 
-def dtensor_boxes(tensor: Any) -> list[Box]:
+def dtensor_boxes(tensor: Any) -> list[tuple[range, ...]]:
     """Return what this rank holds of a DTensor, as `torch.distributed.checkpoint` sees it."""
     if tensor.device_mesh.get_coordinate() is None:
         return []
@@ -268,13 +308,32 @@ def dtensor_boxes(tensor: Any) -> list[Box]:
     ]
 
 
-def _serves_dcp(module: str) -> bool:
-    """Whether the function that asks was called by a module of `torch.distributed`.
+# As a subclass's `__torch_function__`, leaves all operations to its `__torch_dispatch__`.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
-    That is how one state dict can be what torch's checkpointing needs, and stay local to others.
-    """
+
+def without_torch_function() -> AbstractContextManager[Any]:
+    """Return the context in which tensor subclasses act as plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def storageless_tensor(
+    kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """Return an instance of a tensor subclass that has a shape and no storage."""
+    with torch.inference_mode(False):
+        return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+# The functions from here on read the call stack, and change nothing. A state dict's entry has the
+# local shape, yet DCP needs it to have the whole one, and drops a subclass when it stages a copy.
+# Before 2.14 torch has no interface for that, and it has none for the other three questions.
+
+
+def is_called_by(module: str) -> bool:
+    """Whether the function that asks was called from one of the `DCP_*` modules."""
     caller = sys._getframe(1).f_back
-    return caller is not None and caller.f_globals.get("__name__") == f"torch.distributed.{module}"
+    return caller is not None and caller.f_globals.get("__name__") == module
 
 
 def _is_called_within(module: str) -> bool:
@@ -282,125 +341,23 @@ def _is_called_within(module: str) -> bool:
     return any(frame.f_globals.get("__name__") == module for frame, _ in frames)
 
 
-def wants_positions() -> bool:
-    """Whether `get_state_dict` is asking for an optimizer's state, which it names by itself."""
+def is_in_get_state_dict() -> bool:
+    """Whether torch's `get_state_dict` is asking. It needs an optimizer's state by position."""
     return _is_called_within("torch.distributed.checkpoint.state_dict")
 
 
-def is_saving() -> bool:
+def is_in_torch_save() -> bool:
     """Whether `torch.save` is pickling, for a file that may be read without this library."""
     return _is_called_within("torch.serialization")
 
 
 def is_being_wrapped_by_ddp() -> bool:
-    """Whether DDP is looking over a model, other than at `DistributedModelParallel`'s request."""
+    """Whether DDP is listing a model's modules, other than for `new_ddp`.
+
+    DDP calls nothing else on a submodule, which therefore has no other way to refuse it.
+    """
     frames = traceback.walk_stack(sys._getframe(1))
     for frame, _ in frames:
         if frame.f_code is DistributedDataParallel.__init__.__code__:
-            return next(frames)[0].f_globals.get("__name__") != "sharding.model_parallel"
+            return next(frames)[0].f_code is not new_ddp.__code__
     return False
-
-
-class BoxedTensor(Tensor):
-    """A tensor whose `parts` `torch.distributed.checkpoint` saves and loads."""
-
-    whole_shape: tuple[int, ...]
-
-    def parts(self) -> list[Part]:
-        """Return a view of each box that this process holds."""
-        raise NotImplementedError
-
-    def dcp_parts(self) -> list[Part]:
-        """Return the parts as DCP is to move them."""
-        return self.parts()
-
-    def size(self, dim: Any = None) -> Any:
-        if _serves_dcp("checkpoint.default_planner"):
-            return torch.Size(self.whole_shape)
-        return self.shape if dim is None else self.shape[dim]
-
-    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
-        from torch.distributed.checkpoint import metadata, planner
-
-        properties, items = metadata.TensorProperties(dtype=self.dtype), []
-        for part, chunk in zip(self.dcp_parts(), self.__create_chunk_list__(), strict=True):
-            if part.is_primary:
-                index = metadata.MetadataIndex(fqn, chunk.offsets)
-                data = planner.TensorWriteData(chunk, properties, torch.Size(self.whole_shape))
-                items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, None, data))
-        return items
-
-    def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-
-        return [
-            ChunkStorageMetadata(_corner(part.box), torch.Size(box_shape(part.box)))
-            for part in self.dcp_parts()
-        ]
-
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return next(part.values for part in self.dcp_parts() if _corner(part.box) == index.offset)
-
-
-class LocalTensor(BoxedTensor):
-    """Has the shape and the storage of its parts, except where torch's checkpointing looks."""
-
-    def placed_like(self, values: Tensor) -> Tensor:
-        """Return `values` as a tensor whose parts lie where this one's do."""
-        placed = values.as_subclass(type(self))
-        vars(placed).update(vars(self))
-        return placed
-
-    def keeps_places(self, name: str, others: Sequence[Any]) -> bool:
-        """Whether a function of this tensor and others leaves every value where it is."""
-        raise NotImplementedError
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-            own = next((each for each in args if isinstance(each, cls)), None)
-            if own is None or type(result) is not Tensor:
-                return result
-            # The two ways in which `dcp.async_save` makes its copy.
-            if name == "new_empty" and _serves_dcp("checkpoint._state_dict_stager"):
-                return own.placed_like(result)
-            if name == "copy_" and _serves_dcp("_state_dict_utils"):
-                result.__class__ = cls
-                vars(result).update(vars(own))
-            elif result.shape == own.shape and own.keeps_places(name, args):
-                return own.placed_like(result)
-        return result
-
-
-class StoragelessTensor(BoxedTensor):
-    """Has a shape and no storage. `run_operator` does all that is asked of it."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-        """Return an instance that has yet to be told where its values are."""
-        with torch.inference_mode(False):
-            tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        tensor.whole_shape = tuple(shape)
-        return tensor
-
-    def new_empty(self, *args: Any, **kwargs: Any) -> Tensor:
-        # `dcp.async_save` begins its copy so, and for a tensor without storage that is all it does.
-        if _serves_dcp("checkpoint._state_dict_stager"):
-            return self.to("cpu", copy=True)
-        return super().new_empty(*args, **kwargs)
-
-    @classmethod
-    def run_operator(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Return the result of one of torch's operators on such tensors."""
-        raise NotImplementedError
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls.run_operator(func, args, kwargs or {})
-
-
-def _corner(box: Box) -> torch.Size:
-    return torch.Size([span.start for span in box])

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from sharding.calibration import calibrate
-from sharding.stages.sharing import together
+from sharding.comm.objects import run_and_sync_errors
 
 
 def main() -> None:
@@ -60,7 +60,7 @@ def _run(
             if out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
                 raise ValueError(f"--out needs a file that can be written, and {out} is not one")
 
-    together(group, check_output, "calibration")
+    run_and_sync_errors(group, check_output, "calibration")
     console = Console(quiet=not writes, markup=False, highlight=False)
     # Without a thread of its own, the bar is drawn only between timings.
     with Progress(console=console, auto_refresh=False) as bar:

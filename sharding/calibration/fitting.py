@@ -62,7 +62,7 @@ def calibrate(
 
     topology = running_topology(peers.device.type, peers.world_size)
     (rounds, scale), topology = peers.gather(
-        (peers.together(check, "calibration"), topology), "calibration"
+        (peers.run_and_sync_errors(check, "calibration"), topology), "calibration"
     )[0]
     with torch.random.fork_rng(devices=[peers.device] if peers.device.type == "cuda" else []):
         probes = list(build_probes(topology, peers.device, process_group, scale))
@@ -78,7 +78,7 @@ def calibrate(
     # What was measured on another machine is only assumed for this one.
     sources = {name: source for name, source in start.sources.items() if source != MEASURED}
     start = time_wire(peers, topology, replace(start, name="calibrated", sources=sources))
-    own = peers.together(
+    own = peers.run_and_sync_errors(
         lambda: start if peers.rank else fit_profile(probes, medians, start), "calibration"
     )
     return peers.gather(own, "calibration")[0]

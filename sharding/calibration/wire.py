@@ -9,12 +9,12 @@ import torch
 
 from planner import Profile, Topology
 from planner.profiles import MEASURED
-from sharding.stages.peers import Peers
+from sharding.comm.context import ShardingContext
 
 _LINK_BYTES_A_RANK = 16 * 2**20
 
 
-def time_wire(peers: Peers, topology: Topology, profile: Profile) -> Profile:
+def time_wire(peers: ShardingContext, topology: Topology, profile: Profile) -> Profile:
     """Return `profile` with the latency of these ranks, and the link of their hosts. Collective."""
     if not peers.others:
         return profile
@@ -37,11 +37,11 @@ def time_wire(peers: Peers, topology: Topology, profile: Profile) -> Profile:
     return profile
 
 
-def _exchange_seconds(peers: Peers, sizes: Sequence[int], repeats: int) -> float:
+def _exchange_seconds(peers: ShardingContext, sizes: Sequence[int], repeats: int) -> float:
     outbox, inbox = torch.zeros(2, sum(sizes), dtype=torch.uint8, device=peers.device)
     marks = []
     for _ in range(1 + repeats):
-        peers.results.start(outbox, list(sizes), inbox, list(sizes), "calibration")()
+        peers.results.all_to_all(outbox, list(sizes), inbox, list(sizes), "calibration")()
         inbox[0].item()  # A GPU has finished only once its result can be read.
         marks.append(time.perf_counter())
     return float(np.mean(peers.gather(np.median(np.diff(marks)), "calibration")))

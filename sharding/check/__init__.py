@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from sharding.check.cases import list_cases
+from sharding.comm.objects import gather
 from sharding.kernels import select_backend
-from sharding.stages.sharing import gather
 
 # Far longer than the slowest rank takes to compile its kernels.
 _TIMEOUT = timedelta(minutes=5)

@@ -17,9 +17,9 @@ from sharding.checkpoint.mapping import map_pieces
 from sharding.checkpoint.matching import Match, Problem, match_contents
 from sharding.checkpoint.reading import Checkpoint
 from sharding.checkpoint.values import decode_value
+from sharding.comm.objects import gather, gather_distinct, run_and_sync_errors
 from sharding.errors import CheckpointError
-from sharding.optim.sightings import note_optimizer
-from sharding.stages.sharing import gather, gather_distinct, together
+from sharding.optim.registry import register_optimizer
 from sharding.state.boxes import Part, format_box
 from sharding.state.pieces import parts_of
 
@@ -81,15 +81,15 @@ def load(
             )
             return checkpoint, contents, match
 
-        checkpoint, contents, match = together(group, prepare, _WHAT)
+        checkpoint, contents, match = run_and_sync_errors(group, prepare, _WHAT)
         _refuse_differences(
             gather(group, (checkpoint.identity, bool(strict), asks_for_state), _WHAT)
         )
         problems = _all_problems(group, checkpoint.manifest, match, asks_for_state=asks_for_state)
         if problems and strict:
             raise _misfit(checkpoint, problems)
-        together(group, lambda: _check_values(checkpoint, match), _WHAT)
-        together(group, lambda: _apply(checkpoint, contents, match, mmap=mmap), _WHAT)
+        run_and_sync_errors(group, lambda: _check_values(checkpoint, match), _WHAT)
+        run_and_sync_errors(group, lambda: _apply(checkpoint, contents, match, mmap=mmap), _WHAT)
 
     manifest = checkpoint.manifest
     distinct = decode_value(list(manifest.extras))
@@ -194,7 +194,7 @@ def _apply(checkpoint: Checkpoint, contents: Contents, match: Match, *, mmap: bo
         if name in match.state and (facts := checkpoint.manifest.tables.get(match.sources[name])):
             tag.key = facts.seed
     for named, param, own in match.optimizer_states:
-        note_optimizer(named.optimizer)
+        register_optimizer(named.optimizer)
         named.optimizer.state.pop(param, None)
         if own:
             named.optimizer.state[param] = own

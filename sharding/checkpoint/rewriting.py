@@ -15,8 +15,7 @@ from sharding.checkpoint.reading import Checkpoint
 from sharding.checkpoint.saving import name_in_file
 from sharding.checkpoint.tensor_files import Chunk, Source, write_tensor_file
 from sharding.errors import CheckpointError
-from sharding.state.boxes import Box, whole_box
-from sharding.state.regions import table_regions
+from sharding.state.boxes import Box, table_regions, whole_box
 
 # Told the bytes that there are to do, it returns what to tell of each number of bytes done.
 Progress = Callable[[int], Callable[[int], object]]

@@ -33,10 +33,10 @@ from sharding.checkpoint.tensor_files import (
     write_tensor_file,
 )
 from sharding.checkpoint.values import encode_value
+from sharding.comm.objects import gather, gather_distinct, run_and_sync_errors
 from sharding.errors import CheckpointError
 from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import whole_state
-from sharding.stages.sharing import gather, gather_distinct, together
 from sharding.state.boxes import Box, Part, index_within, tiles, whole_box
 from sharding.state.pieces import is_in_parts, parts_of, whole_shape
 
@@ -83,7 +83,7 @@ def save(
     """
     group = group_of(model, process_group)
     rank = 0 if group is None else group.rank()
-    folder, outline, tensors, held, own_extras = together(
+    folder, outline, tensors, held, own_extras = run_and_sync_errors(
         group, lambda: (Path(path), *_survey(model, optimizer), _encode_extras(extras)), _WHAT
     )
     outlines, all_held = gather_distinct(group, outline, _WHAT), gather(group, held, _WHAT)
@@ -92,7 +92,9 @@ def save(
     all_extras = gather_distinct(group, own_extras, _WHAT)
 
     with ExitStack() as stack:
-        token = together(group, lambda: rank or stack.enter_context(replacing(folder)), _WHAT)
+        token = run_and_sync_errors(
+            group, lambda: rank or stack.enter_context(replacing(folder)), _WHAT
+        )
         token = str(gather(group, token, _WHAT)[0])
         own = [
             (key, part)
@@ -100,7 +102,9 @@ def save(
             for part in parts_of(tensor)
             if part.is_primary and key in writers and writers[key].get(part.box) == rank
         ]
-        written = together(group, lambda: _write(folder / part_name(token, rank), own), _WHAT)
+        written = run_and_sync_errors(
+            group, lambda: _write(folder / part_name(token, rank), own), _WHAT
+        )
         everything = gather(group, written, _WHAT)
 
         def finish() -> None:
@@ -108,7 +112,7 @@ def save(
                 publish(folder, token, _manifest(merged, everything, all_extras))
                 stack.close()
 
-        together(group, finish, _WHAT)
+        run_and_sync_errors(group, finish, _WHAT)
 
 
 def _survey(

@@ -16,8 +16,8 @@ import xxhash
 from torch import Tensor
 
 from planner.errors import format_bytes
+from sharding.comm.transport import as_bytes
 from sharding.errors import CheckpointError
-from sharding.stages.exchange import as_bytes
 from sharding.state.boxes import Box, box_shape, volume
 from sharding.state.virtual import plain
 

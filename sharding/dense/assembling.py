@@ -17,7 +17,7 @@ from sharding.dense.staging import cut_stages
 from sharding.dense.strategy import Strategy
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.tags import tag_of
-from sharding.optim.stock import successor_of
+from sharding.optim.torch_optim_checks import replacement_of
 from sharding.torch_private import uncompiled
 
 
@@ -38,7 +38,7 @@ def check_job(
                 "sharding_stage is set, but the optimizer is already sharded; drop one"
             )
         for param in (param for group in optimizer.param_groups for param in group["params"]):
-            if id(successor_of(param)) not in own:
+            if id(replacement_of(param)) not in own:
                 raise ValueError(
                     f"the {type(optimizer).__name__} holds a parameter of shape "
                     f"{list(param.shape)} that is not the model's; build it after wrapping"

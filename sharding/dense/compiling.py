@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from sharding.comm.objects import gather
 from sharding.dense.layouts import layout_of
-from sharding.stages.sharing import gather
 from sharding.torch_private import compile_with_limit
 
 # A model that breaks its graph reaches the same few frames with layers of many kinds, in each mode.

@@ -16,6 +16,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.process_group import backends_of, default_device_type
+from sharding.comm.transport import as_bytes
 from sharding.dense.meshes import (
     BATCH_AXES,
     PIPELINE_AXIS,
@@ -49,10 +52,7 @@ from sharding.dense.units import reshard, shard_units
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import name_parameters
-from sharding.optim.stock import retire, watch_stock_optimizers
-from sharding.stages.exchange import as_bytes
-from sharding.stages.groups import backends_of, default_device_type
-from sharding.stages.sharing import gather, together
+from sharding.optim.torch_optim_checks import install_step_checks, mark_replaced
 from sharding.torch_private import uncompiled
 from sharding.wrapping.checks import refuse_differences
 from sharding.wrapping.joining import find_group
@@ -104,7 +104,7 @@ def shard_dense(
         check_splits(module, params, sizes)
         return rule, shape, sizes, params, resolve_outputs(module, chosen, sizes)
 
-    rule, shape, sizes, params, outputs = together(group, inspect, _WHAT)
+    rule, shape, sizes, params, outputs = run_and_sync_errors(group, inspect, _WHAT)
     facts = {"the mesh": str(sizes), "the list of parameters": str(list(params))}
     facts |= {f"the output of {path!r}": str(spec) for path, spec in outputs.items()}
     for name, tensor in (*dense_parameters(model).items(), *model.named_buffers()):
@@ -189,7 +189,7 @@ class DenseLayout:
         else:
             real = (param.device for param in module.parameters() if not param.is_meta)
             device = torch.device(self.mesh.device_type if self.mesh else next(real, "cpu"))
-            together(group, lambda: materialise_dense(module, device), _WHAT)
+            run_and_sync_errors(group, lambda: materialise_dense(module, device), _WHAT)
             module.to(device)
         for tensor in (*module.parameters(), *module.buffers()):
             if group is not None and not tag_of(tensor) and tensor.numel():
@@ -206,7 +206,7 @@ class DenseLayout:
             if set(axes) & split_dims(self._specs[name]).keys():
                 if id(param) not in made:
                     made[id(param)] = _distributed(param, submesh(mesh, axes), self._specs[name])
-                    retire(param, made[id(param)])
+                    mark_replaced(param, made[id(param)])
                 path, _, attribute = name.rpartition(".")
                 setattr(module.get_submodule(path), attribute, made[id(param)])
                 split.append(path)
@@ -250,7 +250,7 @@ class DenseLayout:
         before = dense_parameters(self._module)
         done = shard_units(self._module, mesh, axes, dims)
         for name in done:
-            retire(before[name], self._module.get_parameter(name))
+            mark_replaced(before[name], self._module.get_parameter(name))
         if self._mean:
             self._mean.watch_split(
                 {
@@ -272,7 +272,7 @@ class DenseLayout:
             self._mean.params = [param for param in self._mean.params if id(param) in present]
         if isinstance(self._wrapper, DistributedModelParallel):
             self._wrapper._watch_tables()
-        watch_stock_optimizers()
+        install_step_checks()
 
     def __getstate__(self) -> Any:
         raise TypeError(

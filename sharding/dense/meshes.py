@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from planner.errors import suggest
-from sharding.stages.groups import default_device_type
+from sharding.comm.process_group import default_device_type
 from sharding.torch_private import flattened_mesh, timeout_of
 
 # Ranks along these axes have different samples. Along all others they have the same.

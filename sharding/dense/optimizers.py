@@ -11,13 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
+from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.dense.elementwise import require_elementwise
 from sharding.dense.layouts import DenseLayout, layout_of
 from sharding.dense.meshes import BATCH_AXES, build_mesh, require_axis, require_mesh, sizes_of
 from sharding.dense.stepping import ShardFn, SplitStep, split_further
 from sharding.modules.tags import tag_of
-from sharding.optim.stock import successor_of
-from sharding.stages.sharing import gather, together
+from sharding.optim.torch_optim_checks import replacement_of
 from sharding.wrapping.checks import refuse_differences
 from sharding.wrapping.joining import find_group
 
@@ -62,7 +62,7 @@ def shard_optimizer(
         require_elementwise(optimizer)
         return {"the stage": f"{stage} on {axis}"}
 
-    refuse_differences(gather(group, together(group, inspect, _WHAT), _WHAT), "sharding")
+    refuse_differences(gather(group, run_and_sync_errors(group, inspect, _WHAT), _WHAT), "sharding")
     follow_parameters(optimizer)
     params = list(_dense(optimizer))
     if group is None or not params:
@@ -90,7 +90,7 @@ def follow_parameters(optimizer: Optimizer) -> None:
     """Give an optimizer the parameters that have taken the place of its own. Collective."""
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
-            new: Any = successor_of(old)
+            new: Any = replacement_of(old)
             if new is old:
                 continue
             group["params"][index] = new

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from sharding.stages.exchange import as_bytes, failure
+from sharding.comm.transport import as_bytes, exchange_error
 
 T = TypeVar("T")
 # Bounds the copy that is made for each exchange. It is the size of DDP's buckets.
@@ -67,7 +67,7 @@ def _share(tensors: Sequence[tuple[Tensor, Cut]], group: dist.ProcessGroup) -> N
     try:
         dist.all_gather([as_bytes(row) for row in rows[:-1]], as_bytes(rows[-1]), group=group)
     except RuntimeError as error:
-        raise failure("sharing the stepped parameters", error) from error
+        raise exchange_error("sharing the stepped parameters", error) from error
     for row, pieces in zip(rows, by_rank, strict=False):
         sizes = [each.numel() for each in pieces]
         for piece, values in zip(pieces, row[: sum(sizes)].split(sizes), strict=True):

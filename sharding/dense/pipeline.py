@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.optim import Optimizer
 
+from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.transport import as_bytes
 from sharding.dense.compiling import compiled
 from sharding.dense.layouts import DenseLayout
 from sharding.dense.meshes import PIPELINE_AXIS
@@ -26,8 +28,6 @@ from sharding.dense.staging import Elsewhere, cut_stages
 from sharding.dense.strategy import Strategy
 from sharding.errors import InputError
 from sharding.sparse.jagged import is_jagged
-from sharding.stages.exchange import as_bytes
-from sharding.stages.sharing import gather, together
 from sharding.torch_private import PIPES_INTEGERS, flatten_nest, map_tensors
 
 _WHAT = "running the pipeline"
@@ -100,7 +100,7 @@ class Pipeline:
         with self._started(batch, None) as (program, results):
             rows = torch.arange(program.rows, device=self._device)
             outputs = program.schedule.step(*[rows][: self._stage == 0])
-            together(dist.group.WORLD, self._raise_any, _WHAT)
+            run_and_sync_errors(dist.group.WORLD, self._raise_any, _WHAT)
         tensors, rebuild = _flat(program.nests[-1])
         outputs = outputs or [each.new_empty(program.rows, *each.shape[1:]) for each in tensors]
         return rebuild([self._from(self._last, each[: len(results[0])]) for each in outputs])
@@ -142,7 +142,7 @@ class Pipeline:
             outputs = program.schedule.step(
                 *[rows][: self._stage == 0], target=rows, return_outputs=is_first_call
             )
-            mean = self._from(self._last, together(dist.group.WORLD, total, _WHAT))
+            mean = self._from(self._last, run_and_sync_errors(dist.group.WORLD, total, _WHAT))
             trained = [
                 (r, x) for r, x in zip(results, self._inputs, strict=True) if r.requires_grad
             ]
@@ -164,7 +164,9 @@ class Pipeline:
             with self._autocast():
                 nest = self._front(batch)
             known = self._programs.get(trains)
-            results = together(dist.group.WORLD, lambda: _checked(nest, labels, known), _WHAT)
+            results = run_and_sync_errors(
+                dist.group.WORLD, lambda: _checked(nest, labels, known), _WHAT
+            )
             # The stages must not all draw the same dropout masks.
             seeds = torch.randint(2**62, (self._last + 1,), device="cpu")
             seed_generators(int(seeds[self._stage]), self._device.type)
@@ -209,7 +211,9 @@ class Pipeline:
 
         samples = [sample]
         for stage in range(self._last + 1):
-            own = together(dist.group.WORLD, lambda s=stage: try_stage(s, samples[-1]), _WHAT)  # type: ignore[misc]
+            own = run_and_sync_errors(
+                dist.group.WORLD, lambda s=stage: try_stage(s, samples[-1]), _WHAT
+            )  # type: ignore[misc]
             samples.append(gather(self._group, own, _WHAT)[stage])
         for buffer, values in buffers:
             buffer.detach().copy_(values)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from sharding.comm.transport import as_bytes, exchange_error
 from sharding.dense.meshes import BATCH_AXES
 from sharding.dense.pieces import buckets, local_values
 from sharding.errors import InputError
 from sharding.modules.eager import run_eagerly
-from sharding.stages.exchange import as_bytes, failure
 from sharding.structures import find_tensors
 from sharding.torch_private import after_backward, backward_id
 
@@ -105,7 +105,7 @@ class GradientMean:
         try:
             dist.all_reduce(values, group=self._group)
         except RuntimeError as error:
-            raise failure("averaging dense gradients", error) from error
+            raise exchange_error("averaging dense gradients", error) from error
         return values
 
     def _watch_output(self, output: object) -> None:
@@ -165,7 +165,7 @@ class SharedBatch:
         try:
             dist.all_gather(everyone, own)
         except RuntimeError as error:
-            raise failure("comparing the ranks' batches", error) from error
+            raise exchange_error("comparing the ranks' batches", error) from error
         digests, seeds = torch.stack(everyone).T.tolist()
         for rank, leader in self._leaders.items():
             if digests[rank] != digests[leader]:

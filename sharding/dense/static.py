@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.transport import exchange_error
 from sharding.dense.assembling import assemble, check_job
 from sharding.dense.compiling import compiled, usable_backend
 from sharding.dense.layouts import layout_of, unwrapped
@@ -24,8 +26,6 @@ from sharding.modules.eager import mark_jagged
 from sharding.modules.tags import tag_of
 from sharding.optim import clip_grad_norm_
 from sharding.optim.combined import plain_optimizers
-from sharding.stages.exchange import failure
-from sharding.stages.sharing import gather, together
 from sharding.torch_private import uncompiled
 from sharding.wrapping.checks import refuse_differences
 from sharding.wrapping.joining import find_group
@@ -84,7 +84,7 @@ class DistModel:
         is_wrapped = isinstance(wrapper, DistributedModelParallel)
         group: Any = wrapper._peers.object_group if is_wrapped else find_group(None)  # type: ignore[union-attr]
         self._group: dist.ProcessGroup | None = group
-        together(
+        run_and_sync_errors(
             group, lambda: check_job(model, loader, loss, self._optimizers, strategy), "to_static"
         )
         refuse_differences(gather(group, {"the strategy": str(strategy)}, "to_static"), "running")
@@ -221,7 +221,7 @@ class DistModel:
         own = torch.zeros((), device=self._device) if loss is None else loss.detach()
         mean, failures = self._mean(torch.stack([own, own.new_tensor(len(errors))]))
         if failures:
-            together(self._group, lambda: _raise_any(errors), "computing the loss")
+            run_and_sync_errors(self._group, lambda: _raise_any(errors), "computing the loss")
         return loss, mean  # type: ignore[return-value]
 
     def _prepare_gradients(self) -> bool:
@@ -251,7 +251,7 @@ class DistModel:
             try:
                 dist.all_reduce(mean.div_(self._group.size()), group=self._group)
             except RuntimeError as error:
-                raise failure("averaging the loss", error) from error
+                raise exchange_error("averaging the loss", error) from error
         return mean
 
 

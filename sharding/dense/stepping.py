@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.optim import Optimizer
 
+from sharding.comm.objects import gather
 from sharding.dense.layouts import layout_of
 from sharding.dense.pieces import Cut, local_values, share_pieces
 from sharding.modules.tags import tag_of
-from sharding.stages.sharing import gather
 
 ShardFn = Callable[[str, Tensor, DTensor], Tensor]
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
+from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.dense.meshes import BATCH_AXES, require_mesh, sizes_of
 from sharding.dense.specs import PartitionSpec, check_axes, check_length, placements_of
 from sharding.modules.tags import tag_of
-from sharding.optim.stock import retire, watch_stock_optimizers
-from sharding.stages.sharing import gather, together
+from sharding.optim.torch_optim_checks import install_step_checks, mark_replaced
 from sharding.structures import find_tensors
 from sharding.torch_private import map_tensors
 from sharding.wrapping.weights import materialise_dense
@@ -73,7 +73,7 @@ def _agreed(
         return whole, _placements(placements, mesh, whole.shape)
 
     group = dist.group.WORLD if mesh.size() == dist.get_world_size() else None
-    whole, layout = together(group, read, "shard_tensor")
+    whole, layout = run_and_sync_errors(group, read, "shard_tensor")
     facts = gather(group, f"{whole.dtype} {list(whole.shape)} as {list(layout)}", "shard_tensor")
     for rank, own in enumerate(facts):
         if own != facts[0]:
@@ -136,10 +136,10 @@ def shard_layer(
                 new if is_placed else shard_tensor(new, mesh, [Replicate()] * mesh.ndim)
             )
             if placed[id(old)] is not old:
-                retire(old, placed[id(old)])
+                mark_replaced(old, placed[id(old)])
         path, _, attribute = name.rpartition(".")
         setattr(layer.get_submodule(path), attribute, placed[id(old)])
-    watch_stock_optimizers()
+    install_step_checks()
     if input_fn:
         layer.register_forward_pre_hook(lambda _, args: _across(input_fn, args, mesh))
     if output_fn:

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from planner.errors import suggest
 from sharding.checkpoint.contents import Contents, NamedGroup, Optimizers, group_of
+from sharding.comm.objects import run_and_sync_errors
 from sharding.errors import CheckpointError
 from sharding.optim.base import TableOptimizer
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.state_dicts import whole_state
 from sharding.optim.tables import make_state
-from sharding.stages.sharing import together
 from sharding.state.boxes import tiles, whole_box
 from sharding.state.pieces import fill_from, whole_shape
 
@@ -79,8 +79,8 @@ def load_torchrec_checkpoint(
             finish()
 
     with torch.no_grad():
-        load = together(group, prepare, _WHAT)
-        together(group, fill, _WHAT)
+        load = run_and_sync_errors(group, prepare, _WHAT)
+        run_and_sync_errors(group, fill, _WHAT)
 
 
 class _Load:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,32 +31,10 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     # Numba's cache notices changes to the function's own file only, but is keyed by its name.
     function.__qualname__ += f"_{_DIGEST}"
     try:
-        return _loading_lightly(numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+        return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
     except RuntimeError:
         # No folder is writable, so every process compiles for itself.
         return numba.njit(nogil=True, **_OPTIONS)(function)
-
-
-def _loading_lightly(dispatcher: Any) -> Any:
-    """Let a cached kernel load without Numba's compiler, which takes 22 MiB to set up."""
-    try:
-        from numba.core.runtime import rtsys
-
-        cache, start_runtime, load = (
-            dispatcher._cache,
-            rtsys.initialize,
-            dispatcher._cache._load_overload,
-        )
-    except (ImportError, AttributeError):
-        return dispatcher
-
-    def load_overload(signature: Any, context: Any) -> Any:
-        start_runtime(context)
-        with suppress(OSError):
-            return load(signature, context)
-
-    cache.load_overload = load_overload
-    return dispatcher
 
 
 def routine(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from planner.placement import check_cache_ratio
 from planner.tables import PoolingType
+from sharding.comm.context import ShardingContext
 from sharding.errors import InputError
 from sharding.kernels.hashing import derive_key
 from sharding.modules.configs import FLOAT_DTYPES, EmbeddingBagConfig, list_lookups
@@ -20,12 +21,11 @@ from sharding.modules.eager import run_eagerly
 from sharding.modules.sharded import adopt_table, pool_outputs
 from sharding.modules.tags import Placement, TableTag
 from sharding.optim.fused import FusedOptimizer
-from sharding.optim.stock import watch_stock_optimizers
+from sharding.optim.torch_optim_checks import install_step_checks
 from sharding.sparse.jagged import KeyedJaggedTensor
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.lookup import lookup, prefetch
 from sharding.stages.output_dist import output_dist
-from sharding.stages.peers import Peers
 from sharding.stages.site import Site, whole_tables
 from sharding.stores.cached import CachedStore
 from sharding.stores.memory import MemoryStore, whole_piece
@@ -157,11 +157,14 @@ class FreqAwareEmbeddingBag(CachedStore):
         self._on_every_rank(lambda: CachedStore.__init__(self, form, *where))
         self._tag = TableTag(config, key, torch.tensor(piece.columns, device=device), placement)
         adopt_table(self, self._tag, trains=trains)
-        watch_stock_optimizers()
+        install_step_checks()
         self.initialise(key)
         # The stages see a world of one, whose one table is this rank's columns.
         configs = [replace(config, embedding_dim=piece.width)]
-        shared: dict[str, Any] = {"peers": Peers(None, device, None), "optimizer": FusedOptimizer()}
+        shared: dict[str, Any] = {
+            "peers": ShardingContext(None, device, None),
+            "optimizer": FusedOptimizer(),
+        }
         shared |= {
             "configs": configs,
             "lookups": list_lookups(configs),

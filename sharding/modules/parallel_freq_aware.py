@@ -1,7 +1,7 @@
 """The cached bag, split by columns over the ranks."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ from torch import Tensor
 
 from planner.layouts import even_columns
 from planner.placement import TablePlan
+from sharding.comm.context import ShardingContext
 from sharding.errors import InputError
 from sharding.modules.configs import EmbeddingBagConfig
 from sharding.modules.eager import run_eagerly
 from sharding.modules.freq_aware import FreqAwareEmbeddingBag
 from sharding.modules.tags import Placement, place_table
-from sharding.stages.peers import Peers
 from sharding.wrapping.checks import refuse_differences
 from sharding.wrapping.joining import join_job
 from sharding.wrapping.weights import send_table
@@ -71,14 +71,14 @@ class ParallelFreqAwareEmbeddingBag(FreqAwareEmbeddingBag):
             digests = [each is not None and _digest(each, dtype) for each, dtype in ids_and_weights]
             return pooled, (digests, dims, whole, pooled.requires_grad)
 
-        pooled, call = peers.together(pool, _WHAT)
+        pooled, call = peers.run_and_sync_errors(pool, _WHAT)
         calls = peers.gather((call, pooled.shape[gather_dim]), _WHAT)
         if strays := [rank for rank, (own, _) in enumerate(calls) if own != calls[0][0]]:
             raise InputError(
                 f"ranks 0 and {strays[0]} called {_WHAT} with different ids, offsets, weights, "
                 f"shapes or gradient modes; give every rank the whole global batch"
             )
-        return _AllToAll.apply(pooled, peers, *call[1], [width for _, width in calls])
+        return _ScatterGather.apply(pooled, peers, *call[1], [width for _, width in calls])
 
     def _pool(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         if self._sites:
@@ -91,7 +91,7 @@ class ParallelFreqAwareEmbeddingBag(FreqAwareEmbeddingBag):
     ) -> tuple[Placement, int]:
         peers = self._peers = join_job(torch.nn.Module(), self._group, device, None)
         jobs = peers.gather(({"the table": repr(config)}, key), _WHAT)
-        refuse_differences([facts for facts, _ in jobs], "building")
+        refuse_differences([settings for settings, _ in jobs], "building")
         shape = config.num_embeddings, config.embedding_dim
         plan = TablePlan(config.name, *shape, even_columns(*shape, peers.world_size))
         return place_table(plan, peers, (sys.maxsize,) * peers.world_size), jobs[0][1]
@@ -101,37 +101,47 @@ class ParallelFreqAwareEmbeddingBag(FreqAwareEmbeddingBag):
             send_table(source, self, self._peers)
 
     def _on_every_rank(self, action: Callable[[], None]) -> None:
-        self._peers.together(action, _WHAT)
+        self._peers.run_and_sync_errors(action, _WHAT)
 
 
-class _AllToAll(torch.autograd.Function):
+class _ScatterGather(torch.autograd.Function):
+    """Cuts each rank's values along one dimension, and joins the ranks' cuts along another."""
+
     @staticmethod
     def forward(
-        ctx: Any, values: Tensor, peers: Peers, scatter: int, gather: int, widths: list[int]
+        ctx: Any,
+        values: Tensor,
+        peers: ShardingContext,
+        scatter: int,
+        gather: int,
+        widths: list[int],
     ) -> Tensor:
         cuts = values.tensor_split(peers.world_size, scatter)
-        ctx.back = peers, gather, scatter, widths, [cut.shape[scatter] for cut in cuts]
-        return _exchange(cuts, peers, gather, widths)
+        ctx.back = peers, gather, scatter, widths, [cut.shape for cut in cuts]
+        own = cuts[peers.rank].shape
+        shapes = [(*own[:gather], width, *own[gather + 1 :]) for width in widths]
+        return torch.cat(peers.exchange_tensors(cuts, shapes, _WHAT), gather)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        peers, gather, scatter, widths, lengths = ctx.back
-        joined = _exchange(gradient.split(widths, gather), peers, scatter, lengths)
-        return joined / peers.world_size, None, None, None, None
+        peers, gather, scatter, widths, shapes = ctx.back
+        cuts = peers.exchange_tensors(gradient.split(widths, gather), shapes, _WHAT)
+        return torch.cat(cuts, scatter) / peers.world_size, None, None, None, None
 
 
 class _SummedGradient(torch.autograd.Function):
     """Per-id weights meet every rank's columns, so their gradient is the sum of all ranks'."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, peers: Peers) -> Tensor:
+    def forward(ctx: Any, weights: Tensor, peers: ShardingContext) -> Tensor:
         ctx.peers = peers
         return weights.view_as(weights)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         ranks = ctx.peers.world_size
-        return _exchange([gradient[None]] * ranks, ctx.peers, 0, [1] * ranks).sum(dim=0), None
+        terms = ctx.peers.exchange_tensors([gradient] * ranks, [gradient.shape] * ranks, _WHAT)
+        return torch.stack(terms).sum(dim=0), None
 
 
 class _NoColumns(torch.autograd.Function):
@@ -152,16 +162,3 @@ class _NoColumns(torch.autograd.Function):
 
 def _digest(values: Tensor, dtype: torch.dtype) -> int:
     return xxhash.xxh3_64_intdigest(values.detach().to("cpu", dtype).numpy().tobytes())
-
-
-def _exchange(cuts: Sequence[Tensor], peers: Peers, dim: int, sizes: Sequence[int]) -> Tensor:
-    """Send each rank its cut, and join along `dim` those that come, of these sizes there."""
-    own = cuts[peers.rank]
-    if peers.world_size == 1:
-        return own.clone()
-    shapes = [torch.Size([*own.shape[:dim], size, *own.shape[dim + 1 :]]) for size in sizes]
-    outbox, counts = torch.cat([cut.flatten() for cut in cuts]), [each.numel() for each in shapes]
-    inbox, in_bytes = own.new_empty(sum(counts)), [count * own.itemsize for count in counts]
-    peers.results.start(outbox, [cut.nbytes for cut in cuts], inbox, in_bytes, _WHAT)()
-    parts = zip(inbox.split(counts), shapes, strict=True)
-    return torch.cat([part.view(shape) for part, shape in parts], dim)

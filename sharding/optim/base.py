@@ -12,8 +12,7 @@ from planner.tables import state_row_bytes
 from sharding.modules.configs import TableConfig
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.methods import Group, Method
-from sharding.optim.scaling import unscale_or_skip
-from sharding.optim.sightings import note_optimizer
+from sharding.optim.registry import register_optimizer
 from sharding.optim.state_dicts import export_state, import_state
 from sharding.optim.tables import (
     TableStep,
@@ -23,7 +22,7 @@ from sharding.optim.tables import (
     prepare_update,
     refuse_dense_options,
 )
-from sharding.torch_private import sparing_compiler
+from sharding.torch_private import without_dynamo_import
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -41,7 +40,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters. A sharded table's state is made now, or refused if it would not fit."""
-        sparing_compiler(torch.optim.Optimizer.add_param_group)(self, param_group)
+        without_dynamo_import(torch.optim.Optimizer.add_param_group)(self, param_group)
         group = self.param_groups[-1]
         try:
             _check_options(group)
@@ -51,7 +50,7 @@ class TableOptimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        note_optimizer(self)
+        register_optimizer(self)
         for weight, tag in self._tables(group):
             if tag.placement:
                 self.state[weight] = make_state(weight, self._method(group), group)
@@ -71,18 +70,18 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, or fill them with zeros."""
-        sparing_compiler(torch.optim.Optimizer.zero_grad)(self, set_to_none)
+        without_dynamo_import(torch.optim.Optimizer.zero_grad)(self, set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state by parameter name, with the same keys on every rank.
 
         A parameter that has not been stepped gets its starting state, for `dcp.load` to fill.
         """
-        return export_state(self, super().state_dict())
+        return export_state(self, super().state_dict(), self._method, self._trains)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's `state_dict()` under the same plan, or an unsharded optimizer's."""
-        others, tables = import_state(self, state_dict)
+        others, tables = import_state(self, state_dict, self._method)
         super().load_state_dict(others)
         # torch would cast the state of a 16-bit table to 16 bits.
         self.state.update(tables)
@@ -151,6 +150,40 @@ class TableOptimizer(torch.optim.Optimizer):
                             f"{format_bytes(room[rank])}; plan with optimizer={name}, add memory, "
                             f"or use RowWiseAdagrad"
                         )
+
+
+def unscale_or_skip(optimizer: torch.optim.Optimizer) -> bool:
+    """Undo `GradScaler`'s scale, if it is the caller, and return whether to step. Collective.
+
+    An overflow may show only in one rank's piece of a table.
+    """
+    found_inf = getattr(optimizer, "found_inf", None)
+    if found_inf is None:
+        return True
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    tags = [tag for param in params if (tag := tag_of(param))]
+    for tag in tags:
+        if tag.fused:
+            raise RuntimeError(
+                f"table {tag.config.name!r} is updated in backward, before GradScaler can unscale "
+                f"its gradient; give it to an ordinary optimizer, or train without loss scaling"
+            )
+    for peers in dict.fromkeys(tag.placement.peers for tag in tags if tag.placement):
+        overflows = peers.gather(bool(found_inf), "the optimizer's overflow check")
+        if any(overflows) and not all(overflows):
+            raise RuntimeError(
+                f"gradients overflowed on rank {overflows.index(True)} but not on rank "
+                f"{overflows.index(False)}, so their loss scales would drift apart; use "
+                f"torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler, and call its "
+                f"unscale_(optimizer) before step"
+            )
+    if found_inf:
+        return False
+    scale = getattr(optimizer, "grad_scale", None)
+    for param in params:
+        if scale is not None and param.grad is not None:
+            param.grad.div_(scale.to(param.device).reshape(()))
+    return True
 
 
 def _plain_tag(param: Tensor) -> TableTag:

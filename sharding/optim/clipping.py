@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharding.comm.context import ShardingContext
 from sharding.modules.tags import tag_of
-
-if TYPE_CHECKING:
-    from sharding.stages.peers import Peers
 
 
 @torch.no_grad()
@@ -30,7 +28,7 @@ def clip_grad_norm_(
     if not order > 0:
         raise ValueError(f"norm_type must be above 0, got {norm_type}")
     shared: list[Tensor] = []
-    sharded: dict[Peers, list[Tensor]] = {}
+    sharded: dict[ShardingContext, list[Tensor]] = {}
     split: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
     for param in params:
         tag = tag_of(param)
@@ -42,14 +40,16 @@ def clip_grad_norm_(
         norms = shared
         if tag and tag.placement and not tag.placement.replicated:
             norms = sharded.setdefault(tag.placement.peers, [])
-        if groups := _settle(param):
+        if groups := _finish_gradient(param):
             norms = split.setdefault(groups, [])
         if param.grad is not None and (values := _values(param.grad)).numel():
             norms.append(torch.linalg.vector_norm(values, order, dtype=torch.float64))
 
     device = params[0].device if params else torch.device("cpu")
     for peers, norms in sharded.items():
-        shared.extend(_gather(peers, _combined(norms, order, peers.device)))
+        # Every rank's norm, in rank order, so that all ranks compute the same total.
+        norm, ranks = _combined(norms, order, peers.device), peers.world_size
+        shared.extend(peers.exchange_tensors([norm] * ranks, [()] * ranks, "clip_grad_norm_"))
     # One exchange a group, in one order: the stages of a pipeline hold different parameters.
     stages = {param._stage_group for param in params if hasattr(param, "_stage_group")}
     staged: list[Tensor] = []
@@ -70,7 +70,7 @@ def clip_grad_norm_(
     return total
 
 
-def _settle(param: Any) -> tuple[dist.ProcessGroup, ...]:
+def _finish_gradient(param: Any) -> tuple[dist.ProcessGroup, ...]:
     """Finish summing a gradient, and return the groups over which a dense one is split."""
     gradient, groups = param.grad, []
     if gradient is not None and gradient.is_sparse:
@@ -100,12 +100,3 @@ def _combined(norms: list[Tensor], order: float, device: torch.device) -> Tensor
     return torch.linalg.vector_norm(
         torch.stack([zero, *(norm.to(device) for norm in norms)]), order
     )
-
-
-def _gather(peers: "Peers", norm: Tensor) -> list[Tensor]:
-    """Return every rank's norm in rank order, so that all ranks compute the same total."""
-    outbox = norm.repeat(peers.world_size - 1)
-    inbox = torch.empty_like(outbox)
-    sizes = [8 * (rank != peers.rank) for rank in range(peers.world_size)]
-    peers.results.start(outbox, sizes, inbox, sizes, "clip_grad_norm_")()
-    return [*inbox[: peers.rank], norm, *inbox[peers.rank :]]

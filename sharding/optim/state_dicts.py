@@ -1,14 +1,15 @@
 """Our optimizers' state dicts: by name, fit for DCP, and complete before the first step."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from sharding.modules.tags import TableTag, tag_of
-from sharding.optim.methods import Method, State
+from sharding.optim.methods import Group, Method, State
 from sharding.optim.tables import allocate_state, make_state, state_shape
 from sharding.state.pieces import (
     PieceTensor,
@@ -16,14 +17,11 @@ from sharding.state.pieces import (
     can_fill,
     fill_from,
     format_parts,
-    revived,
+    restore_placement,
     whole_shape,
 )
 from sharding.stores.handles import CachedTensor
-from sharding.torch_private import is_saving, wants_positions
-
-if TYPE_CHECKING:
-    from sharding.optim.base import TableOptimizer
+from sharding.torch_private import is_in_get_state_dict, is_in_torch_save
 
 Key = str | int
 # Tells a momentum buffer from the zeros that stand in for one before the first step.
@@ -31,7 +29,7 @@ _STARTED = "started"
 
 
 class _StateByName(dict[Key, State]):
-    """State by parameter name, which also answers to a parameter's position, as torch's does."""
+    """State by parameter name, which can also be indexed by position, as torch's is."""
 
     order: Sequence[Key] = ()
 
@@ -48,13 +46,13 @@ class _StateByName(dict[Key, State]):
         return super().get(self.order[key] if is_position else key, default)
 
     def __reduce__(self) -> Any:
-        if is_saving():
+        if is_in_torch_save():
             return OrderedDict, (), None, None, iter(self.items())
         return _by_name, (dict(self), list(self.order))
 
 
 def _by_name(state: dict[Key, State], order: Sequence[Key]) -> dict[Key, State]:
-    """Return `state`, answering to positions too."""
+    """Return `state`, indexed by position too. Pickled state dicts name this function."""
     if list(order) == list(range(len(order))):
         return state
     named = _StateByName(state)
@@ -84,17 +82,27 @@ def whole_state(weight: Tensor, value: Any) -> Any:
     return as_table_tensor(value, tag.placement.piece, config.embedding_dim, shape)
 
 
-def export_state(optimizer: "TableOptimizer", packed: dict[str, Any]) -> dict[str, Any]:
-    """Return the state dict, given torch's own."""
+def export_state(
+    optimizer: Optimizer,
+    packed: dict[str, Any],
+    method_of: Callable[[Group], Method],
+    trains: Callable[[TableTag], bool],
+) -> dict[str, Any]:
+    """Return the state dict, given torch's own.
+
+    Args:
+        method_of: Returns a parameter group's update rule.
+        trains: Says whether the optimizer updates a table that it holds.
+    """
     keys, state = _keys(optimizer), {}
-    if wants_positions():
+    if is_in_get_state_dict():
         keys = list(range(len(keys)))
     for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
-        method = optimizer._method(group)
+        method = method_of(group)
         for param, number in zip(group["params"], numbered["params"], strict=True):
             own, tag = dict(packed["state"].get(number, {})), tag_of(param)
             has_started = bool(own)
-            if not own and param.requires_grad and (not tag or optimizer._trains(tag)):
+            if not own and param.requires_grad and (not tag or trains(tag)):
                 own = make_state(param, method, group) if tag else method.start_dense(param, group)
             if "momentum_buffer" in own:
                 own[_STARTED] = torch.tensor(has_started, device="cpu")
@@ -111,7 +119,7 @@ def export_state(optimizer: "TableOptimizer", packed: dict[str, Any]) -> dict[st
 
 
 def import_state(
-    optimizer: "TableOptimizer", saved: Mapping[str, Any]
+    optimizer: Optimizer, saved: Mapping[str, Any], method_of: Callable[[Group], Method]
 ) -> tuple[dict[str, Any], dict[Tensor, State]]:
     """Return the state dict for torch to load, and the checked state of the tables."""
     groups = _in_own_order(saved["param_groups"], _keys(optimizer))
@@ -130,16 +138,14 @@ def import_state(
             # A state dict may also hold plain pieces, and say under "pieces" where each lies.
             place = saved.get("pieces", {}).get(key)
             present = optimizer.state.get(param, {})
-            tables[param] = _table_state(
-                param, tag, optimizer._method(group), state, place, present
-            )
+            tables[param] = _table_state(param, tag, method_of(group), state, place, present)
         elif state and state.pop(_STARTED, True) and state.get("step", 1):
             others[key] = state
     unnamed = [{k: v for k, v in group.items() if k != "param_names"} for group in groups]
     return dict(saved, state=others, param_groups=unnamed), tables
 
 
-def _keys(optimizer: torch.optim.Optimizer) -> list[Key]:
+def _keys(optimizer: Optimizer) -> list[Key]:
     """Return each parameter's name, or its position if it has none or two have the same."""
     keys: list[Key] = []
     for group in optimizer.param_groups:
@@ -180,7 +186,10 @@ def _table_state(
     shape = state_shape(weight, method)
     piece = str(tag.placement.piece) if tag.placement else "all of it"
     for name in method.state_names:
-        given, subject = revived(saved.get(name)), f"the saved state of table {tag.config.name!r}"
+        given, subject = (
+            restore_placement(saved.get(name)),
+            f"the saved state of table {tag.config.name!r}",
+        )
         # After `dcp.load` the values are already in place, and a copy would double the memory.
         is_in_place = name in present and given is not None and _is_same(given, present[name])
         values = present[name] if is_in_place else allocate_state(weight, shape)

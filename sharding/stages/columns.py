@@ -42,19 +42,19 @@ def reduce_over_columns(
         [table.values[rows] for table, rows in zip(tables, shared[rank], strict=True)]
         for rank in range(peers.world_size)
     ]
-    outbox = torch.cat([part.flatten() for rank in peers.others for part in parts[rank]])
+    send_buffer = torch.cat([part.flatten() for rank in peers.others for part in parts[rank]])
     sizes = [
         4 * sum(part.numel() for part in own) * (rank != peers.rank)
         for rank, own in enumerate(parts)
     ]
-    inbox = torch.empty_like(outbox)
-    peers.results.start(outbox, sizes, inbox, sizes, what)()
+    recv_buffer = torch.empty_like(send_buffer)
+    peers.results.all_to_all(send_buffer, sizes, recv_buffer, sizes, what)()
 
     totals, position = [torch.full_like(table.values, start) for table in tables], 0
     for rank, own in enumerate(parts):
         for total, rows, part in zip(totals, shared[rank], own, strict=True):
             if rank != peers.rank:
-                part = inbox[position : position + part.numel()].view_as(part)
+                part = recv_buffer[position : position + part.numel()].view_as(part)
                 position += part.numel()
             total[rows] = combine(total[rows], part)
     return totals

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sharding.comm.transport import STAGE_RULE, Awaitable
 from sharding.errors import ExchangeError, InputError
 from sharding.read_ahead import Snapshot
 from sharding.stages.agreement import Mode, refuse_unsupported
-from sharding.stages.exchange import STAGE_RULE, Pending
 from sharding.stages.input_dist import Requests, send_sizes
+from sharding.stages.ledger import ledger_of
 from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.site import Site
 from sharding.torch_private import profiled
@@ -23,8 +24,8 @@ class EarlyCall:
 
     def __init__(self, site: Site, features: Any) -> None:
         self._site, self._features = site, features
-        self._sizes: Pending[Pending[Requests]] | None = send_sizes(site, features)
-        self._ids: Pending[Requests] | None = None
+        self._sizes: Awaitable[Awaitable[Requests]] | None = send_sizes(site, features)
+        self._ids: Awaitable[Requests] | None = None
         self._seen: tuple[list[str], Snapshot] | None = None
         with suppress(Exception):
             if not any(each.requires_grad for each in _tensors(features)):
@@ -84,11 +85,11 @@ def vote(site: Site, number: int | None) -> Callable[[], bool]:
     """Name the early call that this rank can use; return what tells if all agree. Collective."""
     peers, own = site.peers, -1 if number is None else number
     with profiled("shardwise.ids"):
-        own_passes = peers.ledger.passes
+        own_passes = ledger_of(peers).passes
         sent = torch.from_numpy(np.tile([own, own_passes], (len(peers.others), 1)))
         votes, what = torch.empty_like(sent), f"input_dist of {site.name}"
         sizes = [16 * (rank != peers.rank) for rank in range(peers.world_size)]
-        wait = peers.votes.start(sent, sizes, votes, sizes, what)
+        wait = peers.votes.all_to_all(sent, sizes, votes, sizes, what)
 
     def count() -> bool:
         with profiled("shardwise.ids"):

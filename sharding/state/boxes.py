@@ -1,12 +1,14 @@
-"""Boxes within a tensor of any number of dimensions, and copying between those that overlap."""
+"""Boxes within a tensor: which of them a table's piece holds, and copying where they overlap."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import product
+from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
-from planner.placement import format_range
+from torch import Tensor
+
+from planner.placement import Piece, format_range
 
 Box = tuple[range, ...]
 
@@ -15,7 +17,7 @@ class Part(NamedTuple):
     """A box of a tensor, and the array or tensor that holds its values.
 
     Attributes:
-        is_primary: False where the values are a copy, and another rank speaks for them.
+        is_primary: False where the values are a copy, and another rank saves and sends them.
     """
 
     box: Box
@@ -83,3 +85,52 @@ def tiles(boxes: Sequence[Box], whole: Box) -> bool:
             corner = tuple(span.stop if end else span.start for span, end in spans)
             corners[corner] += sign * (-1) ** sum(ends)
     return not any(corners.values())
+
+
+class Region(NamedTuple):
+    """A box that a rank holds. A rank's regions lie side by side along the last dimension."""
+
+    box: Box
+    is_primary: bool
+
+
+def table_regions(
+    piece: Piece, dim: int, shape: Sequence[int], packing: int = 1
+) -> tuple[Region, ...]:
+    """Return a piece's regions of a table of `dim` columns, or of its state, of whole `shape`.
+
+    What belongs to a row as a whole is kept by every piece of that row: a row-wise accumulator, or
+    a scale and bias after the columns. The piece with column 0 has the primary copy. Likewise a
+    byte of `packing` codes is kept by every piece that has one of them, and the first is primary.
+    """
+    has_column_0 = piece.cols[0].start == 0
+    if len(shape) == 1:
+        return (Region((piece.rows,), has_column_0),)
+    spans: list[tuple[range, bool]] = []
+
+    def add(start: int, stop: int, is_primary: bool) -> None:
+        last, was_primary = spans[-1] if spans else (range(0), None)
+        if (start := max(start, last.stop)) < stop:
+            if (last.stop, was_primary) == (start, is_primary):
+                start = spans.pop()[0].start
+            spans.append((range(start, stop), is_primary))
+
+    for span in piece.cols:
+        first = -(-span.start // packing)
+        add(span.start // packing, first, is_primary=False)
+        add(first, -(-span.stop // packing), is_primary=True)
+    add(-(-dim // packing), shape[1], has_column_0)
+    return tuple(Region((piece.rows, span), is_primary) for span, is_primary in spans)
+
+
+def local_shape(regions: Sequence[Region]) -> tuple[int, ...]:
+    """Return the shape of the tensor that holds `regions`."""
+    return (*map(len, regions[0].box[:-1]), sum(len(region.box[-1]) for region in regions))
+
+
+def split_parts(local: Tensor, regions: Sequence[Region]) -> list[Part]:
+    """Return views of `local` for those of its regions that are not empty."""
+    edges = pairwise(accumulate((len(region.box[-1]) for region in regions), initial=0))
+    views = [local.detach()[..., start:stop] for start, stop in edges]
+    pairs = zip(regions, views, strict=True)
+    return [Part(box, view, is_primary) for (box, is_primary), view in pairs if all(box)]

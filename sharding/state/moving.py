@@ -1,16 +1,22 @@
 """Moving a tensor's pieces from one set of holders to another, in bounded messages."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sharding.state.boxes import Box, Part, box_shape, copy_overlaps, intersect, volume
-from sharding.state.regions import Region, split_parts
-
-if TYPE_CHECKING:
-    from sharding.stages.peers import Peers
+from sharding.comm.context import ShardingContext
+from sharding.state.boxes import (
+    Box,
+    Part,
+    Region,
+    box_shape,
+    copy_overlaps,
+    intersect,
+    split_parts,
+    volume,
+)
 
 ROUND_BYTES = 64 * 2**20
 Holders = Mapping[int, Sequence[Region]]
@@ -39,31 +45,33 @@ class Move(NamedTuple):
         return -(-max(sizes) * self.dtype.itemsize // ROUND_BYTES)
 
 
-def plan_move(old: Tensor, new: Tensor, before: Holders, after: Holders, peers: "Peers") -> Move:
+def plan_move(
+    old: Tensor, new: Tensor, before: Holders, after: Holders, peers: ShardingContext
+) -> Move:
     """Return how this rank's `old` piece and the others' become their `new` ones."""
     rank, ranks = peers.rank, range(peers.world_size)
     return Move(
         split_parts(old, before[rank]) if rank in before else [],
         split_parts(new, after[rank]) if rank in after else [],
-        [_travelling(before, after, rank, other) for other in ranks],
-        [_travelling(before, after, other, rank) for other in ranks],
+        [_boxes_to_send(before, after, rank, other) for other in ranks],
+        [_boxes_to_send(before, after, other, rank) for other in ranks],
         old.dtype,
     )
 
 
-def run_move(move: Move, rounds: int, peers: "Peers", what: str) -> None:
+def run_move(move: Move, rounds: int, peers: ShardingContext, what: str) -> None:
     """Fill the targets. Collective: every rank must give the same number of rounds."""
     copy_overlaps(move.targets, move.sources)
     for turn in range(rounds):
-        outbox, out_bytes, outgoing = _message(move, move.sent, turn, rounds, peers)
-        inbox, in_bytes, incoming = _message(move, move.received, turn, rounds, peers)
+        sent, out_bytes, outgoing = _message(move, move.sent, turn, rounds, peers)
+        received, in_bytes, incoming = _message(move, move.received, turn, rounds, peers)
         copy_overlaps(outgoing, move.sources)
-        peers.results.start(outbox, out_bytes, inbox, in_bytes, what)()
+        peers.results.all_to_all(sent, out_bytes, received, in_bytes, what)()
         copy_overlaps(move.targets, incoming)
 
 
-def _travelling(before: Holders, after: Holders, sender: int, receiver: int) -> list[Box]:
-    """Return what the sender speaks for and the receiver needs, unless the receiver has it."""
+def _boxes_to_send(before: Holders, after: Holders, sender: int, receiver: int) -> list[Box]:
+    """Return what the receiver needs of the sender's primary boxes, unless it has a copy."""
     kept = [region.box for region in before.get(receiver, ())]
     return [
         common
@@ -76,7 +84,7 @@ def _travelling(before: Holders, after: Holders, sender: int, receiver: int) -> 
 
 
 def _message(
-    move: Move, boxes: Sequence[Sequence[Box]], turn: int, rounds: int, peers: "Peers"
+    move: Move, boxes: Sequence[Sequence[Box]], turn: int, rounds: int, peers: ShardingContext
 ) -> tuple[Tensor, list[int], list[Part]]:
     """Return a buffer for one round's share of every box, its bytes by rank, and its parts."""
     shares = [

@@ -6,14 +6,34 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sharding.state.boxes import Part, whole_box
-from sharding.torch_private import StoragelessTensor, map_tensors, written_arguments
+from sharding.state.boxes import Part, copy_overlaps, whole_box
+from sharding.state.pieces import BoxedTensor, fill_from
+from sharding.torch_private import (
+    DCP_STAGER,
+    NO_TORCH_FUNCTION,
+    is_called_by,
+    map_tensors,
+    storageless_tensor,
+    written_arguments,
+)
 
 _aten = torch.ops.aten
 
 
-class VirtualTensor(StoragelessTensor):
-    """An operation works on a plain copy, which is written back if the operation is in place."""
+class VirtualTensor(BoxedTensor):
+    """Has a shape and no storage.
+
+    An operation works on a plain copy, which is written back if the operation is in place.
+    """
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @classmethod
+    def shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+        """Return an instance that has yet to be told where its values are."""
+        tensor = storageless_tensor(cls, shape, dtype, device)
+        tensor.whole_shape = tuple(shape)
+        return tensor
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -26,7 +46,7 @@ class VirtualTensor(StoragelessTensor):
         """Take the values of a tensor of the same shape."""
         raise NotImplementedError
 
-    def twin(self) -> Self:
+    def new_handle(self) -> Self:
         """Return another tensor that stands for the same values."""
         raise NotImplementedError
 
@@ -45,6 +65,12 @@ class VirtualTensor(StoragelessTensor):
     def __iter__(self) -> Any:
         return (self[index] for index in range(len(self)))
 
+    def new_empty(self, *args: Any, **kwargs: Any) -> Tensor:
+        # `dcp.async_save` begins its copy so, and for a tensor without storage that is all it does.
+        if is_called_by(DCP_STAGER):
+            return self.to("cpu", copy=True)
+        return super().new_empty(*args, **kwargs)
+
     def numpy(self, *, force: bool = False) -> Any:
         values = self.joined().numpy()
         values.flags.writeable = False
@@ -60,13 +86,18 @@ class VirtualTensor(StoragelessTensor):
         return self.as_copy(self.joined()).__reduce_ex__(protocol)
 
     @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls.run_operator(func, args, kwargs or {})
+
+    @classmethod
     def run_operator(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the result of one of torch's operators on such tensors."""
         first, name = args[0], operator.overloadpacket
         is_own = isinstance(first, VirtualTensor)
         if operator.namespace == "c10d":
             raise TypeError("a cached or spread table has no memory for a collective; use clone()")
         if name in (_aten.detach, _aten.alias):
-            return first.twin()
+            return first.new_handle()
         if is_own and (name.__name__.startswith("new_") or name.__name__.endswith("_like")):
             blank = torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape)
             result = operator(blank, *args[1:], **kwargs).contiguous()
@@ -98,6 +129,38 @@ class VirtualTensor(StoragelessTensor):
         return first.as_copy(result) if name is _aten.clone else result
 
 
+class SpreadTensor(VirtualTensor):
+    """A whole table whose pieces lie on several devices of this process.
+
+    Loading and saving go piece by piece.
+    """
+
+    _parts: Callable[[], list[Part]]
+
+    def __new__(cls, shape: Sequence[int], like: Tensor, parts: Callable[[], list[Part]]) -> Any:
+        tensor = cls.shell(shape, like.dtype, like.device)
+        tensor._parts = parts
+        return tensor
+
+    def parts(self) -> list[Part]:
+        """Return a view of each box, on whichever device holds it."""
+        return self._parts()
+
+    def joined(self) -> Tensor:
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        copy_overlaps([Part(whole_box(self.shape), whole)], self.parts())
+        return whole
+
+    def assign(self, values: Tensor) -> None:
+        fill_from(self, values)
+
+    def new_handle(self) -> Any:
+        return SpreadTensor(self.shape, self, self._parts)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"SpreadTensor({self.dtype} {list(self.shape)} in {len(self.parts())} parts)"
+
+
 class _View(VirtualTensor):
     """A view of another. Writing to it rewrites all of that."""
 
@@ -120,7 +183,7 @@ class _View(VirtualTensor):
         view(whole := base.joined()).copy_(values)
         base.assign(whole)
 
-    def twin(self) -> Any:
+    def new_handle(self) -> Any:
         return _View(self, *self._base_and_view)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

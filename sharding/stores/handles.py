@@ -9,9 +9,8 @@ from torch import Tensor
 
 from sharding.kernels.jobs import Ints
 from sharding.modules.tags import direct_use_refusal
-from sharding.state.boxes import Box, Part, box_shape, index_within, whole_box
+from sharding.state.boxes import Box, Part, Region, box_shape, index_within, split_parts, whole_box
 from sharding.state.pieces import PieceTensor
-from sharding.state.regions import Region, split_parts
 from sharding.state.virtual import VirtualTensor, plain, views_of
 from sharding.stores.cache import RowCache
 from sharding.stores.device_cache import DeviceCache, DevicePlane
@@ -47,7 +46,7 @@ class CachedTensor(VirtualTensor):
         tensor.whole_shape, tensor._regions = tuple(shape), tuple(regions)
         return tensor
 
-    def twin(self) -> Any:
+    def new_handle(self) -> Any:
         if self._regions is None:
             return CachedTensor(self.plane, self._box, self.shape)
         return self.placed(self.whole_shape, self._regions)
@@ -156,7 +155,7 @@ class CachedTensor(VirtualTensor):
         if items and (rows := self._as_view(items[0])) is not None and items[0] is not ...:
             rest = (*[slice(None)] * isinstance(items[0], slice), *items[1:])
             return views_of(rows, lambda values: values[rest])
-        return views_of(self.twin(), lambda values: values[tuple(items)])
+        return views_of(self.new_handle(), lambda values: values[tuple(items)])
 
     def _as_view(self, index: Any) -> "CachedTensor | None":
         """Return the view that an index of slices, or of one row and a slice, stands for."""

@@ -12,14 +12,14 @@ from sharding.modules.configs import FLOAT_DTYPES, TableConfig
 from sharding.modules.initial import initial_rows, row_blocks
 from sharding.modules.tags import tag_of
 from sharding.state.pieces import (
+    BoxedTensor,
     PieceTensor,
     as_table_tensor,
     can_fill,
     fill_from,
     format_parts,
-    revived,
+    restore_placement,
 )
-from sharding.torch_private import BoxedTensor
 
 
 class MemoryStore(nn.Module):
@@ -95,7 +95,7 @@ class MemoryStore(nn.Module):
     ) -> None:
         """Load the whole table, or a piece that is known to have this one's values."""
         key, errors, own = f"{prefix}weight", rest[-1], self.whole_weight()
-        given, tag = revived(state_dict.get(key)), tag_of(self.weight)
+        given, tag = restore_placement(state_dict.get(key)), tag_of(self.weight)
         if not isinstance(given, Tensor):
             super()._load_from_state_dict(state_dict, prefix, {}, *rest)
         elif problem := type_mismatch(self.config, given, metadata):

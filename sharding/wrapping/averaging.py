@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from sharding.stages.exchange import Exchange
+from sharding.comm.process_group import ProcessGroupTransport
 from sharding.torch_private import after_backward
 
 _WHAT = "averaging dense gradients"
@@ -23,7 +23,7 @@ class RankOrderMean:
     """The state of a DDP communication hook. It moves the bytes that a ring all-reduce does."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._exchange = group, Exchange(group)
+        self._group, self._exchange = group, ProcessGroupTransport(group)
         self._started: list[Callable[[], None]] = []
 
     def hook(self, bucket: dist.GradBucket) -> Future[Tensor]:
@@ -41,12 +41,12 @@ class RankOrderMean:
         shares = gradients.tensor_split(ranks)
         own, sizes = shares[self._group.rank()], [share.nbytes for share in shares]
         terms, own_sizes = own.new_empty(ranks, len(own)), [own.nbytes] * ranks
-        wait = self._exchange.start(gradients, sizes, terms.view(-1), own_sizes, _WHAT)
+        wait = self._exchange.all_to_all(gradients, sizes, terms.view(-1), own_sizes, _WHAT)
 
         def share_sums() -> None:
             wait()
             terms.copy_(reduce(torch.add, terms))
-            self._exchange.start(terms.view(-1), own_sizes, gradients, sizes, _WHAT)()
+            self._exchange.all_to_all(terms.view(-1), own_sizes, gradients, sizes, _WHAT)()
             result.set_result(gradients)
 
         self._started.append(share_sums)

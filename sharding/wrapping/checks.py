@@ -120,11 +120,11 @@ def describe_job(
     **arguments: object,
 ) -> dict[str, str]:
     """Return, by subject, everything that must be the same on every rank."""
-    facts = {f"the argument {name}": repr(value) for name, value in arguments.items()}
-    facts["the plan"] = "left to the planner" if plan is None else "given"
-    facts["the list of collections"] = repr(list(collections))
+    settings = {f"the argument {name}": repr(value) for name, value in arguments.items()}
+    settings["the plan"] = "left to the planner" if plan is None else "given"
+    settings["the list of collections"] = repr(list(collections))
     for path, collection in collections.items():
-        facts[f"collection {path!r}"] = (
+        settings[f"collection {path!r}"] = (
             f"{type(collection).__name__} of {[config.name for config in collection._configs]}"
             + ", weighted" * getattr(collection, "_is_weighted", False)
         )
@@ -132,28 +132,28 @@ def describe_job(
             subject, config = f"table {tag.config.name!r} of {path!r}", tag.config
             for field in fields(config):
                 value = getattr(config, field.name)
-                facts[f"{field.name} of {subject}"] = "given" if callable(value) else repr(value)
-            facts[f"the fused optimizer of {subject}"] = repr(
+                settings[f"{field.name} of {subject}"] = "given" if callable(value) else repr(value)
+            settings[f"the fused optimizer of {subject}"] = repr(
                 tag.fused and fused_options(*tag.fused, tag)
             )
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         trains = ", trained" * tensor.requires_grad
         shape = "cached" if cache_of(tensor) else list(tensor.shape)
-        facts[f"tensor {name!r}"] = f"{tensor.dtype} {shape}{trains}"
-    facts["the order of the parameters"] = repr([name for name, _ in model.named_parameters()])
-    return facts | describe_plan(plan)
+        settings[f"tensor {name!r}"] = f"{tensor.dtype} {shape}{trains}"
+    settings["the order of the parameters"] = repr([name for name, _ in model.named_parameters()])
+    return settings | describe_plan(plan)
 
 
 def describe_plan(plan: ShardingPlan | None) -> dict[str, str]:
     """Return, by subject, what must be the same in every rank's plan."""
-    facts = {
+    settings = {
         f"the plan of table {table.name!r} of {path!r}": f"{table.route}, {table.pieces()}"
         + f", cache_ratio={table.cache_ratio}" * bool(table.cache_ratio)
         for path, module in (plan or {}).items()
         for table in module.tables
     }
-    facts["the plan's estimate"] = repr(plan and plan.estimate and plan.estimate.capacity_bytes)
-    return facts
+    settings["the plan's estimate"] = repr(plan and plan.estimate and plan.estimate.capacity_bytes)
+    return settings
 
 
 def refuse_differences(jobs: Sequence[Mapping[str, str]], doing: str = "wrapping") -> None:

@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from sharding.comm.affinity import pins_threads
+from sharding.comm.context import ShardingContext, context_for
+from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.process_group import backends_of, default_device_type
 from sharding.kernels import is_device_path, select_backend
-from sharding.stages.groups import backends_of, default_device_type, on_device
-from sharding.stages.peers import Peers, find_peers
-from sharding.stages.sharing import gather, together
 from sharding.wrapping.checks import refuse_differences
 
 
@@ -20,25 +21,28 @@ def join_job(
     group: dist.ProcessGroup | None,
     device: torch.device | str | None,
     timeout: timedelta | float | None,
-) -> Peers:
-    """Return this rank's peers, once all have agreed on how to make their groups. Collective."""
+) -> ShardingContext:
+    """Return this rank's context, once all have agreed on how to make their groups. Collective."""
     group = find_group(group)
 
     def find() -> tuple[torch.device, timedelta | None]:
+        pins_threads()
         select_backend(found := _find_device(device, model, group))
         return found, _duration(timeout)
 
     with ExitStack() as stack:
-        # If this fails, `together` has it fail again on every rank.
+        # NCCL carries Python objects through the current GPU. An error here comes again from
+        # `find`, on every rank.
         with suppress(Exception):
-            stack.enter_context(on_device(_find_device(device, model, group)))
-        found, duration = together(group, find, "wrapping")
-        facts = {"the device": found.type, "the argument timeout": str(duration)}
-        facts["SHARDWISE_KERNELS=triton on CPU"] = str(
+            if (found := _find_device(device, model, group)).type == "cuda":
+                stack.enter_context(torch.cuda.device(found))
+        found, duration = run_and_sync_errors(group, find, "wrapping")
+        settings = {"the device": found.type, "the argument timeout": str(duration)}
+        settings["SHARDWISE_KERNELS=triton on CPU"] = str(
             found.type == "cpu" and is_device_path(found)
         )
-        refuse_differences(gather(group, facts, "wrapping"))
-        return find_peers(group, found, duration)
+        refuse_differences(gather(group, settings, "wrapping"))
+        return context_for(group, found, duration)
 
 
 def find_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:

@@ -16,15 +16,15 @@ from planner.estimate import Estimate
 from planner.placement import cache_rows
 from planner.tables import Table, row_bytes
 from planner.topology import running_topology
-from sharding.stages.peers import Peers
+from sharding.comm.context import ShardingContext
 
 _MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def settle_plan(
+def resolve_plan(
     model: nn.Module,
     plan: ShardingPlan | None,
-    peers: Peers,
+    peers: ShardingContext,
     *,
     optimizer: type | str | None,
     batch_size: int | None,
@@ -32,13 +32,13 @@ def settle_plan(
 ) -> ShardingPlan:
     """Return `plan`, checked and with an estimate, or a new plan if there is none. Collective."""
     topology = running_topology(peers.device.type, peers.world_size)
-    facts = peers.gather((device_memory_bytes(peers.device), topology), "wrapping")
-    memory_bytes, topology = [size for size, _ in facts], facts[0][1]
-    sharers = topology.host_size if peers.device.type == "cpu" else 1
+    gathered = peers.gather((device_memory_bytes(peers.device), topology), "wrapping")
+    memory_bytes, topology = [size for size, _ in gathered], gathered[0][1]
+    ranks_per_memory = topology.host_size if peers.device.type == "cpu" else 1
     disk_bytes = None
     if plan is None and cache_dir is not None and peers.device.type == "cpu":
-        free = peers.together(lambda: _free_disk_bytes(cache_dir), "wrapping")
-        disk_bytes = [size // sharers for size in peers.gather(free, "wrapping")]
+        free = peers.run_and_sync_errors(lambda: _free_disk_bytes(cache_dir), "wrapping")
+        disk_bytes = [size // ranks_per_memory for size in peers.gather(free, "wrapping")]
 
     def planner(capacity_bytes: Sequence[int], **options: Any) -> EmbeddingShardingPlanner:
         return EmbeddingShardingPlanner(
@@ -49,13 +49,13 @@ def settle_plan(
         )
 
     if plan is None:
-        own = planner([size // sharers for size in memory_bytes])
+        own = planner([size // ranks_per_memory for size in memory_bytes])
         return (
             own.collective_plan(model, pg=peers.object_group) if peers.others else own.plan(model)
         )
     tables = describe_model(model)
     plan.check_covers(tables, peers.world_size)
-    refuse_overflow(plan, tables, memory_bytes, sharers)
+    refuse_overflow(plan, tables, memory_bytes, ranks_per_memory)
     if plan.estimate is None:
         # A host's CPU ranks share its memory, so a hand-written plan may give one of them most.
         return planner(memory_bytes).evaluate(model, plan)
@@ -73,16 +73,16 @@ def state_room_bytes(estimate: Estimate | None) -> tuple[int, ...]:
 
 
 def refuse_overflow(
-    plan: ShardingPlan, tables: Sequence[Table], memory_bytes: Sequence[int], sharers: int
+    plan: ShardingPlan, tables: Sequence[Table], memory_bytes: Sequence[int], ranks_per_memory: int
 ) -> None:
-    """Raise if the weights alone outgrow a memory, each of which `sharers` ranks share."""
+    """Raise if the weights alone outgrow a memory, which `ranks_per_memory` ranks share."""
     held: dict[int, list[tuple[int, int, str]]] = {}
     for table in tables:
         ratio = plan[table.path][table.name].cache_ratio
         for rank, piece in plan[table.path][table.name].pieces().items():
             width = piece.widened(table.data_type.packing, table.dim).width
             size = cache_rows(len(piece.rows), ratio) * row_bytes(table.data_type, width)
-            held.setdefault(rank // sharers, []).append((size, rank, table.label))
+            held.setdefault(rank // ranks_per_memory, []).append((size, rank, table.label))
     for pieces in held.values():
         need, (size, rank, label) = sum(size for size, _, _ in pieces), max(pieces)
         if need > memory_bytes[rank]:

@@ -1,6 +1,5 @@
 """Moving a wrapped model's tables, and their optimizer state, to another plan."""
 
-import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +14,14 @@ from planner.discovery import find_collections
 from planner.errors import format_bytes
 from planner.placement import Piece, TablePlan
 from planner.plan import ModulePlan
+from sharding.comm.context import ShardingContext
 from sharding.kernels.memory import allocate
 from sharding.modules.sharded import ShardedCollection
-from sharding.modules.tags import Placement, TableTag, place_table
-from sharding.optim.sightings import noted_optimizers
+from sharding.modules.tags import Placement, TableTag, place_table, tag_of
+from sharding.optim.registry import registered_optimizers
 from sharding.optim.state_dicts import whole_state
-from sharding.stages.peers import Peers
-from sharding.state.boxes import volume
+from sharding.state.boxes import Region, local_shape, table_regions, volume
 from sharding.state.moving import Holders, Move, plan_move, run_move
-from sharding.state.regions import Region, local_shape, table_regions
 from sharding.stores.memory import MemoryStore
 from sharding.wrapping.checks import describe_plan
 
@@ -67,14 +65,20 @@ class LiveTable:
         return (held * (plan.cache_ratio or 1)).astype(np.int64)
 
 
-def find_tables(model: nn.Module, given: Any) -> list[LiveTable]:
-    """Return the model's tables, with the state of the given optimizers and of all noted ones."""
+def find_optimizers(model: nn.Module, peers: ShardingContext) -> dict[Tensor, list[Optimizer]]:
+    """Return the optimizers that are known to hold each table. Collective."""
+    weights = [param for param in model.parameters() if tag_of(param)]
+    return registered_optimizers(weights, lambda own: peers.gather(own, "resharding"))
+
+
+def find_tables(
+    model: nn.Module, registered: Mapping[Tensor, Sequence[Optimizer]], given: Any
+) -> list[LiveTable]:
+    """Return the model's tables, with the state of their registered optimizers and the given."""
     listed = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
     if strays := [each for each in listed if not isinstance(each, Optimizer)]:
         raise TypeError(f"optimizer must be an optimizer or a list, got {type(strays[0]).__name__}")
-    # An optimizer that is garbage on one rank must be garbage on all.
-    gc.collect()
-    optimizers, tables = list(dict.fromkeys([*noted_optimizers(), *listed])), []
+    tables = []
     for path, collection in find_collections(model).items():
         site = collection._site
         for store, tag in zip(site.stores, site.tags, strict=True):
@@ -84,6 +88,7 @@ def find_tables(model: nn.Module, given: Any) -> list[LiveTable]:
                     f"table {name!r} has a gradient, which resharding would drop; call step() and "
                     f"then zero_grad() first"
                 )
+            optimizers = dict.fromkeys([*registered.get(weight, ()), *listed])
             states = [each.state[weight] for each in optimizers if weight in each.state]
             kept = [
                 (state, entry)
@@ -136,10 +141,13 @@ def refuse_oversized_state(
 
 
 def move_tables(
-    tables: Sequence[LiveTable], plan: ShardingPlan, room_bytes: tuple[int, ...], peers: Peers
+    tables: Sequence[LiveTable],
+    plan: ShardingPlan,
+    room_bytes: tuple[int, ...],
+    peers: ShardingContext,
 ) -> None:
     """Move the tables one at a time, each wholly or not at all. Collective."""
-    for table in _frugal_order(tables, plan, peers.world_size):
+    for table in _low_peak_order(tables, plan, peers.world_size):
         new = plan[table.path][table.plan.name]
         placement = place_table(new, peers, room_bytes)
         if new.pieces() != table.plan.pieces():
@@ -147,7 +155,7 @@ def move_tables(
         table.plan, table.tag.placement = new, placement
 
 
-def rewire(model: nn.Module, tables: Sequence[LiveTable], world_size: int) -> ShardingPlan:
+def rebuild_routing(model: nn.Module, tables: Sequence[LiveTable], world_size: int) -> ShardingPlan:
     """Make each collection use its tables where they now are, and return that plan."""
     plans = {}
     for path, collection in find_collections(model).items():
@@ -161,7 +169,7 @@ def _values(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
-def _frugal_order(
+def _low_peak_order(
     tables: Sequence[LiveTable], plan: ShardingPlan, ranks: int
 ) -> Iterator[LiveTable]:
     """Yield next the table that frees the most of the fullest rank, to keep the peak low."""
@@ -189,7 +197,7 @@ def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
             moves[new] = plan_move(old, new, *holders, peers)
         return moves
 
-    moves = peers.together(prepare, what)
+    moves = peers.run_and_sync_errors(prepare, what)
     rounds = np.max(peers.gather([move.rounds for move in moves.values()], what), axis=0)
     for move, count in zip(moves.values(), rounds.tolist(), strict=True):
         run_move(move, count, peers, what)

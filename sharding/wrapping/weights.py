@@ -1,4 +1,4 @@
-"""Giving a sharded model its values: rank 0's where it has any, and first values elsewhere."""
+"""Giving a sharded model its values: rank 0's where it has any, and initial ones elsewhere."""
 
 import warnings
 from collections.abc import Sequence
@@ -7,25 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharding.comm.context import ShardingContext
 from sharding.modules.initial import row_blocks
 from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import tag_of
 from sharding.modules.unsharded import Collection
-from sharding.stages.peers import Peers
 from sharding.stores.memory import MemoryStore
 from sharding.torch_private import version_of
 
 
-def fill_tables(pairs: Sequence[tuple[Collection, ShardedCollection[Any]]], peers: Peers) -> None:
+def fill_tables(
+    pairs: Sequence[tuple[Collection, ShardedCollection[Any]]], peers: ShardingContext
+) -> None:
     """Fill each sharded collection from the unsharded one beside it. Collective."""
     tables = [
         table
         for source, sharded in pairs
         for table in zip(source._weights(), sharded._site.stores, sharded._site.tags, strict=True)
     ]
-    facts = peers.gather([(tag.key, weight.is_meta) for weight, _, tag in tables], "wrapping")[0]
+    of_rank_0 = peers.gather([(tag.key, weight.is_meta) for weight, _, tag in tables], "wrapping")[
+        0
+    ]
     unset = []
-    for (weight, store, tag), (key, is_meta) in zip(tables, facts, strict=True):
+    for (weight, store, tag), (key, is_meta) in zip(tables, of_rank_0, strict=True):
         tag.key = key
         if is_meta:
             unset.append((store, tag.key))
@@ -43,10 +47,10 @@ def fill_tables(pairs: Sequence[tuple[Collection, ShardedCollection[Any]]], peer
         for store, key in unset:
             store.initialise(key)
 
-    peers.together(initialise, "initialising tables")
+    peers.run_and_sync_errors(initialise, "initialising tables")
 
 
-def send_table(whole: Tensor | None, store: MemoryStore, peers: Peers) -> None:
+def send_table(whole: Tensor | None, store: MemoryStore, peers: ShardingContext) -> None:
     """Fill every rank's piece from rank 0's whole table, a block at a time. Collective."""
     for rows in row_blocks(store.config, range(store.config.num_embeddings)):
         if peers.rank == 0 and whole is not None:
@@ -60,14 +64,14 @@ def send_table(whole: Tensor | None, store: MemoryStore, peers: Peers) -> None:
 
 
 def materialise_dense(model: nn.Module, device: torch.device) -> None:
-    """Give the dense tensors on `meta` memory and first values, children before parents.
+    """Give the dense tensors on `meta` memory and initial values, children before parents.
 
     The parameters stay the same objects, so that ties between them, and references, hold.
     """
     filled = {id(t) for _, t in _tensors(model, recurse=True) if not t.is_meta and not tag_of(t)}
 
     def visit(module: nn.Module, path: str) -> None:
-        # A container of parameters cannot know their first values, but the module around it does.
+        # A container of parameters cannot know their initial values, but the module around it does.
         if not isinstance(module, Collection) and not (path and _is_container(module)):
             for name, child in module.named_children():
                 visit(child, f"{path}.{name}" if path else name)

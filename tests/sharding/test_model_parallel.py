@@ -209,6 +209,7 @@ print("torchrec" in sys.modules)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("absent", [["fbgemm_gpu"], ["fbgemm_gpu", "numba"]])
 def test_torch_alone_is_enough_and_no_compiler_is_called(absent):
     command = [sys.executable, "-c", _BARE.format(absent=absent)]

@@ -1,7 +1,11 @@
 """These fail when PyTorch changes a private hook that the library uses."""
 
+import io
+import pickle
 import sys
+import threading
 from datetime import timedelta
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -9,12 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._checkpointable import _Checkpointable
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from sharding import JaggedTensor
 from sharding import torch_private as hooks
+from sharding.state.pieces import BoxedTensor
 from tests.support.ranks import on_ranks
 
 
@@ -55,8 +61,7 @@ def test_writing_in_place_raises_the_version():
 def test_ddp_leaves_hidden_parameters_alone(rank):
     layer = nn.Linear(1, 1)
     nn.init.constant_(layer.weight, rank)
-    hooks.hide_from_ddp(model := nn.Sequential(layer), ["0.weight"])
-    nn.parallel.DistributedDataParallel(model)(torch.tensor([rank + 1.0])).backward()
+    hooks.new_ddp(nn.Sequential(layer), ["0.weight"])(torch.tensor([rank + 1.0])).backward()
     assert (layer.weight, layer.weight.grad) == (rank, rank + 1)
 
 
@@ -109,7 +114,7 @@ def test_a_compiled_module_gives_up_its_own_and_a_nest_its_tensors():
 def test_a_dtensor_tells_its_box_and_dcp_asks_ours_for_theirs(rank):
     spread = distribute_tensor(torch.ones(3, 2), init_device_mesh("cpu", (2,)), [Shard(0)])
     assert hooks.dtensor_boxes(spread) == [([range(2), range(2, 3)][rank], range(2))]
-    assert issubclass(hooks.BoxedTensor, _Checkpointable)
+    assert issubclass(BoxedTensor, _Checkpointable)
 
 
 @on_ranks(2)
@@ -148,13 +153,70 @@ def test_a_range_shows_in_the_profiler():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux builds are known to use OpenMP")
 def test_torch_has_loaded_an_openmp_runtime():
-    assert hooks.openmp_parallel() is not None
+    seen = set()
+    hooks.openmp_runner()(lambda: seen.add(threading.get_native_id()), 2)
+    assert len(seen) == 2
 
 
 @pytest.mark.parametrize("name", ["add_param_group", "zero_grad"])
 def test_an_optimizers_method_can_be_taken_from_its_compiler_guard(name):
     method = getattr(torch.optim.Optimizer, name)
     with mock.patch.dict(sys.modules, {"torch._dynamo": mock.Mock()}):
-        assert hooks.sparing_compiler(method) is method
+        assert hooks.without_dynamo_import(method) is method
         del sys.modules["torch._dynamo"]
-        assert hooks.sparing_compiler(method).__code__.co_name == name != method.__code__.co_name
+        assert (
+            hooks.without_dynamo_import(method).__code__.co_name == name != method.__code__.co_name
+        )
+
+
+def test_a_step_hook_is_installed_once_and_sees_optimizers_that_are_older():
+    optimizer, hook = torch.optim.SGD(nn.Linear(1, 1).parameters()), mock.Mock(return_value=None)
+    with mock.patch.dict(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks):
+        for _ in range(2):
+            hooks.before_every_optimizer_step(hook)
+        optimizer.step()
+    assert [call.args[0] for call in hook.mock_calls] == [optimizer]
+
+
+def test_the_last_reference_is_told_from_one_of_two():
+    holder = SimpleNamespace(batches=(batches := zip()))
+    assert not hooks.is_sole_reference(holder, "batches")
+    del batches
+    assert hooks.is_sole_reference(holder, "batches")
+
+
+def test_torch_save_is_told_from_pickle():
+    seen = []
+
+    class Probe:
+        def __reduce__(self):
+            seen.append(hooks.is_in_torch_save())
+            return int, ()
+
+    torch.save({"probe": Probe()}, io.BytesIO())
+    pickle.dumps(Probe())
+    assert seen == [True, False]
+
+
+def test_get_state_dict_is_told_from_a_direct_call():
+    model, seen = nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append(hooks.is_in_get_state_dict()))
+    get_optimizer_state_dict(model, optimizer)
+    optimizer.state_dict()
+    assert seen == [True, False]
+
+
+@on_ranks(2)
+def test_the_users_ddp_is_told_from_ours(rank):
+    seen = set()
+
+    class Probe(nn.Linear):
+        def named_modules(self, *args, **kwargs):
+            seen.add(hooks.is_being_wrapped_by_ddp())
+            return super().named_modules(*args, **kwargs)
+
+    hooks.new_ddp(nn.Sequential(Probe(1, 1)), [])
+    assert seen == {False}
+    nn.parallel.DistributedDataParallel(nn.Sequential(Probe(1, 1)))
+    assert True in seen

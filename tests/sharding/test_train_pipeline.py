@@ -17,10 +17,11 @@ from sharding import (
     full_state_dict,
     pad_batches,
 )
+from sharding.comm.process_group import LaunchOrder, ProcessGroupTransport
 from sharding.modules.sharded import ShardedCollection
 from sharding.optim import Adagrad, RowWiseAdagrad, apply_optimizer_in_backward
 from sharding.stages.early import vote
-from sharding.stages.exchange import Exchange, LaunchOrder
+from sharding.stages.ledger import ledger_of
 from sharding.stores.cached import CachedStore
 from sharding.streams import SideStream
 from sharding.structures import moved
@@ -128,7 +129,7 @@ def test_caches_get_the_next_rows_before_backward(rank):
 @interpreted
 @on_ranks(2)
 def test_the_gpu_path_sends_early_on_the_side_stream_and_never_overlaps_two_groups(rank):
-    events, real = [], Exchange.start
+    events, real = [], ProcessGroupTransport.all_to_all
 
     @contextmanager
     def running(_):
@@ -148,7 +149,7 @@ def test_the_gpu_path_sends_early_on_the_side_stream_and_never_overlaps_two_grou
         seen.append(loop.progress(batches))
         with (
             mock.patch.object(SideStream, "running", running),
-            mock.patch.object(Exchange, "start", start),
+            mock.patch.object(ProcessGroupTransport, "all_to_all", start),
             mock.patch.object(
                 LaunchOrder, "before", lambda _, group: events.append(("ordered", group))
             ),
@@ -174,7 +175,7 @@ def test_the_gpu_path_sends_early_on_the_side_stream_and_never_overlaps_two_grou
 def test_a_vote_tells_of_a_backward_pass_that_a_gpu_has_only_queued(rank):
     with own_peers(0) as options:
         model = shard(Model(), "row_wise", **options)
-    model._peers.ledger.passes += rank
+    ledger_of(model._peers).passes += rank
     with pytest.raises(ExchangeError, match="not every rank has called backward"):
         vote(model.module.bags._site, 1)()
 

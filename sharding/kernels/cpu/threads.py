@@ -4,33 +4,22 @@ A second pool would fight for the cores with OpenMP's, which spins between torch
 kernel lets its parts share a sum, so results do not depend on the number of threads.
 """
 
-import ctypes
 import os
 import sys
 from collections.abc import Callable
 
 import torch
 
-from sharding.torch_private import openmp_parallel
+from sharding.torch_private import openmp_runner
 
 # Handing out work takes about 30 us, in which one thread moves this many values.
-_LEAST_PART_VALUES = 2**17
+_MIN_PART_VALUES = 2**17
 # Parts are claimed as threads come free, which evens out parts that cost more than they seem.
-_PARTS_A_THREAD = 2
+_PARTS_PER_THREAD = 2
 
-_TASK = ctypes.CFUNCTYPE(None, ctypes.py_object)
-_call = _TASK(lambda task: task())
-_parallel = openmp_parallel()
-
-
-def _stay_serial() -> None:
-    global _parallel
-    _parallel = None
-
-
-if hasattr(os, "register_at_fork"):
-    # A forked child would wait for OpenMP's threads, which it does not have.
-    os.register_at_fork(after_in_child=_stay_serial)
+_run_on_threads = openmp_runner()
+# A forked child would wait for OpenMP's threads, which it does not have.
+_PARENT_PID = os.getpid()
 
 
 def _flushes_denormals() -> bool:
@@ -40,9 +29,9 @@ def _flushes_denormals() -> bool:
 
 def in_parts(work: Callable[[int, int], object], values: Callable[[], int]) -> None:
     """Call `work(part, parts)` for each of as many parts as suit about `values()` numbers moved."""
-    threads = torch.get_num_threads() if _parallel else 1
-    parts = min(_PARTS_A_THREAD * threads, values() // _LEAST_PART_VALUES) if threads > 1 else 1
-    if parts < 2 or _parallel is None:
+    threads = torch.get_num_threads()
+    parts = min(_PARTS_PER_THREAD * threads, values() // _MIN_PART_VALUES) if threads > 1 else 1
+    if parts < 2 or _run_on_threads is None or os.getpid() != _PARENT_PID:
         work(0, 1)
         return
     unclaimed, errors = iter(range(parts)), list[BaseException]()
@@ -59,7 +48,7 @@ def in_parts(work: Callable[[int, int], object], values: Callable[[], int]) -> N
         if differs:
             torch.set_flush_denormal(not flushes)
 
-    _parallel(_call, ctypes.py_object(claim), ctypes.c_uint(threads), ctypes.c_uint(0))
+    _run_on_threads(claim, threads)
     # A signal can end a thread's turn before it has begun.
     claim()
     if errors:

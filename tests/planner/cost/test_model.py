@@ -14,8 +14,8 @@ from planner.profiles import CONSTANTS
 from quant import quantize_inference_model
 from sharding import KeyedJaggedTensor
 from sharding.calibration import measure_ids
+from sharding.comm.process_group import ProcessGroupTransport
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
-from sharding.stages.exchange import Exchange
 from tests.support.models import collection, every_plan, shard, total
 from tests.support.ranks import on_ranks, unshared
 from tests.support.tables import table
@@ -82,7 +82,12 @@ def test_the_bytes_priced_are_the_bytes_exchanged(rank, kind):
             model = shard(module, *plan, **options)
         if kind == "int8 sequence":
             model = quantize_inference_model(model)
-        with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as spy:
+        with mock.patch.object(
+            ProcessGroupTransport,
+            "all_to_all",
+            autospec=True,
+            side_effect=ProcessGroupTransport.all_to_all,
+        ) as spy:
             loss = total(model(batch))
             if loss.requires_grad:
                 loss.backward()

@@ -9,6 +9,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing import assert_close
 
 from sharding import InputError, full_state_dict
+from sharding.comm.objects import gather
 from sharding.dense import (
     MeshRule,
     PartitionSpec,
@@ -20,7 +21,6 @@ from sharding.dense import (
 )
 from sharding.modules.tags import tag_of
 from sharding.optim import clip_grad_norm_
-from sharding.stages.sharing import gather
 from tests.support.dense import (
     DATA_MODEL,
     FSDP_MODEL,

@@ -25,7 +25,7 @@ def thread_count(count):
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        with mock.patch.object(threads, "_LEAST_PART_VALUES", 64):
+        with mock.patch.object(threads, "_MIN_PART_VALUES", 64):
             yield
     finally:
         torch.set_num_threads(before)

@@ -1,6 +1,7 @@
 """The optimizers' rules, on tables and on dense parameters."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -286,6 +287,14 @@ def test_a_stock_optimizer_that_would_go_wrong_is_refused(rank, data_type, optio
     total(model(batch(T=[[0]]))).backward()
     with pytest.raises(ValueError, match=f"SGD cannot train table 'T': .*{message}"):
         torch.optim.SGD(model.parameters(), **options).step()
+
+
+def test_a_torch_optimizer_is_checked_on_a_fused_table_that_accumulates():
+    with mock.patch("sharding.model_parallel.install_step_checks") as install:
+        model, _ = trainer(collection(T=T), ["table_wise"], SGD, True)
+        assert not install.called
+        with model.no_sync():
+            assert install.called
 
 
 def test_a_scheduler_may_drive_the_betas_of_fused_adam():

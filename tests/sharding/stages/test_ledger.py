@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from sharding.optim import SGD, Adagrad
+from sharding.stages.ledger import ledger_of
 from tests.support.models import (
     T,
     U,
@@ -138,7 +139,7 @@ def test_calls_that_never_reach_backward_are_let_go(rank):
     gc.collect()
     for _ in range(100):
         model(batch(T=[[5]]))
-    assert len(model._peers.ledger._calls) <= 2
+    assert len(ledger_of(model._peers)._calls) <= 2
 
 
 @on_ranks(2)
@@ -149,7 +150,7 @@ def test_calls_held_for_long_are_let_go_too(rank):
     gc.collect()
     for _ in range(8):
         model(batch(T=[[5]]))
-    assert len(model._peers.ledger._calls) <= 2
+    assert len(ledger_of(model._peers)._calls) <= 2
 
 
 @on_ranks(2)

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from quant import quantize_inference_model
 from sharding import DataType, EmbeddingCollection, EmbeddingConfig
+from sharding.comm.process_group import ProcessGroupTransport
 from sharding.optim import SGD, apply_optimizer_in_backward
-from sharding.stages.exchange import Exchange
 from tests.support.models import (
     LAYOUTS,
     T,
@@ -84,7 +84,7 @@ def test_rows_that_are_not_fp32_travel_as_they_are(rank):
 
 @on_ranks(2)
 def test_half_the_bytes_travel(rank):
-    real, sent = Exchange.start, {}
+    real, sent = ProcessGroupTransport.all_to_all, {}
     for dtype in (None, torch.float16):
         with own_peers(0) as options:
             source = fused(collection(False, T=torch.ones(200, 64)))
@@ -95,7 +95,7 @@ def test_half_the_bytes_travel(rank):
             return real(self, outbox, out_bytes, *rest)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Exchange, "start", start)
+            patch.setattr(ProcessGroupTransport, "all_to_all", start)
             total(model(batch(T=[list(range(200))]))).backward()
     for stage, header in (("output_dist", 0), ("the gradient exchange", 64)):
         assert sent[None, stage] - header == 2 * (sent[torch.float16, stage] - header) == 25_600

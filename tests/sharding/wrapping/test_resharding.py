@@ -1,3 +1,4 @@
+import gc
 from unittest import mock
 
 import pytest
@@ -84,3 +85,27 @@ def test_running_out_of_memory_half_way_leaves_a_whole_model(rank):
     assert sorted(job.model.plan[path] == old[path] for path in old) == [False, True]
     assert_equal(job.snapshot(), before)
     job.train(1).model.reshard(plan_for(job.model, "column_wise"))
+
+
+@on_ranks(2)
+def test_a_torch_optimizer_that_has_stepped_is_found_and_one_that_any_rank_freed_is_not(rank):
+    model, optimizer = trainer(collection(T=T), ["row_wise"], torch.optim.Adagrad, False, lr=1)
+    total(model(batch(T=[[3]]))).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    # Rank 1's stands for garbage that its collector has not reached.
+    dropped = [optim.Adam(model.parameters())][:rank]
+    gc.collect()
+    with mock.patch.object(gc, "collect", side_effect=AssertionError):
+        model.reshard(plan_for(model, "column_wise"))
+    (weight,) = model.parameters()
+    assert_equal(optimizer.state[weight]["sum"], torch.eye(8)[:, 3:4])
+    assert [each.state[weight]["exp_avg"].shape for each in dropped] == [(4, 2)] * rank
+
+
+@on_ranks(2)
+def test_an_optimizer_that_only_one_rank_built_is_refused(rank):
+    model = shard(collection(T=T), "row_wise")
+    _held = optim.Adam(model.parameters()) if rank else None
+    with pytest.raises(ValueError, match="the optimizer state of table 'T'"):
+        model.reshard(plan_for(model, "column_wise"))

@@ -1,4 +1,4 @@
-"""Sharing Python values and failures among ranks. Too slow for a training step."""
+"""Collectives on Python objects and errors. Too slow for a training step."""
 
 import hashlib
 import pickle
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from sharding.stages.exchange import failure
+from sharding.comm.transport import exchange_error
 
 T = TypeVar("T")
 
@@ -20,7 +20,8 @@ def gather(group: dist.ProcessGroup | None, value: T, what: str) -> list[T]:
     try:
         dist.all_gather_object(values, value, group=group)
     except RuntimeError as error:
-        raise failure(what, error, "Every rank must make this call, in the same order") from error
+        rule = "Every rank must make this call, in the same order"
+        raise exchange_error(what, error, rule) from error
     return values
 
 
@@ -33,7 +34,7 @@ def gather_distinct(group: dist.ProcessGroup | None, value: T, what: str) -> lis
     return [sent[senders[digest]] for digest in digests]
 
 
-def together(group: dist.ProcessGroup | None, action: Callable[[], T], what: str) -> T:
+def run_and_sync_errors(group: dist.ProcessGroup | None, action: Callable[[], T], what: str) -> T:
     """Return a local action's result. If it fails on any rank, raise on all. Collective."""
     try:
         result = action()

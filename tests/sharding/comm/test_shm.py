@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from sharding import ExchangeError
+from sharding.comm.shm import SharedMemoryTransport
 from sharding.optim import SGD
-from sharding.stages.lending import SharedPost
 from tests.support.models import T, assert_equal, batch, collection, shard, tables, total, trainer
 from tests.support.ranks import on_ranks, own_peers
 
@@ -24,7 +24,7 @@ def rows_of(model, ids):
 
 
 def shared_bytes(model):
-    return 512 * os.fstat(model._peers.result_post._segment._file).st_blocks
+    return 512 * os.fstat(model._peers.results._segment._file).st_blocks
 
 
 @on_ranks(3)
@@ -33,7 +33,7 @@ def test_results_are_the_same_whatever_fits(rank, limits):
     logger = logging.getLogger("sharding")
     with own_peers(limits[rank]) as options, mock.patch.object(logger, "warning") as warning:
         model = shard(collection(False, T=WIDE), "row_wise", **options)
-        assert isinstance(model._peers.id_post, SharedPost) == all(limits)
+        assert isinstance(model._peers.ids, SharedMemoryTransport) == all(limits)
         optimizer, expected = SGD(model.parameters(), lr=3), WIDE.clone()
         for count in (10, 4000, 10, 4000):
             ids = list(range(0, 4000, 4000 // count))
@@ -49,10 +49,10 @@ def test_results_are_the_same_whatever_fits(rank, limits):
 @on_ranks(2)
 def test_idle_blocks_make_room_for_an_exchange_of_another_size(rank):
     with own_peers(2) as options:
-        post = shard(collection(False, T=WIDE), "row_wise", **options)._peers.result_post
+        transport = shard(collection(False, T=WIDE), "row_wise", **options)._peers.results
     with mock.patch.object(logging.getLogger("sharding"), "warning") as warning:
         for kib in (1600, 300, 1900):
-            assert post.pack([0, kib * 1024]).whole.numel() == kib * 1024
+            assert transport.new_buffer([0, kib * 1024]).whole.numel() == kib * 1024
     assert not warning.called
 
 
@@ -114,7 +114,7 @@ def test_ranks_that_do_not_see_the_same_host_use_the_process_group(rank, apart):
 
     with own_peers(64) as options, mock.patch("os.readlink", readlink):
         model = shard(collection(False, T=T), "row_wise", **options)
-    assert not isinstance(model._peers.result_post, SharedPost)
+    assert not isinstance(model._peers.results, SharedMemoryTransport)
     assert_equal(rows_of(model, [7, 0]), T[[7, 0]])
 
 

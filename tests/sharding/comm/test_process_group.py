@@ -73,6 +73,7 @@ def _lose_a_rank(stage):
     loss.backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["input_dist", "output_dist", "the gradient exchange"])
 def test_a_killed_rank_ends_the_others_with_an_error(stage):
     group = Group(3, start="forkserver")

@@ -1,4 +1,4 @@
-"""Which threads are made patient, and which are moved."""
+"""Which threads get the batch policy, and which are pinned, once the user opts in."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -6,25 +6,27 @@ from unittest import mock
 
 import pytest
 
-from sharding.stages.scheduling import patient_threads
+from sharding.comm.affinity import batch_scheduling
 from tests.support.models import T, batch, collection, shard, total
 from tests.support.ranks import on_ranks, own_peers
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has the policy")
+OPTED_IN = {"SHARDWISE_PIN_THREADS": "1"}
 
 
-def test_only_threads_that_start_in_the_block_are_patient_and_follow():
+@mock.patch.dict(os.environ, OPTED_IN)
+def test_only_threads_that_start_in_the_block_get_the_policy_and_are_pinned():
     cores = os.sched_getaffinity(0)
     with ThreadPoolExecutor(1) as earlier, ThreadPoolExecutor(1) as pool:
-        with patient_threads():
+        with batch_scheduling():
             earlier.submit(int)
-        with patient_threads() as escort:
+        with batch_scheduling() as pinner:
             pool.submit(int)
         assert pool.submit(os.sched_getscheduler, 0).result() == os.SCHED_BATCH
         try:
             for core in sorted(cores)[:2]:
                 os.sched_setaffinity(0, [core])
-                escort.follow()
+                pinner.pin_to_current_core()
                 assert pool.submit(os.sched_getaffinity, 0).result() == {core}
         finally:
             os.sched_setaffinity(0, cores)
@@ -32,22 +34,23 @@ def test_only_threads_that_start_in_the_block_are_patient_and_follow():
     assert os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
+@mock.patch.dict(os.environ, OPTED_IN)
 def test_a_thread_that_has_ended_is_left_alone():
-    with ThreadPoolExecutor(1) as pool, patient_threads() as escort:
+    with ThreadPoolExecutor(1) as pool, batch_scheduling() as pinner:
         pool.submit(int)
-    (thread,) = escort.threads
+    (thread,) = pinner.threads
     while os.path.exists(f"/proc/self/task/{thread}"):
         os.sched_yield()
     with mock.patch.object(os, "sched_setaffinity") as move:
-        escort.follow()
+        pinner.pin_to_current_core()
     move.assert_not_called()
 
 
 @on_ranks(2)
 @pytest.mark.parametrize("shared_mib", [0, 64])
-def test_a_step_moves_gloos_threads_only_if_they_carry_notes_and_never_its_own(rank, shared_mib):
+def test_a_step_moves_gloos_threads_only_if_they_carry_headers_and_never_its_own(rank, shared_mib):
     cores = os.sched_getaffinity(0)
-    with own_peers(shared_mib) as options:
+    with own_peers(shared_mib) as options, mock.patch.dict(os.environ, OPTED_IN):
         before = set(os.listdir("/proc/self/task"))
         model = shard(collection(T=T), "row_wise", **options)
         total(model(batch(T=[[0, 7]]))).backward()
@@ -55,3 +58,19 @@ def test_a_step_moves_gloos_threads_only_if_they_carry_notes_and_never_its_own(r
     counts = {len(os.sched_getaffinity(int(thread))) for thread in started}
     assert counts == ({1, len(cores)} if shared_mib else {len(cores)})
     assert os.sched_getaffinity(0) == cores
+
+
+@pytest.mark.parametrize("value", ["", "0"])
+def test_nothing_changes_unless_the_user_opts_in(value, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_PIN_THREADS", value)
+    with batch_scheduling() as pinner:
+        assert (pinner, os.sched_getscheduler(0)) == (None, os.SCHED_OTHER)
+
+
+@on_ranks(1, 2)
+def test_a_bad_value_on_one_rank_is_named_on_every_rank(rank):
+    with (
+        mock.patch.dict(os.environ, SHARDWISE_PIN_THREADS=["yes", "0"][rank]),
+        pytest.raises(ValueError, match=r"SHARDWISE_PIN_THREADS must be 1 .* or 0 .*'yes'"),
+    ):
+        shard(collection(T=T), "row_wise")

@@ -1,39 +1,42 @@
-"""Refusing the uses of optimizers that would go wrong on a sharded model."""
+"""Refusing the steps of other libraries' optimizers that would go wrong on a sharded model."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharding.modules.tags import tag_of
-from sharding.optim.sightings import note_optimizer
+from sharding.optim.base import TableOptimizer
+from sharding.optim.registry import register_optimizer
 from sharding.stores.handles import cache_of
+from sharding.torch_private import before_every_optimizer_step
 
 
-@cache
-def watch_stock_optimizers() -> None:
-    """From now on, check every step of an optimizer from `torch.optim`. There is no other hook."""
-    register_optimizer_step_pre_hook(_check_step)
+def install_step_checks() -> None:
+    """Check every optimizer's step from now on. No optimizer is changed.
+
+    Call it once a table can have a `.grad`, or a dense parameter has been replaced.
+    """
+    before_every_optimizer_step(_check_step)
 
 
-def retire(old: Tensor, new: Tensor) -> None:
-    """Note that a dense parameter has been replaced in its model."""
-    old._successor = new  # type: ignore[attr-defined]
+def mark_replaced(old: Tensor, new: Tensor) -> None:
+    """Record that a dense parameter has been replaced in its model."""
+    old._replacement = new  # type: ignore[attr-defined]
 
 
-def successor_of(param: Tensor) -> Tensor:
+def replacement_of(param: Tensor) -> Tensor:
     """Return what now stands in a dense parameter's place, which may be the parameter itself."""
-    later = getattr(param, "_successor", None)
-    return param if later is None else successor_of(later)
+    later = getattr(param, "_replacement", None)
+    return param if later is None else replacement_of(later)
 
 
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    note_optimizer(optimizer)
+    if not isinstance(optimizer, TableOptimizer):
+        register_optimizer(optimizer)
     kind = type(optimizer)
     for param in (param for group in optimizer.param_groups for param in group["params"]):
-        if hasattr(param, "_successor"):
+        if hasattr(param, "_replacement"):
             raise RuntimeError(
                 f"this {kind.__name__} holds a parameter of shape {list(param.shape)} as it was "
                 f"before it was split, so the model's would never train; build the optimizer "

@@ -1,4 +1,4 @@
-"""Where NCCL differs from Gloo, as far as it can be seen without a GPU."""
+"""The context's groups and collectives, and NCCL's part as far as it shows without a GPU."""
 
 from datetime import timedelta
 from unittest import mock
@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from sharding import DistributedModelParallel, ExchangeError
-from sharding.stages import groups, peers
-from sharding.stages.exchange import Exchange, LaunchOrder
+from sharding.comm import context, process_group
+from sharding.comm.process_group import LaunchOrder, ProcessGroupTransport
 from sharding.streams import wait_for_event
 from sharding.wrapping import joining
 from tests.support.models import T, assert_equal, batch, collection, shard
@@ -27,7 +27,7 @@ def configured(config):
 def test_nccl_is_recognised_however_it_was_asked_for(config, device):
     group = mock.Mock(size=lambda: 2)
     with configured(config), mock.patch.object(torch.cuda, "current_device", return_value=3):
-        assert groups.default_device_type(group) == device
+        assert process_group.default_device_type(group) == device
         found = joining._find_device(None, torch.nn.Linear(1, 1), group)
     assert found == torch.device("cuda:3" if device == "cuda" else "cpu")
 
@@ -36,6 +36,7 @@ def _look_up():
     assert_equal(shard(collection(T=T), "row_wise")(batch(T=[[0, 7]]))["T"], [[9, 90]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [None, "cpu:gloo"])
 def test_a_group_of_any_spelling_can_be_wrapped_on(backend):
     if torch.cuda.is_available():
@@ -52,16 +53,16 @@ def test_a_device_that_the_group_cannot_serve_is_named(rank):
 
 @on_ranks(2)
 def test_objects_travel_through_the_given_gpu_and_then_through_gloo(rank):
-    asked, gpu, real = [], torch.device("cuda", 5), peers.new_twin
+    asked, gpu, real = [], torch.device("cuda", 5), context.duplicate_group
 
-    def twin(parent, backend, timeout):
+    def duplicate(parent, backend, timeout):
         asked.append((backend, timeout.seconds, current.return_value.__exit__.called))
         return real(parent, "gloo", timeout)
 
     with (
         configured("cuda:nccl"),
         mock.patch.object(torch.cuda, "device") as current,
-        mock.patch.object(peers, "new_twin", twin),
+        mock.patch.object(context, "duplicate_group", duplicate),
         mock.patch.object(joining, "select_backend"),
         mock.patch.object(dist.distributed_c10d, "_get_object_coll_device", return_value="cpu"),
     ):
@@ -80,7 +81,7 @@ def test_a_subgroup_is_not_split_from_a_world_that_is_bound_to_a_gpu(rank):
     dist.group.WORLD.bound_device_id = gpu = torch.device("cuda", 0)
     try:
         with source as split:
-            groups.new_twin(halves[rank // 2], "gloo", timedelta(seconds=60))
+            process_group.duplicate_group(halves[rank // 2], "gloo", timedelta(seconds=60))
             assert (split.called, dist.group.WORLD.bound_device_id) == (False, gpu)
     finally:
         dist.group.WORLD.bound_device_id = None
@@ -88,17 +89,23 @@ def test_a_subgroup_is_not_split_from_a_world_that_is_bound_to_a_gpu(rank):
 
 def test_a_collective_waits_for_the_latest_of_another_group_only():
     order, first, second = LaunchOrder(), mock.Mock(), mock.Mock()
-    box = torch.empty(0, dtype=torch.uint8)
-    for group in (first, first, second):
-        assert not first.alltoall_base.return_value.wait.called
-        Exchange(group, order=order).start(box, [0], box, [0], "the test")
-    first.alltoall_base.return_value.wait.assert_called_once()
+    empty = torch.empty(0, dtype=torch.uint8)
+    with mock.patch.object(dist, "all_to_all_single", lambda *args, **_: args[-1].work):
+        for group in (first, first, second):
+            assert not first.work.wait.called
+            ProcessGroupTransport(group, order=order).all_to_all(empty, [0], empty, [0], "the test")
+    first.work.wait.assert_called_once()
 
 
 def test_a_gpu_that_never_finishes_raises_at_the_timeout_and_its_groups_are_aborted():
-    own, event = peers.Peers(None, torch.device("cpu"), None), mock.Mock(query=lambda: False)
-    own.sizes, own.results = (Exchange(mock.Mock(), is_stream_ordered=True) for _ in range(2))
-    with mock.patch.object(peers, "download", return_value=lambda: wait_for_event(event, 0.01)):
+    own, event = (
+        context.ShardingContext(None, torch.device("cpu"), None),
+        mock.Mock(query=lambda: False),
+    )
+    own.sizes, own.results = (
+        ProcessGroupTransport(mock.Mock(), is_stream_ordered=True) for _ in range(2)
+    )
+    with mock.patch.object(context, "download", return_value=lambda: wait_for_event(event, 0.01)):
         wait = own.download(torch.zeros(1), "input_dist")
     with pytest.raises(ExchangeError, match=r"input_dist failed: .*within 0\.01 s"):
         wait()
@@ -109,3 +116,23 @@ def test_a_gpu_that_never_finishes_raises_at_the_timeout_and_its_groups_are_abor
         "_group_end",
     ]
     wait_for_event(mock.Mock(query=mock.Mock(side_effect=[False, True])), 60)
+
+
+@on_ranks(1, 3)
+def test_tensors_of_any_shape_reach_their_ranks(rank):
+    own, ranks = joining.join_job(torch.nn.Module(), None, "cpu", None), dist.get_world_size()
+
+    def message(sender, receiver):
+        return torch.arange(sender * (receiver + 1)).view(sender, receiver + 1).T + 10 * receiver
+
+    expected = [message(sender, rank) for sender in range(ranks)]
+    sent = [message(rank, receiver) for receiver in range(ranks)]
+    received = own.exchange_tensors(sent, [each.shape for each in expected], "the test")
+    assert_equal(dict(enumerate(received)), dict(enumerate(expected)))
+
+
+def test_a_higher_layers_state_is_built_once_for_each_context():
+    first, second = context.local_contexts([torch.device("cpu")] * 2)
+    build = mock.Mock(side_effect=lambda own: [own.rank])
+    assert first.state(build) is first.state(build)
+    assert (first.state(build), second.state(build), build.call_count) == ([0], [1], 2)

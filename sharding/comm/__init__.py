@@ -1,0 +1,1 @@
+"""Communication: which ranks share the tables, and how bytes and Python objects move among them."""

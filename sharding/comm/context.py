@@ -1,0 +1,226 @@
+"""The ranks of a job as one rank sees them, and what all their sharded collections share."""
+
+import math
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sharding.comm.affinity import batch_scheduling
+from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.process_group import (
+    LaunchOrder,
+    ProcessGroupTransport,
+    backends_of,
+    duplicate_group,
+)
+from sharding.comm.shm import SharedMemoryTransport, map_segments
+from sharding.comm.transport import LocalTransport, Transport, as_bytes, exchange_error
+from sharding.kernels import is_device_path
+from sharding.kernels.jobs import Ints
+from sharding.kernels.memory import Buffers
+from sharding.streams import SideStream, download, wait_for_event
+from sharding.torch_private import abort_together, timeout_of
+
+T = TypeVar("T")
+# NCCL's watchdog ends the process, so it must fire after our own wait has raised.
+_WATCHDOG_MARGIN = timedelta(seconds=30)
+
+
+class ShardingContext:
+    """The ranks that share some tables, and the transports among them.
+
+    The sizes never share a group with the results, so that a rank that is out of step does not take
+    a payload for them. On CPU, ids, results and DDP use different groups, and overlap. On GPUs they
+    share one, `order` keeps that from overlapping the sizes, and what only hosts read uses Gloo.
+
+    Attributes:
+        sizes: Carries each call's header and counts; `ids`, its requests; `results`, its results
+            and gradients, and any other tensors.
+        votes: For the pipeline. In a shared group, a rank that is out of step would take a vote
+            for a payload, and Gloo ends the process over a message that is too long.
+        object_group: Carries Python objects; `dense_group`, DDP's gradients.
+        collections: The name of every collection made so far; its position is its number.
+        max_tiles: For each rank, the most tiles that it holds of any one collection.
+    """
+
+    sizes: Transport
+    ids: Transport
+    results: Transport
+    votes: Transport
+
+    def __init__(
+        self, parent: dist.ProcessGroup | None, device: torch.device, timeout: timedelta | None
+    ) -> None:
+        self.device, self.is_device_path = device, is_device_path(device)
+        self.rank = 0 if parent is None else parent.rank()
+        self.world_size = 1 if parent is None else parent.size()
+        self.buffers = Buffers(device)
+        self.object_group: dist.ProcessGroup | None = None
+        self.dense_group: dist.ProcessGroup | None = None
+        alone = ProcessGroupTransport(None, self.buffers, is_stream_ordered=True)
+        self.sizes = self.ids = self.results = self.votes = alone
+        self.order = LaunchOrder()
+        self._timeout_s: float | None = None
+        if parent is not None:
+            connect = self._connect_devices if self.is_device_path else self._connect_hosts
+            connect(parent, backends_of(parent)[device.type], timeout or timeout_of(parent, device))
+        self.collections: list[str] = []
+        self.max_tiles = [0] * self.world_size
+        self._state: dict[object, Any] = {}
+
+    def _connect_hosts(self, parent: dist.ProcessGroup, backend: str, timeout: timedelta) -> None:
+        with batch_scheduling() as pinner:
+            ids, results, votes = (duplicate_group(parent, backend, timeout) for _ in range(3))
+        with batch_scheduling():
+            self.dense_group = duplicate_group(parent, backend, timeout)
+        shared = map_segments(ids)
+        self.ids, self.results = (
+            SharedMemoryTransport(group, self.buffers, *shared, pinner=pinner)
+            if shared
+            else ProcessGroupTransport(group, self.buffers)
+            for group in (ids, results)
+        )
+        self.object_group, self.sizes = ids, self.ids
+        self.votes = ProcessGroupTransport(votes, pinner=pinner if shared else None)
+
+    def _connect_devices(self, parent: dist.ProcessGroup, backend: str, timeout: timedelta) -> None:
+        is_nccl, self._timeout_s = backend == "nccl", timeout.total_seconds()
+        watchdog = timeout + _WATCHDOG_MARGIN * is_nccl
+        self.sizes, self.results = (
+            ProcessGroupTransport(
+                duplicate_group(parent, backend, watchdog),
+                self.buffers,
+                is_stream_ordered=is_nccl,
+                order=self.order,
+            )
+            for _ in range(2)
+        )
+        self.ids, self.dense_group = self.results, self.results.group
+        self.object_group = duplicate_group(parent, "gloo", timeout)
+        self.votes = ProcessGroupTransport(duplicate_group(parent, "gloo", timeout))
+
+    def state(self, build: Callable[["ShardingContext"], T]) -> T:
+        """Return what a higher layer keeps for this context. `build` makes it on first use."""
+        if build not in self._state:
+            self._state[build] = build(self)
+        return self._state[build]
+
+    @property
+    def others(self) -> list[int]:
+        """Every rank but this one."""
+        return [rank for rank in range(self.world_size) if rank != self.rank]
+
+    @cached_property
+    def side_stream(self) -> SideStream:
+        """Where a pipeline copies the next batch, and runs its `input_dist`."""
+        return SideStream(self.device)
+
+    def download(self, tensor: Tensor, what: str) -> Callable[[], Ints]:
+        """Start copying a tensor to the host; return what waits for it, up to the timeout."""
+        return partial(self._within_timeout, download(tensor, self._timeout_s), what)
+
+    def wait_for_exchanges(self, what: str) -> None:
+        """Wait, up to the timeout, for any exchange that a read of the device would wait for."""
+        if self.world_size > 1 and self.results.is_stream_ordered:
+            event = torch.cuda.current_stream(self.device).record_event()
+            self._within_timeout(partial(wait_for_event, event, self._timeout_s), what)
+
+    def abort(self) -> None:
+        """Stop any collective that a GPU is stuck in. The ranks can exchange nothing after it."""
+        groups = [each.group for each in (self.sizes, self.results) if each.group]
+        if groups and self.results.is_stream_ordered:
+            abort_together(groups, self.device)
+
+    def _within_timeout(self, wait: Callable[[], T], what: str) -> T:
+        try:
+            return wait()
+        except TimeoutError as error:
+            self.abort()
+            raise exchange_error(what, error) from error
+
+    def exchange_tensors(
+        self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]], what: str
+    ) -> list[Tensor]:
+        """Send each rank its tensor, and return the one from each. Collective.
+
+        Args:
+            tensors: One for each rank, all of one type. This rank's own is returned as it is.
+            shapes: Of the tensor that comes from each rank.
+        """
+        own = tensors[self.rank]
+        sent = [each.flatten() for each in tensors]
+        counts = [math.prod(shape) for shape in shapes]
+        sent[self.rank], counts[self.rank] = own.new_empty(0), 0
+        received = own.new_empty(sum(counts))
+        parts = received.split(counts)
+        send_bytes, recv_bytes = ([each.nbytes for each in side] for side in (sent, parts))
+        self.results.all_to_all(torch.cat(sent), send_bytes, received, recv_bytes, what)()
+        return [
+            own if rank == self.rank else part.view(shapes[rank]) for rank, part in enumerate(parts)
+        ]
+
+    def broadcast(self, tensor: Tensor, source: int, what: str) -> None:
+        """Overwrite a tensor with that of rank `source`. Collective."""
+        if self.results.group is None or not tensor.numel():
+            return
+        packed = tensor.contiguous()
+        try:
+            dist.broadcast(as_bytes(packed), group=self.results.group, group_src=source)
+        except RuntimeError as error:
+            raise exchange_error(what, error) from error
+        if packed is not tensor:
+            tensor.copy_(packed)
+
+    def gather(self, value: T, what: str) -> list[T]:
+        """Return every rank's picklable value. Collective, and too slow for a training step."""
+        return gather(self.object_group, value, what)
+
+    def run_and_sync_errors(self, action: Callable[[], T], what: str) -> T:
+        """Return a local action's result. If it fails on any rank, raise on all. Collective."""
+        return run_and_sync_errors(self.object_group, action, what)
+
+
+# Models on one process group share a context: a backward pass through two of them must make its
+# exchanges in one order, and groups made for each model would never be freed.
+_CONTEXTS: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, ShardingContext]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def context_for(
+    group: dist.ProcessGroup | None, device: torch.device, timeout: timedelta | None
+) -> ShardingContext:
+    """Return the context of `group`, where `None` is a world of one. Collective."""
+    if group is None or group.size() == 1:
+        return ShardingContext(None, device, timeout)
+    known = _CONTEXTS.setdefault(group, {})
+    key = device, timeout, is_device_path(device)
+    if key not in known:
+        known[key] = ShardingContext(group, device, timeout)
+    return known[key]
+
+
+def local_contexts(
+    devices: Sequence[torch.device], buffers: Sequence[Buffers] = ()
+) -> list[ShardingContext]:
+    """Return a rank on each device of this process, with any `buffers`, on a new transport.
+
+    Only rank 0 has a batch, so only it can fail, and objects are not exchanged.
+    """
+    queues: defaultdict[tuple[int, int], deque[Tensor]] = defaultdict(deque)
+    contexts = [ShardingContext(None, device, None) for device in devices]
+    for rank, context in enumerate(contexts):
+        context.rank, context.world_size = rank, len(devices)
+        context.buffers = buffers[rank] if buffers else context.buffers
+        context.sizes = context.ids = context.results = LocalTransport(
+            context.buffers, rank, queues
+        )
+        context.max_tiles = [0] * len(devices)
+    return contexts

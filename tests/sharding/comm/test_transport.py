@@ -1,0 +1,55 @@
+"""Every form of transport delivers the same bytes, by `send` and by `offer` and `fetch`."""
+
+import numpy as np
+import pytest
+import torch
+
+from sharding.comm.context import context_for, local_contexts
+from tests.support.ranks import on_ranks, own_peers
+
+CPU = torch.device("cpu")
+
+
+def message(sender, receiver):
+    return [10 * sender + receiver] * (sender + 2 * receiver) * (sender != receiver)
+
+
+def filled(context):
+    messages = [message(context.rank, rank) for rank in range(context.world_size)]
+    buffer = context.results.new_buffer(list(map(len, messages)))
+    for rank, values in enumerate(messages):
+        buffer.part(rank).copy_(torch.tensor(values))
+    return buffer
+
+
+def expected(context):
+    return [message(rank, context.rank) for rank in range(context.world_size)]
+
+
+def recv_bytes(context):
+    return list(map(len, expected(context)))
+
+
+def contents(buffer):
+    return [buffer.part(rank).tolist() for rank in range(len(buffer.sizes))]
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("shared_mib", [0, 64])
+def test_ranks_in_several_processes(rank, shared_mib):
+    with own_peers(shared_mib) as options:
+        context = context_for(options["process_group"], CPU, None)
+    transport, sizes = context.results, recv_bytes(context)
+    assert contents(transport.send(filled(context), sizes, 1, "the test")()) == expected(context)
+    for is_late in (False, rank == 1):
+        buffer = filled(context)
+        lease = transport.offer(None if is_late else buffer, 2)
+        headers = np.delete(context.gather(lease.header, "the test"), rank, axis=0)
+        received = transport.fetch(lease, buffer, headers, sizes, "the test")()
+        assert contents(received) == expected(context)
+
+
+def test_ranks_in_one_process():
+    contexts = local_contexts([CPU] * 3)
+    waits = [each.results.send(filled(each), recv_bytes(each), 1, "the test") for each in contexts]
+    assert [contents(wait()) for wait in waits] == list(map(expected, contexts))
