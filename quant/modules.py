@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from planner.placement import Piece
 from quant.codec import decode
 from quant.store import QuantizedStore
+from sharding.comm.context import ShardingContext
 from sharding.kernels import ReferenceBackend, select_backend
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import FLOAT_DTYPES, EmbeddingBagConfig, EmbeddingConfig, TableConfig
@@ -19,7 +20,6 @@ from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.modules.inputs import view_batch
 from sharding.modules.unsharded import Collection
 from sharding.stages.lookup import look_up_alone
-from sharding.stages.peers import Peers
 from sharding.stages.site import Site, whole_tables
 from sharding.stores.memory import MemoryStore
 from sharding.torch_private import is_exporting
@@ -84,7 +84,7 @@ class QuantCollection(Collection):
             plan=whole_tables(self._configs),
             stores=list(getattr(self, self._HOLDERS).values()),
             tags=self._tags,
-            peers=Peers(None, self.device, None),
+            peers=ShardingContext(None, self.device, None),
             optimizer=None,
             pooled=hasattr(self, "is_weighted"),
             weighted=getattr(self, "_is_weighted", False),

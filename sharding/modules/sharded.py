@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from planner.plan import ModulePlan
+from sharding.comm.context import ShardingContext
+from sharding.comm.transport import Awaitable
 from sharding.errors import InputError
 from sharding.kernels.routing import Batch
 from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
@@ -22,11 +24,9 @@ from sharding.optim.fused import FusedOptimizer
 from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.sparse.keyed import KeyedTensor
 from sharding.sparse.results import Sequences
-from sharding.stages.exchange import Pending
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.output_dist import output_dist
-from sharding.stages.peers import Peers
 from sharding.stages.site import Site
 from sharding.stores.cached import CachedStore
 from sharding.stores.memory import MemoryStore
@@ -46,7 +46,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
         *,
         path: str,
         plan: ModulePlan,
-        peers: Peers,
+        peers: ShardingContext,
         optimizer: FusedOptimizer | None,
         state_room_bytes: tuple[int, ...],
         cache_dir: str | os.PathLike[str] | None = None,
@@ -99,7 +99,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
         """Return the type of the results."""
         return self._output_dtype or torch.float32
 
-    def input_dist(self, features: KeyedJaggedTensor) -> Pending[Requests]:
+    def input_dist(self, features: KeyedJaggedTensor) -> Awaitable[Requests]:
         """Check the ids and start sending them. `wait()` raises any rank's error. Collective."""
         return input_dist(self._site, features)
 
@@ -121,11 +121,11 @@ class ShardedCollection(nn.Module, Generic[Output]):
         """Read this rank's pieces for every rank's ids."""
         return lookup(self._site, requests)
 
-    def output_dist(self, results: Results) -> Pending[Output]:
+    def output_dist(self, results: Results) -> Awaitable[Output]:
         """Start sending the results back. `wait()` gives the collection's output. Collective."""
         outputs = output_dist(self._site, results)
         batch = results.requests.call.batch
-        return Pending(lambda: self._label(outputs.wait(), batch))
+        return Awaitable(lambda: self._label(outputs.wait(), batch))
 
     def forward(self, features: KeyedJaggedTensor) -> Output:
         """Return what the unsharded collection would. Collective."""

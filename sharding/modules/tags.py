@@ -12,7 +12,7 @@ from sharding.kernels.hashing import step_key
 from sharding.modules.configs import TableConfig
 
 if TYPE_CHECKING:
-    from sharding.stages.peers import Peers
+    from sharding.comm.context import ShardingContext
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Placement:
         state_room_bytes: The memory that the plan leaves each rank for all its tables' state.
     """
 
-    peers: "Peers"
+    peers: "ShardingContext"
     pieces: Mapping[int, Piece]
     piece: Piece
     replicated: bool
@@ -34,7 +34,9 @@ class Placement:
     cache_ratio: float | None
 
 
-def place_table(plan: TablePlan, peers: "Peers", state_room_bytes: tuple[int, ...]) -> Placement:
+def place_table(
+    plan: TablePlan, peers: "ShardingContext", state_room_bytes: tuple[int, ...]
+) -> Placement:
     """Return a table's plan as this rank sees it."""
     pieces, dim = plan.pieces(), plan.embedding_dim
     piece = pieces.get(peers.rank, Piece(range(0), (range(dim),)))

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from sharding.kernels.updates import DeviceStep, Rule, Update
 from sharding.modules.tags import TableTag
-from sharding.optim.base import TableOptimizer
-from sharding.optim.idle import IdleWatch
-from sharding.optim.keyed import KeyedView
+from sharding.optim.base import TableOptimizer, unscale_or_skip
+from sharding.optim.combined import KeyedView
 from sharding.optim.methods import METHODS, Group, Method
 from sharding.optim.optimizers import SGD, Adagrad, Adam, RowWiseAdagrad
-from sharding.optim.scaling import unscale_or_skip
+from sharding.optim.registry import IdleWatch
 from sharding.optim.tables import (
     count_step,
     make_state,

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sharding.comm.transport import CommBuffer
 from sharding.kernels.backend import Call
 from sharding.kernels.updates import RowGradients
 from sharding.modules.tags import TableTag
 from sharding.optim.tables import on_slots
-from sharding.stages.post import Box
 
 if TYPE_CHECKING:
     from sharding.stages.site import Site
@@ -22,14 +22,14 @@ class Contribution(NamedTuple):
     """One call's gradient of one rank's pieces, as the back end's update jobs.
 
     Attributes:
-        boxes: Those that the jobs read. Once they die, their memory is used again.
+        buffers: Those that the jobs read. Once they die, their memory is used again.
     """
 
     site: "Site"
     call: Call
     jobs: Any
     defers: bool
-    boxes: Sequence[Box]
+    buffers: Sequence[CommBuffer]
 
 
 def deliver(contributions: Sequence[Contribution]) -> None:

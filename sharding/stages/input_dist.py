@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from sharding.comm.transport import Awaitable, CommBuffer, as_bytes
 from sharding.errors import InputError
 from sharding.kernels.backend import Call
 from sharding.kernels.jobs import Flags, Ints
@@ -14,8 +15,7 @@ from sharding.kernels.memory import upload
 from sharding.kernels.routing import MAX_IDS, Batch
 from sharding.modules.inputs import check_ids, count_ids, view_batch
 from sharding.stages.agreement import Mode, refuse_unsupported, shared_error
-from sharding.stages.exchange import Pending, as_bytes
-from sharding.stages.post import Box
+from sharding.stages.ledger import ledger_of
 from sharding.stages.site import Site
 from sharding.torch_private import profiled
 
@@ -33,36 +33,33 @@ class Requests(NamedTuple):
     call: Call
 
 
-def input_dist(site: Site, features: Any) -> Pending[Requests]:
+def input_dist(site: Site, features: Any) -> Awaitable[Requests]:
     """Start a call. A bad input on any rank raises on all of them, from `wait()`. Collective."""
     sizes = send_sizes(site, features)
-    return Pending(lambda: sizes.wait().wait())
+    return Awaitable(lambda: sizes.wait().wait())
 
 
-def send_sizes(site: Site, features: Any) -> Pending[Pending[Requests]]:
+def send_sizes(site: Site, features: Any) -> Awaitable[Awaitable[Requests]]:
     """Do `input_dist` in two waits: the first is for the sizes, and sets the ids on their way."""
-    peers, post = site.peers, site.peers.id_post
+    peers, transport = site.peers, site.peers.ids
     with profiled("shardwise.route"):
         mode, what = Mode.now(site), f"input_dist of {site.name}"
-        # An error is taken out to be raised, or its traceback would keep this call's loan alive.
+        # An error is taken out to be raised, or its traceback would keep this call's lease alive.
         errors: list[Exception] = []
         call: Call | None
         try:
-            call, outbox = _prepare(site, features, mode)
+            call, send_buffer = _prepare(site, features, mode)
         except Exception as error:
-            call = outbox = None
+            call = send_buffer = None
             errors.append(error)
 
     with profiled("shardwise.ids"):
-        number, reported, closed = peers.ledger.begin_call()
-        # The note of a shared outbox rides with the sizes.
-        loan = None
-        if post.note_words:
-            loan = post.lend(outbox or post.pack([0] * peers.world_size), number)
+        number, reported, closed = ledger_of(peers).begin_call()
+        lease = transport.offer(send_buffer, number)
         header = [int(call is None), closed, site.number, number, mode.digest]
-        wait = _exchange_sizes(site, call, [*header, *loan.note] if loan else header, what)
+        wait = _exchange_sizes(site, call, [*header, *lease.header], what)
 
-    def send_ids() -> Pending[Requests]:
+    def send_ids() -> Awaitable[Requests]:
         with profiled("shardwise.ids"):
             messages = wait()
             headers = messages[:, :_HEADER_WORDS].tolist()
@@ -74,19 +71,21 @@ def send_sizes(site: Site, features: Any) -> Pending[Pending[Requests]]:
                 or any(h[_FAILED] or h[_COLLECTION:] != header[_COLLECTION:] for h in headers)
             ):
                 raise shared_error(site, mode, errors.pop() if errors else None)
-            lent = loan or post.lend(outbox or _pack_requests(site, call), number)
-            notes, in_bytes = messages[:, _HEADER_WORDS:], call.served.request_bytes
-            wait_for_ids = post.fetch(lent, notes, in_bytes, what)
-            peers.ledger.forget(reported, [closed, *(other[_CLOSED_CALLS] for other in headers)])
+            requests = send_buffer or _pack_requests(site, call)
+            words, in_bytes = messages[:, _HEADER_WORDS:], call.served.request_bytes
+            wait_for_ids = transport.fetch(lease, requests, words, in_bytes, what)
+            ledger_of(peers).forget(
+                reported, [closed, *(other[_CLOSED_CALLS] for other in headers)]
+            )
 
         def finish() -> Requests:
             with profiled("shardwise.ids"):
                 call.requests = wait_for_ids()
             return Requests(site, number, mode, call)
 
-        return Pending(finish)
+        return Awaitable(finish)
 
-    return Pending(send_ids)
+    return Awaitable(send_ids)
 
 
 def route_alone(site: Site, batch: Batch) -> Call:
@@ -105,7 +104,7 @@ def _exchange_sizes(
     """Send each rank the header and its tiles' counts; return what waits for their headers."""
     peers, backend = site.peers, site.backend
     # Messages are as long as any collection's, so that ranks calling different ones can be told.
-    words = [len(header) + 2 * tiles for tiles in peers.most_tiles]
+    words = [len(header) + 2 * tiles for tiles in peers.max_tiles]
     own_words, words[peers.rank] = words[peers.rank], 0
 
     def no_headers() -> Ints:
@@ -116,17 +115,23 @@ def _exchange_sizes(
     if peers.world_size == 1 and not backend.counts_on_device:
         return no_headers
     size = 8 * own_words * (peers.world_size - 1)
-    outbox = inbox = torch.empty(size, dtype=torch.uint8, device=peers.device)
+    send_buffer = recv_buffer = torch.empty(size, dtype=torch.uint8, device=peers.device)
     if peers.world_size > 1:
-        outbox = backend.write_sizes(call, header, words) if call else _refusal(site, header, words)
+        send_buffer = (
+            backend.write_sizes(call, header, words) if call else _refusal(site, header, words)
+        )
     in_bytes = [8 * own_words * (rank != peers.rank) for rank in range(peers.world_size)]
-    wait = peers.sizes.start(outbox, [8 * count for count in words], inbox, in_bytes, what)
+    wait = peers.sizes.all_to_all(
+        send_buffer, [8 * count for count in words], recv_buffer, in_bytes, what
+    )
 
     def read() -> Callable[[], Ints]:
         wait()
         if call is None:
             return no_headers
-        return backend.read_sizes(call, inbox, len(header), partial(peers.download, what=what))
+        return backend.read_sizes(
+            call, recv_buffer, len(header), partial(peers.download, what=what)
+        )
 
     # Where only a stream waits, the copy to the host is queued now, ahead of any later work.
     return read() if peers.sizes.is_stream_ordered else lambda: read()()
@@ -138,7 +143,7 @@ def _refusal(site: Site, header: list[int], words: list[int]) -> torch.Tensor:
     return as_bytes(upload(np.concatenate(parts), site.peers.device))
 
 
-def _prepare(site: Site, features: Any, mode: Mode) -> tuple[Call, Box | None]:
+def _prepare(site: Site, features: Any, mode: Mode) -> tuple[Call, CommBuffer | None]:
     """Do all of the stage that needs no other rank, and so all that can fail on this one alone."""
     refuse_unsupported(site, mode)
     site.tables()
@@ -161,11 +166,11 @@ def _route(site: Site, batch: Batch, trained: Flags) -> Call:
     return call
 
 
-def _pack_requests(site: Site, call: Call) -> Box:
-    outbox = site.peers.id_post.pack(call.asked.request_bytes)
+def _pack_requests(site: Site, call: Call) -> CommBuffer:
+    send_buffer = site.peers.ids.new_buffer(call.asked.request_bytes)
     if site.peers.world_size > 1:
-        site.backend.pack_requests(call, outbox)
-    return outbox
+        site.backend.pack_requests(call, send_buffer)
+    return send_buffer
 
 
 def _input_error(site: Site, batch: Batch) -> InputError:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from sharding.comm.context import ShardingContext
 from sharding.stages.gradients import Contribution, deliver
 from sharding.torch_private import (
     after_backward,
@@ -183,6 +184,15 @@ class Ledger:
                     del self._calls[call.adjoint.number]
             with profiled("shardwise.update"):
                 deliver(contributions)
+
+
+def ledger_of(peers: ShardingContext) -> Ledger:
+    """Return the one ledger of all collections on these ranks."""
+    return peers.state(_new_ledger)
+
+
+def _new_ledger(peers: ShardingContext) -> Ledger:
+    return Ledger(spares_reads=peers.is_device_path and peers.object_group is not None)
 
 
 class _Outputs(torch.autograd.Function):

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sharding.comm.transport import CommBuffer
 from sharding.kernels.routing import Batch, Matrices
 from sharding.stages.input_dist import Requests, route_alone
 from sharding.stages.narrowing import pack_values
-from sharding.stages.post import Box
 from sharding.stages.site import Site
 from sharding.stores.cached import CachedStore
 from sharding.torch_private import profiled
@@ -21,12 +21,12 @@ class Results(NamedTuple):
 
     Attributes:
         outputs: One matrix if pooled, else one a lookup. This rank's own share is in them.
-        outbox: The answers to the other ranks' requests.
+        send_buffer: The answers to the other ranks' requests.
     """
 
     requests: Requests
     outputs: Matrices
-    outbox: Box
+    send_buffer: CommBuffer
 
 
 def lookup(site: Site, requests: Requests) -> Results:
@@ -39,15 +39,18 @@ def lookup(site: Site, requests: Requests) -> Results:
         )
     backend, call = site.backend, requests.call
     with profiled("shardwise.lookup"):
-        outputs, outbox = backend.new_outputs(call), pack_values(site, call.served.result_bytes)
-        jobs = backend.build_lookup_jobs(call, site.tables(), outputs, outbox)
+        outputs, send_buffer = (
+            backend.new_outputs(call),
+            pack_values(site, call.served.result_bytes),
+        )
+        jobs = backend.build_lookup_jobs(call, site.tables(), outputs, send_buffer)
         for table, store, rows in _cached_rows(requests, jobs):
             holder = call if call.trained[table] else None
             backend.read_from_cache(jobs, table, store._look_up(rows, holder))
         backend.gather(jobs)
         for store in site.cached.values():
             store._cache.end_lookup()
-    return Results(requests, outputs, outbox)
+    return Results(requests, outputs, send_buffer)
 
 
 def prefetch(site: Site, requests: Requests) -> None:
@@ -55,8 +58,8 @@ def prefetch(site: Site, requests: Requests) -> None:
     _check_origin(site, requests)
     # The jobs are never run, so they may write nowhere.
     outputs = Matrices((), np.zeros((2, len(site.lookups)), dtype=np.int64))
-    outbox = Box.private(site.peers.buffers, [0] * site.peers.world_size)
-    jobs = site.backend.build_lookup_jobs(requests.call, site.tables(), outputs, outbox)
+    send_buffer = CommBuffer.private(site.peers.buffers, [0] * site.peers.world_size)
+    jobs = site.backend.build_lookup_jobs(requests.call, site.tables(), outputs, send_buffer)
     for _, store, rows in _cached_rows(requests, jobs):
         store._prefetch(rows)
 

@@ -7,23 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sharding.comm.transport import Awaitable
 from sharding.kernels.routing import ALIGNMENT_BYTES, Matrices
-from sharding.stages.exchange import Pending
 from sharding.stages.gradients import Contribution
 from sharding.stages.input_dist import Requests
+from sharding.stages.ledger import ledger_of
 from sharding.stages.lookup import Results
 from sharding.stages.narrowing import Sizes, pack_values, send_values
 from sharding.stages.site import Site
 from sharding.torch_private import profiled
 
 
-def output_dist(site: Site, results: Results) -> Pending[Sequence[Tensor]]:
+def output_dist(site: Site, results: Results) -> Awaitable[Sequence[Tensor]]:
     """Return the finished outputs, tied to the backward pass if any table trains. Collective."""
     if isinstance(results, Results):
         results.requests.site.refuse_if_retired()
     if not isinstance(results, Results) or results.requests.site is not site:
         raise TypeError(f"output_dist of {site.name} takes the result of its own lookup(...)")
-    requests, outputs, outbox = results
+    requests, outputs, send_buffer = results
     backend, call = site.backend, requests.call
     trains = torch.is_grad_enabled() and requests.mode.trains
     with profiled("shardwise.results"):
@@ -31,22 +32,24 @@ def output_dist(site: Site, results: Results) -> Pending[Sequence[Tensor]]:
             Sizes(t.result_bytes, t.raw_result_bytes) for t in (call.served, call.asked)
         )
         what = f"output_dist of {site.name}"
-        wait = send_values(site, outbox, sent, received, requests.number, what)
+        wait = send_values(site, send_buffer, sent, received, requests.number, what)
 
     def finish() -> Sequence[Tensor]:
         with profiled("shardwise.results"):
-            inbox = wait()
+            recv_buffer = wait()
         with profiled("shardwise.assemble"):
             if len(site.routing.remote):
-                backend.gather(backend.build_result_jobs(call, outputs, inbox))
+                backend.gather(backend.build_result_jobs(call, outputs, recv_buffer))
             backend.divide_means(call, outputs.tensors[0])
             if not trains:
                 return outputs.tensors
             flowing = [True] if call.batch.pooled else call.trained[site.routing.lookup_table]
             weights = [weight for weight in site.weights if weight.requires_grad]
-            return site.peers.ledger.record(_Adjoint(requests), outputs.tensors, flowing, weights)
+            return ledger_of(site.peers).record(
+                _Adjoint(requests), outputs.tensors, flowing, weights
+            )
 
-    return Pending(finish)
+    return Awaitable(finish)
 
 
 class _Adjoint:
@@ -75,22 +78,24 @@ class _Adjoint:
                 Sizes(list(map(add, raw, traffic.gradient_bytes)), raw)
                 for traffic in (call.asked, call.served)
             )
-            outbox, matrices = pack_values(site, sent.whole), self._as_matrices(gradients)
+            send_buffer, matrices = pack_values(site, sent.whole), self._as_matrices(gradients)
             if others:
-                backend.scatter_add(call, matrices, outbox, skipped)
+                backend.scatter_add(call, matrices, send_buffer, skipped)
         with profiled("shardwise.gradients"):
-            backend.write_headers(outbox, others, header)
+            backend.write_headers(send_buffer, others, header)
             what = f"the gradient exchange of {site.name}"
-            inbox = send_values(site, outbox, sent, received, -self.number, what)()
+            recv_buffer = send_values(site, send_buffer, sent, received, -self.number, what)()
         with profiled("shardwise.update"):
             own = self._join_own_columns(matrices)
-            jobs = backend.build_update_jobs(call, own, outbox, inbox, skipped)
+            jobs = backend.build_update_jobs(call, own, send_buffer, recv_buffer, skipped)
 
         def read_headers() -> list[bytes]:
             site.peers.wait_for_exchanges(what)
-            return backend.read_headers(inbox, others, len(header))
+            return backend.read_headers(recv_buffer, others, len(header))
 
-        return Contribution(site, call, jobs, self.mode.defers, (outbox, inbox)), read_headers
+        return Contribution(
+            site, call, jobs, self.mode.defers, (send_buffer, recv_buffer)
+        ), read_headers
 
     def _as_matrices(self, gradients: Sequence[Tensor | None] | None) -> Matrices:
         """Return FP32 gradients with contiguous rows. Equal rows (zeros, say) are stored once."""

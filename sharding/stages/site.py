@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from planner.placement import Shard, TablePlan
 from planner.plan import ModulePlan
+from sharding.comm.context import ShardingContext
 from sharding.kernels import select_backend
 from sharding.kernels.routing import Matrices
 from sharding.modules.configs import Lookup, TableConfig
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.fused import FusedOptimizer
 from sharding.stages.deferred import DeferredErrors
-from sharding.stages.peers import Peers
 from sharding.stages.routing_table import build_routing_table
 from sharding.stores.cached import CachedStore
 from sharding.stores.memory import MemoryStore
@@ -40,7 +40,7 @@ class Site:
         plan: ModulePlan,
         stores: Sequence[MemoryStore],
         tags: Sequence[TableTag],
-        peers: Peers,
+        peers: ShardingContext,
         optimizer: FusedOptimizer | None,
         pooled: bool,
         weighted: bool,
@@ -81,7 +81,7 @@ class Site:
         peers = self.peers
         self.number = len(peers.collections)
         peers.collections.append(self.name)
-        peers.most_tiles = list(map(max, peers.most_tiles, self.routing.tile_counts))
+        peers.max_tiles = list(map(max, peers.max_tiles, self.routing.tile_counts))
 
     def rewired(self, plan: ModulePlan) -> "Site":
         """Return the enrolled site that takes this one's place, now that the pieces have moved."""
