@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -212,8 +213,8 @@ class Pipeline:
         samples = [sample]
         for stage in range(self._last + 1):
             own = run_and_sync_errors(
-                dist.group.WORLD, lambda s=stage: try_stage(s, samples[-1]), _WHAT
-            )  # type: ignore[misc]
+                dist.group.WORLD, partial(try_stage, stage, samples[-1]), _WHAT
+            )
             samples.append(gather(self._group, own, _WHAT)[stage])
         for buffer, values in buffers:
             buffer.detach().copy_(values)
