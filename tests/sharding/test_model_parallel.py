@@ -48,7 +48,7 @@ def bags_of(rank, step):
     return batch(T=[[rank, step], [7]][: 1 + rank % 2], U=[[step], [rank, 5]][: 1 + rank % 2])
 
 
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, pytest.param(3, marks=pytest.mark.slow))
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_a_model_trains_as_one_process_on_the_mean_loss(rank, micro_batches):
     ranks = dist.get_world_size()

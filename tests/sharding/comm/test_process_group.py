@@ -27,7 +27,7 @@ def trace_step(count, layouts, route, pooled, kind, **options):
     return [event.name for event in trace.events()]
 
 
-@on_ranks(2, 4)
+@on_ranks(2, pytest.param(4, marks=pytest.mark.slow))
 @pytest.mark.parametrize(("pooled", "route"), [(True, "rows"), (True, "bags"), (False, "rows")])
 @pytest.mark.parametrize("shared_mib", [0, 64])
 def test_collectives_do_not_grow_with_tables_or_layouts(rank, pooled, route, shared_mib):

@@ -71,6 +71,7 @@ def test_many_calls_in_flight_keep_their_own_bytes(rank):
                 requests[call] = pending[call] = None
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_memory_is_used_again_despite_held_dropped_and_failed_calls(rank):
     with own_peers(256) as options:

@@ -50,7 +50,7 @@ def train(config, route, kind, fused):
     return {"outputs": seen, "tables": tables(model)}
 
 
-@on_ranks(1, 2)
+@on_ranks(pytest.param(1, marks=pytest.mark.slow), 2)
 @pytest.mark.parametrize(
     ("config", "route"),
     [(EmbeddingConfig, "rows"), (EmbeddingBagConfig, "rows"), (EmbeddingBagConfig, "bags")],

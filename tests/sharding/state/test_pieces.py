@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support.models import T, assert_equal, batch, collection, shard, tabl
 from tests.support.ranks import on_ranks, run
 
 KEY = "embedding_bags.T.weight"
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def state_of(job):
@@ -34,10 +36,10 @@ def restore(job, state):
 @pytest.mark.parametrize(
     ("recipe", "first", "second"),
     [
-        (Recipe(), (4, "brick"), (2, "interleaved")),
-        (Recipe(fused=True), (3, "interleaved"), (4, "grid")),
+        slow(Recipe(), (4, "brick"), (2, "interleaved")),
+        slow(Recipe(fused=True), (3, "interleaved"), (4, "grid")),
         (Recipe(optimizer="Adam", fused=True), (2, "table_wise"), (3, "data_parallel")),
-        (Recipe(sequence_shape=(1, 1), optimizer="Adagrad"), (4, "row_wise"), (1, None)),
+        slow(Recipe(sequence_shape=(1, 1), optimizer="Adagrad"), (4, "row_wise"), (1, None)),
     ],
 )
 @pytest.mark.parametrize("way", ["save", "async_save", "async_save to a writer"])
