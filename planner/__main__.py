@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from planner import EmbeddingShardingPlanner, PlannerError, Profile, Topology, read_tables
 from planner.arguments import argument_type, one_line_errors, parse_bytes
 from planner.planning import EmbeddingShardingPlanner
 from planner.plot import check_plot_path

@@ -20,7 +20,7 @@ from quant.float_tables import Block, FloatTable, checkpoint_tables, model_table
 from quant.report import QuantReport, squared_error, squared_sum, table_report
 from quant.widths import Width, as_data_type, by_table
 from sharding.checkpoint.reader import Checkpoint, Progress, ignore_progress
-from sharding.stages.sharing import gather, together
+from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.wrapping.checks import refuse_differences
 
 WIDTHS = (DataType.FP16, DataType.INT8, DataType.INT4, DataType.INT2)
@@ -51,7 +51,7 @@ def choose_widths(
                 return model_tables(source)
             return list(checkpoint_tables(stack.enter_context(Checkpoint(source))).values())
 
-        tables = together(group, find, _WHAT)
+        tables = run_and_sync_errors(group, find, _WHAT)
         return choose_table_widths(tables, budget_bytes, importance, widths, group)
 
 
@@ -78,7 +78,7 @@ def choose_table_widths(
             raise ValueError("give a list of widths, and an importance of 0 or more for a table")
         return list(dict.fromkeys(map(as_data_type, widths))), factors
 
-    types, factors = together(group, check, _WHAT)
+    types, factors = run_and_sync_errors(group, check, _WHAT)
     settings = {
         "budget_bytes": repr(budget_bytes),
         "widths": repr(types),
@@ -88,7 +88,10 @@ def choose_table_widths(
     sizes = np.array([[table.nbytes(each) for each in types] for table in tables])
     _refuse_small_budget(int(sizes.min(axis=1).sum()), budget_bytes)
     sums = np.array(
-        [together(group, partial(_measure, t, t.blocks(), types, progress), _WHAT) for t in tables]
+        [
+            run_and_sync_errors(group, partial(_measure, t, t.blocks(), types, progress), _WHAT)
+            for t in tables
+        ]
     )
     sums = np.sum(gather(group, sums, _WHAT), axis=0)
     errors, fits = sums[:, 1:], np.isfinite(sums[:, 1:])

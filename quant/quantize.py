@@ -19,11 +19,11 @@ from quant.modules import (
     check_output_dtype,
 )
 from quant.widths import TableName, Width, resolve_widths
+from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.interop.collections import replace_torchrec_collections
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
 from sharding.modules.tags import TableTag
-from sharding.stages.sharing import gather, together
 from sharding.stores.memory import MemoryStore, whole_piece
 from sharding.wrapping.checks import refuse_differences
 
@@ -74,7 +74,7 @@ def _quantize(
         widths = resolve_widths(names, quantization_dtype, per_table_weight_dtype)
         return collections, tables, widths
 
-    collections, tables, widths = together(group, inspect, "quantizing")
+    collections, tables, widths = run_and_sync_errors(group, inspect, "quantizing")
     settings = {f"the type of table '{name}'": width.name for name, width in widths.items()}
     settings["output_dtype"] = str(output_dtype)
     refuse_differences(gather(group, settings, "quantizing"), "quantizing")
@@ -143,7 +143,7 @@ def _quantize_sharded(
     site, peers = source._site, source._site.peers
     where = {"path": site.path, "plan": site.plan, "peers": peers, "optimizer": site.optimizer}
     room = (0,) * peers.world_size
-    quantized = peers.together(
+    quantized = peers.run_and_sync_errors(
         lambda: shard_collection(
             target, **where, state_room_bytes=room, cache_dir=source._cache_dir
         ),
@@ -163,7 +163,7 @@ def _quantize_sharded(
             raise failure
         return quantized
 
-    return peers.together(finish, "quantizing")
+    return peers.run_and_sync_errors(finish, "quantizing")
 
 
 def _fill(store: MemoryStore, blocks: Iterable[Block], output_dtype: torch.dtype) -> None:

@@ -21,12 +21,12 @@ from planner.spec.layouts import Layout
 from planner.spec.placement import Route
 from planner.spec.profiles import MEASURED
 from sharding.calibration.ids import measure_ids
+from sharding.comm.context import ShardingContext
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.configs import EmbeddingBagConfig
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 from sharding.sparse.jagged import KeyedJaggedTensor
-from sharding.stages.peers import Peers
 
 # With fewer, the rows that they touch would stay in the cache.
 _BATCHES = 8
@@ -169,7 +169,7 @@ def _batch(
     return KeyedJaggedTensor(names, torch.from_numpy(ids), None, torch.from_numpy(lengths))
 
 
-def measure_network(peers: Peers, topology: Topology, profile: Profile) -> Profile:
+def measure_network(peers: ShardingContext, topology: Topology, profile: Profile) -> Profile:
     """Return `profile` with the measured latency and link between hosts. Collective.
 
     They are timed apart because whole steps cannot tell them from the other constants.
@@ -195,11 +195,11 @@ def measure_network(peers: Peers, topology: Topology, profile: Profile) -> Profi
     return profile
 
 
-def _exchange_seconds(peers: Peers, sizes: Sequence[int], repeats: int) -> float:
+def _exchange_seconds(peers: ShardingContext, sizes: Sequence[int], repeats: int) -> float:
     send, receive = torch.zeros(2, sum(sizes), dtype=torch.uint8, device=peers.device)
     marks = []
     for _ in range(1 + repeats):
-        peers.results.start(send, list(sizes), receive, list(sizes), "calibration")()
+        peers.results.all_to_all(send, list(sizes), receive, list(sizes), "calibration")()
         receive[0].item()  # A GPU has finished only once its result can be read.
         marks.append(time.perf_counter())
     return float(np.mean(peers.gather(np.median(np.diff(marks)), "calibration")))

@@ -27,8 +27,7 @@ from sharding.checkpoint.format import (
 from sharding.checkpoint.reader import Checkpoint, Progress
 from sharding.checkpoint.writer import WriteItem, sync_folder, write_checkpoint, write_safetensors
 from sharding.errors import CheckpointError
-from sharding.state.boxes import Box, whole_box
-from sharding.state.regions import table_regions
+from sharding.state.boxes import Box, table_regions, whole_box
 
 
 def inspect(checkpoint: Checkpoint) -> None:

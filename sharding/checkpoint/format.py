@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from planner.spec.documents import decode_document, encode_document
 from planner.spec.errors import PlannerError, require_count
 from planner.spec.tables import DataType
+from sharding.comm.transport import as_bytes
 from sharding.errors import CheckpointError
 from sharding.modules.model_state import DTYPES
-from sharding.stages.exchange import as_bytes
 from sharding.state.boxes import Box, format_box, tiles, volume, whole_box
 from sharding.state.virtual import plain
 

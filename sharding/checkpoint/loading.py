@@ -24,16 +24,16 @@ from sharding.checkpoint.format import (
     format_layout,
 )
 from sharding.checkpoint.reader import Checkpoint
+from sharding.comm.objects import gather, gather_distinct, run_and_sync_errors
 from sharding.errors import CheckpointError
 from sharding.kernels.memory import allocate
 from sharding.modules.model_state import ModelState, NamedParamGroup, Optimizers, find_process_group
 from sharding.modules.tags import tag_of
 from sharding.optim.base import TableOptimizer
 from sharding.optim.fused import FusedOptimizer
-from sharding.optim.sightings import note_optimizer
+from sharding.optim.registry import register_optimizer
 from sharding.optim.state_dicts import whole_state
 from sharding.optim.tables import allocate_state, compute_dtype
-from sharding.stages.sharing import gather, gather_distinct, together
 from sharding.state.boxes import Part, format_box, intersect
 from sharding.state.pieces import parts_of, whole_shape
 from sharding.stores.cache.tensor import CachedTensor
@@ -127,14 +127,14 @@ def load(
             plan = _plan_load(checkpoint.manifest, state, rename, needs_state=needs_state)
             return checkpoint, state, plan
 
-        checkpoint, state, plan = together(group, prepare, _WHAT)
+        checkpoint, state, plan = run_and_sync_errors(group, prepare, _WHAT)
         call = checkpoint.identity, bool(strict), needs_state
         _refuse_different_calls(gather(group, call, _WHAT))
         problems = _gather_problems(group, checkpoint.manifest, plan, needs_state=needs_state)
         if problems and strict:
             raise _mismatch_error(checkpoint, problems)
-        together(group, lambda: _check_values(checkpoint, plan), _WHAT)
-        together(group, lambda: _apply(checkpoint, state, plan, mmap=mmap), _WHAT)
+        run_and_sync_errors(group, lambda: _check_values(checkpoint, plan), _WHAT)
+        run_and_sync_errors(group, lambda: _apply(checkpoint, state, plan, mmap=mmap), _WHAT)
 
     manifest = checkpoint.manifest
     distinct = decode_value(list(manifest.extras))
@@ -454,7 +454,7 @@ def _apply(checkpoint: Checkpoint, state: ModelState, plan: LoadPlan, *, mmap: b
         if name in plan.state_dict and plan.saved_names[name] in checkpoint.manifest.tables:
             tag.key = checkpoint.manifest.tables[plan.saved_names[name]].seed
     for optimizer, param, own in plan.optimizer_states:
-        note_optimizer(optimizer)
+        register_optimizer(optimizer)
         optimizer.state.pop(param, None)
         if own:
             optimizer.state[param] = own

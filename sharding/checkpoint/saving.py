@@ -39,11 +39,11 @@ from sharding.checkpoint.writer import (
     commit_save,
     write_rank_file,
 )
+from sharding.comm.objects import gather, gather_distinct, run_and_sync_errors
 from sharding.errors import CheckpointError
 from sharding.modules.model_state import ModelState, Optimizers, check_tensor, find_process_group
 from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import whole_state
-from sharding.stages.sharing import gather, gather_distinct, together
 from sharding.state.boxes import Box, Part, index_within, tiles, whole_box
 from sharding.state.pieces import is_in_parts, parts_of, whole_shape
 
@@ -117,7 +117,7 @@ def take_snapshot(
     group: dist.ProcessGroup | None,
 ) -> Snapshot:
     """Return this rank's share of a save, or raise on every rank. Collective; writes nothing."""
-    folder, metadata, tensors, shards, own_extras = together(
+    folder, metadata, tensors, shards, own_extras = run_and_sync_errors(
         group, lambda: (Path(path), *_describe(model, optimizer), _encode_extras(extras)), _WHAT
     )
     by_rank = _distinct_by_rank(gather_distinct(group, metadata, _WHAT))
@@ -142,7 +142,7 @@ def lock_folder(folder: Path, group: dist.ProcessGroup | None) -> Iterator[str]:
         def begin() -> str:
             return stack.enter_context(begin_save(folder)) if _rank(group) == 0 else ""
 
-        yield gather(group, together(group, begin, _WHAT), _WHAT)[0]
+        yield gather(group, run_and_sync_errors(group, begin, _WHAT), _WHAT)[0]
 
 
 def write(snapshot: Snapshot, save_id: str, group: dist.ProcessGroup | None) -> list[WrittenFile]:
@@ -153,7 +153,9 @@ def write(snapshot: Snapshot, save_id: str, group: dist.ProcessGroup | None) -> 
             return None
         return write_rank_file(snapshot.folder, save_id, _rank(group), snapshot.items)
 
-    return [file for file in gather(group, together(group, write_own, _WHAT), _WHAT) if file]
+    return [
+        file for file in gather(group, run_and_sync_errors(group, write_own, _WHAT), _WHAT) if file
+    ]
 
 
 def commit(
@@ -165,7 +167,7 @@ def commit(
         if _rank(group) == 0:
             commit_save(snapshot.folder, save_id, snapshot.draft, snapshot.aliases, files)
 
-    together(group, commit_on_rank_0, _WHAT)
+    run_and_sync_errors(group, commit_on_rank_0, _WHAT)
 
 
 def _rank(group: dist.ProcessGroup | None) -> int:

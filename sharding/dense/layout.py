@@ -16,6 +16,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from planner.report import aligned
+from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.process_group import backends_of, default_device_type
+from sharding.comm.transport import as_bytes
 from sharding.dense.data_parallel import GradientSync, fully_shard_layers, reshard
 from sharding.dense.dtensors import copy_shard, local_shard, redistribute_gradients, set_tensor
 from sharding.dense.mesh import (
@@ -47,10 +50,7 @@ from sharding.dense.tensor_parallel import install_regions
 from sharding.model_parallel import DistributedModelParallel
 from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import name_parameters
-from sharding.optim.stock import retire, watch_stock_optimizers
-from sharding.stages.exchange import as_bytes
-from sharding.stages.groups import backends_of, default_device_type
-from sharding.stages.sharing import gather, together
+from sharding.optim.torch_optim_checks import install_step_checks, mark_replaced
 from sharding.torch_private import uncompiled
 from sharding.wrapping.checks import refuse_differences
 from sharding.wrapping.joining import find_group
@@ -102,7 +102,7 @@ def shard_dense(
         check_splits(module, params, sizes)
         return rule, shape, sizes, params, resolve_outputs(module, chosen, sizes)
 
-    rule, shape, sizes, params, outputs = together(group, resolve, _WHAT)
+    rule, shape, sizes, params, outputs = run_and_sync_errors(group, resolve, _WHAT)
     settings = {"the mesh": str(sizes), "the list of parameters": str(list(params))}
     settings |= {f"the output of {path!r}": str(spec) for path, spec in outputs.items()}
     for name, tensor in (*dense_parameters(model).items(), *model.named_buffers()):
@@ -187,7 +187,7 @@ class DenseLayout:
         else:
             real = (param.device for param in module.parameters() if not param.is_meta)
             device = torch.device(self.mesh.device_type if self.mesh else next(real, "cpu"))
-            together(group, lambda: materialise_dense(module, device), _WHAT)
+            run_and_sync_errors(group, lambda: materialise_dense(module, device), _WHAT)
             module.to(device)
         for tensor in (*module.parameters(), *module.buffers()):
             if group is not None and not tag_of(tensor) and tensor.numel():
@@ -206,7 +206,7 @@ class DenseLayout:
                     made[id(param)] = _split_parameter(
                         param, submesh(mesh, axes), self._specs[name]
                     )
-                    retire(param, made[id(param)])
+                    mark_replaced(param, made[id(param)])
                 set_tensor(module, name, made[id(param)])
                 split.append(name.rpartition(".")[0])
         install_regions(module, submesh(mesh, axes) if axes else None, split, outputs)
@@ -252,7 +252,7 @@ class DenseLayout:
         done = fully_shard_layers(self._module, mesh, axes, dims)
         for name in done:
             param = self._module.get_parameter(name)
-            retire(before[name], param)
+            mark_replaced(before[name], param)
             if self._gradient_sync and param.is_floating_point():
                 self._gradient_sync.track_sharded(name, param)
         return done
@@ -270,7 +270,7 @@ class DenseLayout:
             ]
         if isinstance(self._wrapper, DistributedModelParallel):
             self._wrapper._watch_tables()
-        watch_stock_optimizers()
+        install_step_checks()
 
     def __getstate__(self) -> Any:
         raise TypeError(

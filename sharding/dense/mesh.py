@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from planner.spec.errors import suggest
+from sharding.comm.process_group import default_device_type
+from sharding.comm.transport import exchange_error
 from sharding.errors import InputError
 from sharding.modules.eager import run_eagerly
-from sharding.stages.exchange import failure
-from sharding.stages.groups import default_device_type
 from sharding.structures import find_tensors
 from sharding.torch_private import flattened_mesh, timeout_of
 
@@ -151,7 +151,7 @@ class SharedBatch:
         try:
             dist.all_gather(everyone, own)
         except RuntimeError as error:
-            raise failure("comparing the ranks' batches", error) from error
+            raise exchange_error("comparing the ranks' batches", error) from error
         digests, seeds = torch.stack(everyone).T.tolist()
         for rank, leader in self._leaders.items():
             if digests[rank] != digests[leader]:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -20,6 +21,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.optim import Optimizer
 
 from planner.spec.errors import suggest
+from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.transport import as_bytes
 from sharding.dense.layout import DenseLayout, unwrapped
 from sharding.dense.mesh import PIPELINE_AXIS, seed_generators
 from sharding.dense.strategy import Strategy
@@ -27,8 +30,6 @@ from sharding.dense.tensor_parallel import inherit_boundary
 from sharding.errors import InputError
 from sharding.modules.tags import tag_of
 from sharding.sparse.jagged import is_jagged
-from sharding.stages.exchange import as_bytes
-from sharding.stages.sharing import gather, together
 from sharding.torch_private import PIPES_INTEGERS, flatten_nest, map_tensors
 
 _WHAT = "running the pipeline"
@@ -193,7 +194,7 @@ class Pipeline:
         with self._prepare_call(batch, None) as (schedule, results):
             rows = torch.arange(schedule.rows, device=self._device)
             outputs = schedule.runner.step(*[rows][: self._stage == 0])
-            together(dist.group.WORLD, lambda: raise_first(self._errors), _WHAT)
+            run_and_sync_errors(dist.group.WORLD, lambda: raise_first(self._errors), _WHAT)
         like, count = _leaves(schedule.templates[-1]), len(results[0])
         outputs = outputs or [each.new_empty(count, *each.shape[1:]) for each in like]
         return schedule.output([self._broadcast(self._last, t[:count]) for t in outputs], count)
@@ -233,7 +234,7 @@ class Pipeline:
             outputs = schedule.runner.step(
                 *[rows][: self._stage == 0], target=rows, return_outputs=is_first_call
             )
-            mean = self._broadcast(self._last, together(dist.group.WORLD, total, _WHAT))
+            mean = self._broadcast(self._last, run_and_sync_errors(dist.group.WORLD, total, _WHAT))
             # The prefix ran on every rank, and its gradient is known only to the first stage.
             pairs = [(r, x) for r, x in zip(results, self._inputs, strict=True) if r.requires_grad]
             gradients = [
@@ -254,7 +255,9 @@ class Pipeline:
             with self._autocast():
                 nest = self._prefix(batch)
             known = self._schedules.get(trains)
-            results = together(dist.group.WORLD, lambda: _check_batch(nest, labels, known), _WHAT)
+            results = run_and_sync_errors(
+                dist.group.WORLD, lambda: _check_batch(nest, labels, known), _WHAT
+            )
             # The stages must not all draw the same dropout masks.
             seeds = torch.randint(2**62, (self._last + 1,), device="cpu")
             seed_generators(int(seeds[self._stage]), self._device.type)
@@ -294,7 +297,9 @@ class Pipeline:
 
         samples = [_unflatten(nest, first)]
         for stage in range(self._last + 1):
-            own = together(dist.group.WORLD, lambda s=stage: try_stage(s, samples[-1]), _WHAT)  # type: ignore[misc]
+            own = run_and_sync_errors(
+                dist.group.WORLD, partial(try_stage, stage, samples[-1]), _WHAT
+            )
             samples.append(gather(self._group, own, _WHAT)[stage])
         for buffer, values in buffers:
             buffer.detach().copy_(values)

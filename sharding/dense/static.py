@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
+from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.dense.data_parallel import reshard
 from sharding.dense.layout import is_parallelized, layout_of, shard_dense, unwrapped
 from sharding.dense.mesh import BATCH_AXES, PIPELINE_AXIS, mesh_sizes
@@ -28,8 +29,7 @@ from sharding.modules.eager import mark_jagged
 from sharding.modules.tags import tag_of
 from sharding.optim import clip_grad_norm_
 from sharding.optim.combined import plain_optimizers
-from sharding.optim.stock import successor_of
-from sharding.stages.sharing import gather, together
+from sharding.optim.torch_optim_checks import replacement_of
 from sharding.torch_private import compile_with_limit, uncompiled
 from sharding.wrapping.averaging import all_reduce
 from sharding.wrapping.checks import refuse_differences
@@ -91,7 +91,7 @@ class DistModel:
         is_wrapped = isinstance(wrapper, DistributedModelParallel)
         group: Any = wrapper._peers.object_group if is_wrapped else find_group(None)  # type: ignore[union-attr]
         self._group: dist.ProcessGroup | None = group
-        together(
+        run_and_sync_errors(
             group,
             lambda: _check_arguments(model, loader, loss, self._optimizers, strategy),
             "to_static",
@@ -233,7 +233,7 @@ class DistModel:
         own = torch.zeros((), device=self._device) if loss is None else loss.detach()
         mean, failures = self._mean_over_ranks(torch.stack([own, own.new_tensor(len(errors))]))
         if failures:
-            together(self._group, lambda: raise_first(errors), "computing the loss")
+            run_and_sync_errors(self._group, lambda: raise_first(errors), "computing the loss")
         return loss, mean  # type: ignore[return-value]
 
     def _prepare_gradients(self) -> bool:
@@ -281,7 +281,7 @@ def _check_arguments(
                 "sharding_stage is set, but the optimizer is already sharded; drop one"
             )
         for param in (param for group in optimizer.param_groups for param in group["params"]):
-            if id(successor_of(param)) not in own:
+            if id(replacement_of(param)) not in own:
                 raise ValueError(
                     f"the {type(optimizer).__name__} holds a parameter of shape "
                     f"{list(param.shape)} that is not the model's; build it after wrapping"

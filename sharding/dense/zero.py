@@ -15,6 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.optim import Optimizer
 
+from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.transport import as_bytes, exchange_error
 from sharding.dense.dtensors import (
     copy_shard,
     from_local_shard,
@@ -24,9 +26,7 @@ from sharding.dense.dtensors import (
 from sharding.dense.layout import DenseLayout, layout_of
 from sharding.dense.mesh import BATCH_AXES, build_mesh, require_axis, require_mesh, sizes_of
 from sharding.modules.tags import tag_of
-from sharding.optim.stock import successor_of
-from sharding.stages.exchange import as_bytes, failure
-from sharding.stages.sharing import gather, together
+from sharding.optim.torch_optim_checks import replacement_of
 from sharding.wrapping.averaging import buckets, unflatten_into
 from sharding.wrapping.checks import refuse_differences
 from sharding.wrapping.joining import find_group
@@ -73,7 +73,7 @@ def shard_optimizer(
         _require_elementwise(optimizer)
         return {"the stage": f"{stage} on {axis}"}
 
-    refuse_differences(gather(group, together(group, check, _WHAT), _WHAT), "sharding")
+    refuse_differences(gather(group, run_and_sync_errors(group, check, _WHAT), _WHAT), "sharding")
     replace_stale_parameters(optimizer)
     params = list(_dense_parameters(optimizer))
     if group is None or not params:
@@ -101,7 +101,7 @@ def replace_stale_parameters(optimizer: Optimizer) -> None:
     """Swap an optimizer's parameters, and their state, for the sharded ones. Collective."""
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
-            new: Any = successor_of(old)
+            new: Any = replacement_of(old)
             if new is old:
                 continue
             group["params"][index] = new
@@ -429,6 +429,6 @@ def _all_gather_shards(layouts: Mapping[Tensor, _StepLayout]) -> None:
             try:
                 dist.all_gather([as_bytes(row) for row in rows[:-1]], as_bytes(rows[-1]), group)
             except RuntimeError as error:
-                raise failure("sharing the stepped parameters", error) from error
+                raise exchange_error("sharing the stepped parameters", error) from error
             for row, shards in zip(rows, by_rank, strict=False):
                 unflatten_into(shards, row)

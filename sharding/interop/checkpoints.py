@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from planner.spec.errors import suggest
+from sharding.comm.objects import run_and_sync_errors
 from sharding.errors import CheckpointError
 from sharding.modules.model_state import ModelState, NamedParamGroup, Optimizers, find_process_group
 from sharding.optim.base import TableOptimizer
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.state_dicts import whole_state
 from sharding.optim.tables import make_state
-from sharding.stages.sharing import together
 from sharding.state.boxes import tiles, whole_box
 from sharding.state.pieces import fill_from, whole_shape
 
@@ -77,8 +77,8 @@ def load_torchrec_checkpoint(
             finish()
 
     with torch.no_grad():
-        plan = together(group, prepare, _WHAT)
-        together(group, fill, _WHAT)
+        plan = run_and_sync_errors(group, prepare, _WHAT)
+        run_and_sync_errors(group, fill, _WHAT)
 
 
 class _LoadPlan:

@@ -107,7 +107,7 @@ class Backend(ABC, Generic[C, J]):
         """Take the bytes of the other ranks' messages; return what waits for their headers."""
 
     @abstractmethod
-    def pack_requests(self, call: C, outbox: Parts) -> None:
+    def pack_requests(self, call: C, send_buffer: Parts) -> None:
         """Copy the routed ids into the requests for the other ranks."""
 
     @abstractmethod
@@ -116,17 +116,17 @@ class Backend(ABC, Generic[C, J]):
 
     @abstractmethod
     def build_lookup_jobs(
-        self, call: C, tables: Matrices, outputs: Matrices, outbox: Parts | None
+        self, call: C, tables: Matrices, outputs: Matrices, send_buffer: Parts | None
     ) -> J:
         """Return the jobs that read this rank's pieces, for all ranks' requests."""
 
     @abstractmethod
-    def build_result_jobs(self, call: C, outputs: Matrices, inbox: Parts) -> J:
+    def build_result_jobs(self, call: C, outputs: Matrices, recv_buffer: Parts) -> J:
         """Return the jobs that assemble the other ranks' results into the outputs."""
 
     @abstractmethod
     def build_update_jobs(
-        self, call: C, gradients: Matrices, outbox: Parts, inbox: Parts, skipped: int
+        self, call: C, gradients: Matrices, send_buffer: Parts, recv_buffer: Parts, skipped: int
     ) -> J:
         """Return the jobs whose adjoints add up to a call's gradient of this rank's pieces."""
 
@@ -135,7 +135,7 @@ class Backend(ABC, Generic[C, J]):
         """Run lookup or result jobs."""
 
     @abstractmethod
-    def scatter_add(self, call: C, gradients: Matrices, outbox: Parts, skipped: int) -> None:
+    def scatter_add(self, call: C, gradients: Matrices, send_buffer: Parts, skipped: int) -> None:
         """Write a gradient row for each result row received, `skipped` bytes into each part."""
 
     @abstractmethod
@@ -185,14 +185,17 @@ class Backend(ABC, Generic[C, J]):
         """
         raise NotImplementedError
 
-    def write_headers(self, outbox: Parts, ranks: Sequence[int], header: bytes) -> None:
+    def write_headers(self, send_buffer: Parts, ranks: Sequence[int], header: bytes) -> None:
         """Open the parts of some ranks with the same bytes."""
         if header and ranks:
             words = np.frombuffer(header + bytes(-len(header) % 8), np.int64)
-            places = np.array(outbox.starts)[list(ranks), None] // 8 + np.arange(len(words))
+            places = np.array(send_buffer.starts)[list(ranks), None] // 8 + np.arange(len(words))
             both = upload(np.stack([places.ravel(), np.tile(words, len(ranks))]), self.device)
-            outbox.whole.view(torch.int64).index_copy_(0, both[0], both[1])
+            send_buffer.whole.view(torch.int64).index_copy_(0, both[0], both[1])
 
-    def read_headers(self, inbox: Parts, ranks: Sequence[int], size: int) -> list[bytes]:
+    def read_headers(self, recv_buffer: Parts, ranks: Sequence[int], size: int) -> list[bytes]:
         """Return the first bytes of the parts of some ranks. It waits for the device."""
-        return [bytes(inbox.tensors[rank][inbox.starts[rank] :][:size].tolist()) for rank in ranks]
+        return [
+            bytes(recv_buffer.tensors[rank][recv_buffer.starts[rank] :][:size].tolist())
+            for rank in ranks
+        ]

@@ -1,6 +1,6 @@
 """Turning a call's counts into buffer layouts and jobs. These kernels run on the host.
 
-`routed` is `Routed.summary`, and `matrices` is `Matrices.places`. An inbox or an outbox is the
+`routed` is `Routed.summary`, and `matrices` is `Matrices.places`. A receive buffer or a send buffer is the
 address of each rank's part.
 """
 
@@ -75,12 +75,12 @@ def lay_out(tiles: Any, traffic: Any, trained: Any, weighted: bool, rank_bytes: 
 
 
 @host_kernel
-def request_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, outbox: Any) -> None:
+def request_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, send_buffer: Any) -> None:
     """Write the three jobs a tile that copy the routed ids into the requests' buffer."""
     _, _, cell_ids, cell_bags, band_distinct, weighted = routed
     for index in range(len(tiles)):
         tile, own = tiles[index], traffic[index]
-        start, first_id = outbox[tile.peer] + own.request, cell_ids[tile.first_cell]
+        start, first_id = send_buffer[tile.peer] + own.request, cell_ids[tile.first_cell]
         if not own.bags:
             _copy(
                 jobs[3 * index], start, _word(routed, DISTINCT, band_distinct[tile.band]), own.ids
@@ -96,7 +96,13 @@ def request_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, outbox: Any) 
 
 @host_kernel
 def answer_jobs(
-    jobs: Any, tiles: Any, traffic: Any, tables: Any, weighted: bool, inbox: Any, outbox: Any
+    jobs: Any,
+    tiles: Any,
+    traffic: Any,
+    tables: Any,
+    weighted: bool,
+    recv_buffer: Any,
+    send_buffer: Any,
 ) -> None:
     """Write the jobs that answer the other ranks' requests from the pieces at `tables`."""
     for index in range(len(tiles)):
@@ -104,13 +110,13 @@ def answer_jobs(
         if tile.replicated:
             continue
         job = jobs[tile.lookup_slot]
-        _read_request(job, tile, own, weighted, inbox)
+        _read_request(job, tile, own, weighted, recv_buffer)
         job.source, job.source_stride, job.encoding = (
             tables[tile.table],
             tile.row_bytes,
             tile.encoding,
         )
-        job.target, job.target_stride = outbox[tile.peer] + own.result, own.result_stride
+        job.target, job.target_stride = send_buffer[tile.peer] + own.result, own.result_stride
         if not own.bags:
             job.encoding, job.width = BYTES, tile.row_bytes
 
@@ -135,14 +141,14 @@ def result_jobs(
     traffic: Any,
     routed: Any,
     matrices: Any,
-    inbox: Any,
+    recv_buffer: Any,
     adds: Any,
 ) -> None:
     """Write the jobs that assemble the other ranks' results into the outputs."""
     for index in range(len(deliveries)):
         job, delivery = jobs[index], deliveries[index]
         tile, own = tiles[delivery.tile], traffic[delivery.tile]
-        job.source, job.source_stride = inbox[tile.peer] + own.result, own.result_stride
+        job.source, job.source_stride = recv_buffer[tile.peer] + own.result, own.result_stride
         job.add = adds[delivery.lookup]
         _read_result(job, delivery, own, routed, matrices)
 
@@ -156,40 +162,43 @@ def returned_jobs(
     routed: Any,
     matrices: Any,
     trained: Any,
-    outbox: Any,
+    send_buffer: Any,
 ) -> None:
-    """Write the jobs whose adjoints fill the gradients' outbox."""
+    """Write the jobs whose adjoints fill the gradients' send buffer."""
     for index in range(len(deliveries)):
         job, delivery = jobs[index], deliveries[index]
         tile, own = tiles[delivery.tile], traffic[delivery.tile]
         if trained[delivery.table]:
-            job.source, job.source_stride = outbox[tile.peer] + own.gradient, 4 * tile.width
+            job.source, job.source_stride = send_buffer[tile.peer] + own.gradient, 4 * tile.width
             _read_result(job, delivery, own, routed, matrices)
 
 
 @host_kernel
-def replica_jobs(jobs: Any, tiles: Any, traffic: Any, outbox: Any) -> None:
+def replica_jobs(jobs: Any, tiles: Any, traffic: Any, send_buffer: Any) -> None:
     """Write the jobs that copy one replica's gradient rows to the parts for the other replicas."""
     for index in range(len(tiles)):
         tile, own, original = tiles[index], traffic[index], tiles[index].original
         if original != index:
-            source = outbox[tiles[original].peer] + traffic[original].gradient
-            _copy(jobs[index], outbox[tile.peer] + own.gradient, source, own.rows * tile.width)
+            source = send_buffer[tiles[original].peer] + traffic[original].gradient
+            _copy(jobs[index], send_buffer[tile.peer] + own.gradient, source, own.rows * tile.width)
 
 
 @host_kernel
 def received_jobs(
-    jobs: Any, tiles: Any, traffic: Any, weighted: bool, requests: Any, inbox: Any
+    jobs: Any, tiles: Any, traffic: Any, weighted: bool, requests: Any, recv_buffer: Any
 ) -> None:
     """Write the jobs whose adjoints are the other ranks' gradients of this rank's pieces."""
     for index in range(len(tiles)):
         tile, job = tiles[index], jobs[tiles[index].update_slot]
         _read_request(job, tile, traffic[index], weighted, requests)
-        job.target, job.target_stride = inbox[tile.peer] + traffic[index].gradient, 4 * tile.width
+        job.target, job.target_stride = (
+            recv_buffer[tile.peer] + traffic[index].gradient,
+            4 * tile.width,
+        )
 
 
 @host_kernel
-def own_replica_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, outbox: Any) -> None:
+def own_replica_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, send_buffer: Any) -> None:
     """Write the jobs whose adjoints are this rank's own gradients of its replicas.
 
     Replicas stay equal only if all add the same numbers in the same order, so this rank's copy
@@ -205,7 +214,7 @@ def own_replica_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, outbox: A
                 own.ids,
             )
             job.first_row, job.width = tile.first_row, tile.width
-            job.target, job.target_stride = outbox[tile.peer] + own.gradient, 4 * tile.width
+            job.target, job.target_stride = send_buffer[tile.peer] + own.gradient, 4 * tile.width
 
 
 @host_routine
@@ -225,7 +234,7 @@ def _copy(job: Any, target: int, source: int, words: int) -> None:
 
 
 @host_routine
-def _read_request(job: Any, tile: Any, traffic: Any, weighted: bool, inbox: Any) -> None:
+def _read_request(job: Any, tile: Any, traffic: Any, weighted: bool, recv_buffer: Any) -> None:
     """Point a job at the bags of one request."""
     job.first_row, job.width, job.count, job.bags = (
         tile.first_row,
@@ -233,7 +242,7 @@ def _read_request(job: Any, tile: Any, traffic: Any, weighted: bool, inbox: Any)
         traffic.ids,
         traffic.rows,
     )
-    job.ids = inbox[tile.peer] + traffic.request
+    job.ids = recv_buffer[tile.peer] + traffic.request
     job.offsets = job.ids + 4 * traffic.ids
     if weighted and traffic.bags:
         job.weights = job.offsets + 4 * (traffic.bags + 1)

@@ -108,11 +108,11 @@ class HostBackend(Backend[HostCall, HostJobs]):
 
         return finish
 
-    def pack_requests(self, call: HostCall, outbox: Parts) -> None:
+    def pack_requests(self, call: HostCall, send_buffer: Parts) -> None:
         jobs, routed = np.zeros(3 * len(call.asked_tiles), JOB), call.routed
         asked = self.routing.asked, call.asked_tiles
-        build_jobs.request_jobs(jobs, *asked, routed.summary, outbox.places)
-        self.kernels.gather(Jobs(jobs, (routed.words, outbox.tensors[0])))
+        build_jobs.request_jobs(jobs, *asked, routed.summary, send_buffer.places)
+        self.kernels.gather(Jobs(jobs, (routed.words, send_buffer.tensors[0])))
 
     def new_outputs(self, call: HostCall) -> Matrices:
         batch, dims, take = call.batch, self.routing.lookup_dims.tolist(), self.buffers.take
@@ -126,64 +126,79 @@ class HostBackend(Backend[HostCall, HostJobs]):
         return self.routing.locate(outputs, pooled=batch.pooled)
 
     def build_lookup_jobs(
-        self, call: HostCall, tables: Matrices, outputs: Matrices, outbox: Parts | None
+        self, call: HostCall, tables: Matrices, outputs: Matrices, send_buffer: Parts | None
     ) -> HostJobs:
         routing, routed = self.routing, call.routed
         jobs = np.zeros(len(routing.served) + len(routing.local), JOB)
         memory = [*tables.tensors, routed.words, *outputs.tensors]
-        if outbox is not None:
+        if send_buffer is not None:
             served, boxes = (
                 (routing.served, call.served_tiles),
-                (call.requests.places, outbox.places),
+                (call.requests.places, send_buffer.places),
             )
             build_jobs.answer_jobs(jobs, *served, tables.places, routing.weighted, *boxes)
-            memory += [*call.requests.tensors, outbox.tensors[0]]
+            memory += [*call.requests.tensors, send_buffer.tensors[0]]
         adds = np.zeros(len(routing.lookup_table), bool) if call.adds is None else call.adds
         build_jobs.own_jobs(
             jobs, routing.local, routed.summary, outputs.places, tables.places, adds
         )
         return HostJobs(jobs, memory, call.trained)
 
-    def build_result_jobs(self, call: HostCall, outputs: Matrices, inbox: Parts) -> HostJobs:
+    def build_result_jobs(self, call: HostCall, outputs: Matrices, recv_buffer: Parts) -> HostJobs:
         routing, routed = self.routing, call.routed
         jobs, asked = np.zeros(len(routing.remote), JOB), (routing.asked, call.asked_tiles)
         build_jobs.result_jobs(
-            jobs, routing.remote, *asked, routed.summary, outputs.places, inbox.places, call.adds
+            jobs,
+            routing.remote,
+            *asked,
+            routed.summary,
+            outputs.places,
+            recv_buffer.places,
+            call.adds,
         )
-        return HostJobs(jobs, [*inbox.tensors, routed.words, *outputs.tensors], call.trained)
+        return HostJobs(jobs, [*recv_buffer.tensors, routed.words, *outputs.tensors], call.trained)
 
     def build_update_jobs(
-        self, call: HostCall, gradients: Matrices, outbox: Parts, inbox: Parts, skipped: int
+        self,
+        call: HostCall,
+        gradients: Matrices,
+        send_buffer: Parts,
+        recv_buffer: Parts,
+        skipped: int,
     ) -> HostJobs:
         routing, routed = self.routing, call.routed
         jobs, served = np.zeros(routing.update_edges[-1], JOB), (routing.served, call.served_tiles)
         build_jobs.received_jobs(
-            jobs, *served, routing.weighted, call.requests.places, inbox.places + skipped
+            jobs, *served, routing.weighted, call.requests.places, recv_buffer.places + skipped
         )
         # An adjoint reads no table.
         tables, adds = np.zeros(len(call.trained), np.int64), call.adds
         build_jobs.own_jobs(jobs, routing.kept, routed.summary, gradients.places, tables, adds)
         if routing.has_replicas:
             asked = (routing.asked, call.asked_tiles)
-            build_jobs.own_replica_jobs(jobs, *asked, routed.summary, outbox.places + skipped)
-        boxes = (tensor for box in (outbox, inbox, call.requests) for tensor in box.tensors)
+            build_jobs.own_replica_jobs(jobs, *asked, routed.summary, send_buffer.places + skipped)
+        boxes = (
+            tensor for box in (send_buffer, recv_buffer, call.requests) for tensor in box.tensors
+        )
         return HostJobs(jobs, [routed.words, *gradients.tensors, *boxes], call.trained)
 
     def gather(self, jobs: HostJobs) -> None:
         self.kernels.gather(Jobs(jobs.records, jobs.buffers))
 
-    def scatter_add(self, call: HostCall, gradients: Matrices, outbox: Parts, skipped: int) -> None:
-        routing, routed, places = self.routing, call.routed, outbox.places + skipped
+    def scatter_add(
+        self, call: HostCall, gradients: Matrices, send_buffer: Parts, skipped: int
+    ) -> None:
+        routing, routed, places = self.routing, call.routed, send_buffer.places + skipped
         jobs, asked = np.zeros(len(routing.returned), JOB), (routing.asked, call.asked_tiles)
         build_jobs.returned_jobs(
             jobs, routing.returned, *asked, routed.summary, gradients.places, call.trained, places
         )
-        memory = (outbox.whole.zero_(), routed.words, *gradients.tensors)
+        memory = (send_buffer.whole.zero_(), routed.words, *gradients.tensors)
         self.kernels.scatter_add(Jobs(jobs, memory))
         if routing.has_replicas and routing.world_size > 2:
             jobs = np.zeros(len(routing.asked), JOB)
             build_jobs.replica_jobs(jobs, *asked, places)
-            self.kernels.gather(Jobs(jobs, outbox.tensors[:1]))
+            self.kernels.gather(Jobs(jobs, send_buffer.tensors[:1]))
 
     def divide_means(self, call: HostCall, pooled: Tensor) -> None:
         routing = self.routing
@@ -246,16 +261,16 @@ class HostBackend(Backend[HostCall, HostJobs]):
         )
         return sums.new_empty(0, dtype=torch.int64), sums
 
-    def write_headers(self, outbox: Parts, ranks: Sequence[int], header: bytes) -> None:
+    def write_headers(self, send_buffer: Parts, ranks: Sequence[int], header: bytes) -> None:
         if self.device.type != "cpu":
-            return super().write_headers(outbox, ranks, header)
+            return super().write_headers(send_buffer, ranks, header)
         for rank in ranks:
-            ctypes.memmove(int(outbox.places[rank]), header, len(header))
+            ctypes.memmove(int(send_buffer.places[rank]), header, len(header))
 
-    def read_headers(self, inbox: Parts, ranks: Sequence[int], size: int) -> list[bytes]:
+    def read_headers(self, recv_buffer: Parts, ranks: Sequence[int], size: int) -> list[bytes]:
         if self.device.type != "cpu":
-            return super().read_headers(inbox, ranks, size)
-        return [ctypes.string_at(int(inbox.places[rank]), size) for rank in ranks]
+            return super().read_headers(recv_buffer, ranks, size)
+        return [ctypes.string_at(int(recv_buffer.places[rank]), size) for rank in ranks]
 
     def _lay_out(self, tiles: Records, counts: Records, trained: Flags) -> Traffic:
         rank_bytes = np.zeros((4, self.routing.world_size), dtype=np.int64)

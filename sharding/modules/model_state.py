@@ -11,13 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from planner.spec.discovery import find_collections
+from sharding.comm.context import ShardingContext
 from sharding.modules.sharded import ShardedCollection
 from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.base import TableOptimizer
 from sharding.optim.combined import plain_optimizers
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.in_backward import own_optimizer
-from sharding.stages.peers import Peers
 from sharding.state.pieces import is_in_parts
 from sharding.torch_private import uncompiled
 
@@ -184,9 +184,9 @@ def _process_groups(module: nn.Module) -> Iterator[Any]:
         yield from _process_groups(child)
 
 
-def _peers_of(module: nn.Module) -> Peers | None:
+def _peers_of(module: nn.Module) -> ShardingContext | None:
     """Return the ranks of a `DistributedModelParallel` or a `ParallelFreqAwareEmbeddingBag`."""
-    return next((each for each in vars(module).values() if isinstance(each, Peers)), None)
+    return next((each for each in vars(module).values() if isinstance(each, ShardingContext)), None)
 
 
 def _unwrap(model: nn.Module) -> nn.Module:

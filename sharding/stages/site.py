@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from planner.spec.placement import ModulePlan, Shard, TablePlan
+from sharding.comm.context import ShardingContext
 from sharding.kernels import select_backend
 from sharding.kernels.jobs import Flags
 from sharding.kernels.routing import Matrices
@@ -17,7 +18,6 @@ from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.fused_update import FusedUpdate
 from sharding.stages.deferred import DeferredErrors
-from sharding.stages.peers import Peers
 from sharding.stages.routing_table import build_routing_table
 from sharding.stores.memory import MemoryStore
 from sharding.stores.store import store_of
@@ -42,7 +42,7 @@ class Site:
         plan: ModulePlan,
         stores: Sequence[MemoryStore],
         tags: Sequence[TableTag],
-        peers: Peers,
+        peers: ShardingContext,
         optimizer: FusedOptimizer | None,
         pooled: bool,
         weighted: bool,
@@ -102,7 +102,7 @@ class Site:
         peers = self.peers
         self.number = len(peers.collections)
         peers.collections.append(self.name)
-        peers.most_tiles = list(map(max, peers.most_tiles, self.routing.tile_counts))
+        peers.max_tiles = list(map(max, peers.max_tiles, self.routing.tile_counts))
 
     def rewired(self, plan: ModulePlan) -> "Site":
         """Return the enrolled site that takes this one's place, now that the pieces have moved."""

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from sharding.stages.exchange import Exchange, failure
+from sharding.comm.process_group import ProcessGroupTransport
+from sharding.comm.transport import exchange_error
 from sharding.torch_private import after_backward
 
 _WHAT = "averaging dense gradients"
@@ -26,7 +27,7 @@ class GradientAverager:
     """Averages gradients over a group: through `hook` under DDP, and otherwise by `average`."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._exchange = group, Exchange(group)
+        self._group, self._exchange = group, ProcessGroupTransport(group)
         self._started: list[tuple[Callable[[], Tensor], Future[Tensor]]] = []
 
     def average(self, gradients: Iterable[Tensor]) -> None:
@@ -65,12 +66,12 @@ class GradientAverager:
         shares = flat.tensor_split(ranks)
         own, sizes = shares[self._group.rank()], [share.nbytes for share in shares]
         terms, own_sizes = own.new_empty(ranks, len(own)), [own.nbytes] * ranks
-        wait = self._exchange.start(flat, sizes, terms.view(-1), own_sizes, _WHAT)
+        wait = self._exchange.all_to_all(flat, sizes, terms.view(-1), own_sizes, _WHAT)
 
         def finish() -> Tensor:
             wait()
             terms.copy_(reduce(torch.add, terms))
-            self._exchange.start(terms.view(-1), own_sizes, flat, sizes, _WHAT)()
+            self._exchange.all_to_all(terms.view(-1), own_sizes, flat, sizes, _WHAT)()
             return flat
 
         return finish
@@ -81,7 +82,7 @@ def all_reduce(values: Tensor, group: dist.ProcessGroup, what: str = _WHAT) -> T
     try:
         dist.all_reduce(values, group=group)
     except RuntimeError as error:
-        raise failure(what, error) from error
+        raise exchange_error(what, error) from error
     return values
 
 

@@ -144,9 +144,9 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
     def defer_check(self, call: DeviceCall, record: Tensor, names: int) -> None:
         call.fault = routing.record_fault(call.batch, call.routed, record, names)
 
-    def pack_requests(self, call: DeviceCall, outbox: Parts) -> None:
+    def pack_requests(self, call: DeviceCall, send_buffer: Parts) -> None:
         sizes.pack_requests(
-            self._plan, call.routed, call.asked_tiles, self._plan.upload(outbox.places)
+            self._plan, call.routed, call.asked_tiles, self._plan.upload(send_buffer.places)
         )
 
     def new_outputs(self, call: DeviceCall) -> Matrices:
@@ -165,26 +165,33 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         return Matrices(outputs, np.stack([starts, 4 * dims]))
 
     def build_lookup_jobs(
-        self, call: DeviceCall, tables: Matrices, outputs: Matrices, outbox: Parts | None
+        self, call: DeviceCall, tables: Matrices, outputs: Matrices, send_buffer: Parts | None
     ) -> DeviceJobs:
-        boxes = (call.requests, outbox, None) if outbox else (None, None, None)
+        boxes = (call.requests, send_buffer, None) if send_buffer else (None, None, None)
         inputs, plan = self._inputs(call, outputs, boxes, 0, tables.places), self._plan
         aligned = is_aligned(tables.places)
         jobs = self._forward_jobs(call, plan.lookup_jobs, inputs, aligned, call.served_ids)
         jobs.encodings = plan.lookup_encodings
         return jobs
 
-    def build_result_jobs(self, call: DeviceCall, outputs: Matrices, inbox: Parts) -> DeviceJobs:
-        inputs = self._inputs(call, outputs, (None, None, inbox), 0, call.trained)
+    def build_result_jobs(
+        self, call: DeviceCall, outputs: Matrices, recv_buffer: Parts
+    ) -> DeviceJobs:
+        inputs = self._inputs(call, outputs, (None, None, recv_buffer), 0, call.trained)
         jobs = self._forward_jobs(call, self._plan.result_jobs, inputs, True, 0)
         jobs.encodings = self._plan.result_encodings[call.batch.pooled]
         return jobs
 
     def build_update_jobs(
-        self, call: DeviceCall, gradients: Matrices, outbox: Parts, inbox: Parts, skipped: int
+        self,
+        call: DeviceCall,
+        gradients: Matrices,
+        send_buffer: Parts,
+        recv_buffer: Parts,
+        skipped: int,
     ) -> DeviceJobs:
         inputs = self._inputs(
-            call, gradients, (call.requests, inbox, outbox), skipped, call.trained
+            call, gradients, (call.requests, recv_buffer, send_buffer), skipped, call.trained
         )
         jobs = build_jobs(self._plan, self._plan.update_jobs, inputs, block_rows=0, groups=None)
         return DeviceJobs(jobs, call.updated, is_aligned(gradients.places), gradients)
@@ -194,20 +201,22 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         gather.gather(self._plan, jobs.records, jobs.bound, jobs.encodings, **flags)
 
     def scatter_add(
-        self, call: DeviceCall, gradients: Matrices, outbox: Parts, skipped: int
+        self, call: DeviceCall, gradients: Matrices, send_buffer: Parts, skipped: int
     ) -> None:
         plan = self._plan
         if not plan.returned_groups:
             return
-        inputs = self._inputs(call, gradients, (None, None, outbox), skipped, call.trained)
+        inputs = self._inputs(call, gradients, (None, None, send_buffer), skipped, call.trained)
         groups = plan.returned_jobs.new_empty((plan.returned_groups, words_of(GROUP)))
         jobs = build_jobs(plan, plan.returned_jobs, inputs, block_rows=0, groups=groups)
-        end_key, weighted = len(outbox.whole) // 4, self.routing.weighted
+        end_key, weighted = len(send_buffer.whole) // 4, self.routing.weighted
         entries = sort_entries([(jobs, call.returned)], end_key, weighted=weighted)
         shape = Shape(plan.max_dim, plan.vector if is_aligned(gradients.places) else 1)
         store_sums(groups, find_spans(groups, entries, shape), entries, shape, 1.0)
         if self.routing.has_replicas and self.routing.world_size > 2:
-            sizes.copy_to_replicas(plan, call.asked_tiles, plan.upload(outbox.places + skipped))
+            sizes.copy_to_replicas(
+                plan, call.asked_tiles, plan.upload(send_buffer.places + skipped)
+            )
 
     def divide_means(self, call: DeviceCall, pooled: Tensor) -> None:
         if self.routing.mean_runs and call.batch.pooled:

@@ -220,7 +220,7 @@ def _build_jobs(
         first_row = tl.load(template + _TEMPLATE.first_row)
         first_row = tl.where(is_result, tl.where(is_summed, earlier, -listed), first_row)
         tl.store(job + _JOB.first_row, first_row, live)
-        # Returned gradients are keyed by their place in the outbox, a column range at a time.
+        # Returned gradients are keyed by their place in the send buffer, a column range at a time.
         first_key = (values - tl.load(results)) // 4 + column * tile_rows * runs
         first_key = tl.where(is_result, first_key, tl.load(template + _TEMPLATE.key))
         tl.store(job + _JOB.key, first_key + first_row, live)

@@ -119,7 +119,7 @@ class DevicePlan:
 
     def _returned_templates(self) -> Records:
         jobs = self._from_results(self.routing.returned)
-        # Groups are searched by their keys, which follow the outbox.
+        # Groups are searched by their keys, which follow the send buffer.
         jobs = jobs[np.lexsort((jobs["cell"], jobs["column"], jobs["tile"]))]
         is_first = jobs["cell"] == jobs["first_cell"]
         jobs["group"] = np.where(is_first, is_first.cumsum() - 1, -1)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from sharding.comm.objects import gather
 from sharding.dense import PartitionSpec, Specs, shard_dense, shard_optimizer
-from sharding.stages.sharing import gather
 from tests.support.dense import FeedForward, assert_same_weights
 from tests.support.ranks import on_ranks
 

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from sharding import InputError
+from sharding.comm.objects import gather
 from sharding.dense import build_mesh, shard_dense, transformer_specs
 from sharding.dense.mesh import mesh_sizes
-from sharding.stages.sharing import gather
 from tests.support.dense import DATA_MODEL
 from tests.support.ranks import on_ranks
 
