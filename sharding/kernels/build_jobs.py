@@ -1,7 +1,7 @@
 """Turning a call's counts into buffer layouts and jobs. These kernels run on the host.
 
-`routed` is `Routed.summary`, and `matrices` is `Matrices.places`. A receive buffer or a send buffer is the
-address of each rank's part.
+`routed` is `Routed.summary`, and `matrices` is `Matrices.places`. A send or receive buffer is
+the address of each rank's part.
 """
 
 from typing import Any

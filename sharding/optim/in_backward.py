@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sharding.modules.tags import TableTag, attach_tag, tag_of
 from sharding.optim.fused import FusedOptimizer, fused_options
-from sharding.stores.cache.tensor import CachedTensor
+from sharding.stores.store import store_of
 from sharding.torch_private import gradient_hooks
 
 
@@ -74,7 +74,7 @@ def _fusable_tag(weight: Tensor) -> TableTag:
             f"table of TorchRec's, use its apply_optimizer_in_backward, or a sharder's fused_params"
         )
     table = f"table {tag.config.name!r}"
-    if isinstance(weight, CachedTensor) and not (tag.placement and tag.placement.cache_ratio):
+    if not store_of(weight).is_direct and not (tag.placement and tag.placement.cache_ratio):
         raise ValueError("a cached bag cannot be updated in backward; give it to an optimizer")
     if tag.placement or tag.replaced:
         raise ValueError(f"{table} is already sharded; apply the optimizer before wrapping")

@@ -20,7 +20,7 @@ from sharding.state.pieces import (
     restore_placement,
     whole_shape,
 )
-from sharding.stores.cache.tensor import CachedTensor
+from sharding.stores.store import store_of
 from sharding.torch_private import is_in_get_state_dict, is_in_torch_save
 
 Key = str | int
@@ -174,9 +174,8 @@ def _in_own_order(groups: Sequence[dict[str, Any]], own: list[Key]) -> list[dict
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:
-    if isinstance(first, CachedTensor) or isinstance(second, CachedTensor):
-        return getattr(first, "plane", None) is getattr(second, "plane", None)
-    return first.is_set_to(second)
+    store = store_of(first)
+    return store is store_of(second) and store.is_same(first, second)
 
 
 def _table_state(

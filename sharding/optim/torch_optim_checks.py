@@ -8,7 +8,7 @@ from torch import Tensor
 from sharding.modules.tags import tag_of
 from sharding.optim.base import TableOptimizer
 from sharding.optim.registry import register_optimizer
-from sharding.stores.cache.tensor import CachedTensor
+from sharding.stores.store import store_of
 from sharding.torch_private import before_every_optimizer_step
 
 
@@ -47,11 +47,7 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for group in optimizer.param_groups:
         for param in group["params"]:
             tag = tag_of(param)
-            if (
-                not tag
-                or not (tag.placement or isinstance(param, CachedTensor))
-                or param.grad is None
-            ):
+            if not tag or param.grad is None or (not tag.placement and store_of(param).is_direct):
                 continue
             if kind.__name__ in ("Adam", "AdamW", "RMSprop") and param.grad.is_sparse:
                 raise RuntimeError(

@@ -40,7 +40,7 @@ class Site:
         configs: Sequence[TableConfig],
         lookups: Sequence[Lookup],
         plan: ModulePlan,
-        stores: Sequence[MemoryStore],
+        shards: Sequence[MemoryStore],
         tags: Sequence[TableTag],
         peers: ShardingContext,
         optimizer: FusedOptimizer | None,
@@ -50,7 +50,7 @@ class Site:
         deferred_errors: bool = False,
     ) -> None:
         self.path, self.configs, self.lookups = path, configs, lookups
-        self.stores, self.tags, self.peers, self._optimizer = stores, tags, peers, optimizer
+        self.shards, self.tags, self.peers, self._optimizer = shards, tags, peers, optimizer
         self.pooled, self.weighted, self.wire_dtype = pooled, weighted, wire_dtype
         self.name = f"collection {path!r}" if path else "the collection"
         self._backend_type = select_backend(peers.device)
@@ -58,7 +58,7 @@ class Site:
         self._fuses_update: Flags | None
         self._update: FusedUpdate | None
         self._follow(plan)
-        self.weights: list[nn.Parameter] = [store.weight for store in stores]
+        self.weights: list[nn.Parameter] = [shard.weight for shard in shards]
         self.indirect = {
             table: store
             for table, weight in enumerate(self.weights)
@@ -124,12 +124,12 @@ class Site:
 
     def tables(self) -> Matrices:
         """Return the pieces and their addresses, having checked that each is still a piece."""
-        weights = [store._parameters["weight"] for store in self.stores]
+        weights = [shard._parameters["weight"] for shard in self.shards]
         seen = [*map(Tensor.data_ptr, self.weights), *map(id, weights)]
         # One attribute holds both, so that another thread never finds half of a change.
         if self._seen is None or seen != self._seen[0]:
-            for store, tag in zip(self.stores, self.tags, strict=True):
-                self._check(store, tag)
+            for shard, tag in zip(self.shards, self.tags, strict=True):
+                self._check(shard, tag)
             whole = [weight for n, weight in enumerate(self.weights) if n not in self.indirect]
             self._seen = seen, Matrices(whole, np.array(seen[: len(weights)], dtype=np.int64))
         return self._seen[1]
@@ -143,17 +143,17 @@ class Site:
         self._seen = None
         self._fuses_update = self._update = None
 
-    def _check(self, store: MemoryStore, tag: TableTag) -> None:
-        weight = store.weight
+    def _check(self, shard: MemoryStore, tag: TableTag) -> None:
+        weight = shard.weight
         if (
             tag_of(weight) is not tag
-            or (weight.shape, weight.dtype) != (store.shape, store.dtype)
+            or (weight.shape, weight.dtype) != (shard.shape, shard.dtype)
             or weight.device != self.peers.device
             or not weight.is_contiguous()
         ):
             raise ValueError(
                 f"the weight of table {tag.config.name!r} was replaced, but must stay the "
-                f"contiguous {store.dtype} parameter of shape {list(store.shape)} on "
+                f"contiguous {shard.dtype} parameter of shape {list(shard.shape)} on "
                 f"{self.peers.device} that wrapping made; change it in place, or with "
                 f"load_state_dict"
             )

@@ -45,6 +45,10 @@ class Store:
         values = allocate(tuple(shape), dtype, weight.device)
         return values if start is None else values.fill_(start)
 
+    def is_same(self, first: Tensor, second: Tensor) -> bool:
+        """Whether two tensors in this store are the same memory."""
+        return first.is_set_to(second)
+
     def expect_update(self) -> None:
         """Note that the weight has been given a gradient."""
 

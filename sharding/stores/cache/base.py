@@ -75,6 +75,9 @@ class Cache(Store, ABC):
 
         return CachedTensor(self.add_buffer(tuple(shape[1:]), dtype, initial))
 
+    def is_same(self, first: Any, second: Any) -> bool:
+        return first.buffer is second.buffer
+
     @abstractmethod
     def add_buffer(
         self, row_shape: tuple[int, ...], dtype: torch.dtype, initial: Initial | None
