@@ -32,7 +32,7 @@ from benchmarks.sides import (
 from benchmarks.workloads import DISTRIBUTIONS, GPU_WORKLOADS, Workload, make_batches
 from planner import DataType
 from planner.spec.tables import row_bytes
-from sharding.streams import synchronize
+from sharding.base.streams import synchronize
 
 _Batch = tuple[Tensor, Tensor]
 _Step = Callable[[Tensor, Tensor], object]

@@ -1,11 +1,13 @@
 """Quantized tables for serving, sharded by the same plans and stages as float ones."""
 
+from quant import modules as _modules
 from quant.budget import choose_widths
 from quant.checkpoints import quantize_checkpoint, saved_widths
 from quant.modules import QuantEmbeddingBagCollection, QuantEmbeddingCollection
 from quant.quantize import quantize_inference_model
 from quant.report import QuantReport
 from quant.serving import shard_quant_model
+from sharding.base.pickle_aliases import alias_module as _alias_module
 
 __all__ = [
     "QuantEmbeddingBagCollection",
@@ -17,3 +19,6 @@ __all__ = [
     "saved_widths",
     "shard_quant_model",
 ]
+
+# Pickled models from release 0.1.0 name this.
+_alias_module("quant.store", _modules, QuantizedStore=_modules.QuantizedShard)

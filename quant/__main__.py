@@ -11,9 +11,9 @@ from quant.budget import choose_table_widths
 from quant.checkpoints import CheckpointQuantizer, check_target
 from quant.float_tables import checkpoint_tables
 from quant.widths import as_data_type
+from sharding.base.errors import CheckpointError
 from sharding.checkpoint.commands import progress_bar
 from sharding.checkpoint.reader import Checkpoint
-from sharding.errors import CheckpointError
 
 _NAMES = [each.name.lower() for each in DataType]
 

@@ -21,7 +21,7 @@ from quant.report import QuantReport, squared_error, squared_sum, table_report
 from quant.widths import Width, as_data_type, by_table
 from sharding.checkpoint.reader import Checkpoint, Progress, ignore_progress
 from sharding.comm.objects import gather, run_and_sync_errors
-from sharding.wrapping.checks import refuse_differences
+from sharding.parallel.checks import refuse_differences
 
 WIDTHS = (DataType.FP16, DataType.INT8, DataType.INT4, DataType.INT2)
 _WHAT = "choosing widths"

@@ -17,7 +17,7 @@ from quant.widths import TableName, Width, resolve_widths
 from sharding.checkpoint.format import Key, TensorMetadata
 from sharding.checkpoint.reader import Checkpoint, Progress, ignore_progress
 from sharding.checkpoint.writer import WriteItem, write_checkpoint
-from sharding.state.boxes import Box, box_shape, whole_box
+from sharding.tables.boxes import Box, box_shape, whole_box
 
 StrPath = str | os.PathLike[str]
 

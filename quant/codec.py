@@ -10,7 +10,7 @@ from torch import Tensor
 from planner.spec.tables import DataType
 from sharding.kernels.jobs import ENCODINGS
 from sharding.kernels.reference.rows import decode as decode_bytes
-from sharding.modules.configs import FLOAT_DTYPES
+from sharding.tables.configs import FLOAT_DTYPES
 
 _TINY = 1e-37
 

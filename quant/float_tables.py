@@ -16,10 +16,10 @@ from sharding.checkpoint.format import Key
 from sharding.checkpoint.reader import Checkpoint
 from sharding.interop.collections import convert_collection
 from sharding.modules.sharded import ShardedCollection
-from sharding.modules.tags import Placement, TableTag
-from sharding.stages.columns import RowValues, reduce_over_columns
-from sharding.state.virtual import plain
-from sharding.wrapping.checks import check_collection
+from sharding.parallel.checks import check_collection
+from sharding.tables.columns import RowValues, reduce_over_columns
+from sharding.tables.info import Placement, TableInfo
+from sharding.tables.virtual_tensor import plain
 
 # Encoding is quickest while a block's temporaries stay in the cache.
 _BLOCK_VALUES = 2**18
@@ -53,13 +53,13 @@ def model_tables(model: nn.Module) -> list[FloatTable]:
     """Return a model's tables, or raise if one has no float values."""
     tables = []
     for path, collection in model_collections(model).items():
-        for tag, weight in tagged_weights(path, collection):
-            config, name = tag.config, TableName(path, tag.config.name)
-            if tag.is_for_serving or weight.is_meta:
+        for info, weight in table_weights(path, collection):
+            config, name = info.config, TableName(path, info.config.name)
+            if info.is_for_serving or weight.is_meta:
                 state = "on the meta device" if weight.is_meta else "already quantized"
                 raise ValueError(f"table '{name}' is {state}; give the trained float model")
             shape = config.num_embeddings, config.embedding_dim
-            blocks = partial(_primary_blocks, tag, weight)
+            blocks = partial(_primary_blocks, info, weight)
             tables.append(FloatTable(name, *shape, config.data_type, blocks))
     return tables
 
@@ -87,20 +87,20 @@ def tables_group(model: Any) -> dist.ProcessGroup | None:
     """Return the process group over which a model's tables are sharded, if they are."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     sharded = next((each for each in modules if isinstance(each, ShardedCollection)), None)
-    return None if sharded is None else sharded._site.peers.object_group
+    return None if sharded is None else sharded._state.context.object_group
 
 
-def tagged_weights(path: str, collection: Any) -> list[tuple[TableTag, Tensor]]:
+def table_weights(path: str, collection: Any) -> list[tuple[TableInfo, Tensor]]:
     """Return a collection's tables, or raise if the collection cannot be replaced."""
     if isinstance(collection, ShardedCollection):
-        return list(zip(collection._site.tags, collection._site.weights, strict=True))
+        return list(zip(collection._state.infos, collection._state.weights, strict=True))
     if hasattr(collection, "input_dist"):
         raise ValueError(
             f"collection {path!r} is already sharded and quantized; give the float model"
         )
     collection = convert_collection(path, collection)
     check_collection(path, collection)
-    return list(zip(collection._tags, collection._weights(), strict=True))
+    return list(zip(collection._infos, collection._weights(), strict=True))
 
 
 def model_collections(model: Any) -> dict[str, Any]:
@@ -114,18 +114,18 @@ def model_collections(model: Any) -> dict[str, Any]:
     }
 
 
-def shard_blocks(tag: TableTag, weight: Tensor, packing: int = 1) -> Iterator[Block]:
+def shard_blocks(info: TableInfo, weight: Tensor, packing: int = 1) -> Iterator[Block]:
     """Return a local shard's blocks, with other shards' columns that share a byte with its own.
 
     If the table is split by columns, the call is collective. Reading the blocks is not.
     """
-    weight, placement = weight.detach(), tag.placement
+    weight, placement = weight.detach(), info.placement
     if placement is None or not placement.splits_columns:
         return _split_into_blocks(weight, placement.piece.rows.start if placement else 0)
-    dim, own = tag.config.embedding_dim, placement.piece.columns
+    dim, own = info.config.embedding_dim, placement.piece.columns
     wanted = placement.piece.widened(packing, dim).columns
     borrowed = sorted(set(wanted) - set(own))
-    bounds, extra = _exchange_row_bounds(tag, placement, weight, packing, borrowed)
+    bounds, extra = _exchange_row_bounds(info, placement, weight, packing, borrowed)
     order = torch.tensor(own + borrowed, device=weight.device).argsort()
 
     def blocks() -> Iterator[Block]:
@@ -146,10 +146,10 @@ def checkpoint_blocks(checkpoint: Checkpoint, key: Key, rows: range) -> Iterator
         yield from _split_into_blocks(values, run.start)
 
 
-def _primary_blocks(tag: TableTag, weight: Tensor) -> Iterator[Block]:
+def _primary_blocks(info: TableInfo, weight: Tensor) -> Iterator[Block]:
     """Return the blocks that this rank counts. A replicated table is counted by rank 0."""
-    is_copy = tag.placement and tag.placement.replicated and tag.placement.peers.rank
-    return iter(()) if is_copy else shard_blocks(tag, weight)
+    is_copy = info.placement and info.placement.replicated and info.placement.context.rank
+    return iter(()) if is_copy else shard_blocks(info, weight)
 
 
 def _row_slices(rows: range, size: int) -> Iterator[slice]:
@@ -164,10 +164,10 @@ def _split_into_blocks(weight: Tensor, first_row: int) -> Iterator[Block]:
 
 
 def _exchange_row_bounds(
-    tag: TableTag, placement: Placement, weight: Tensor, packing: int, borrowed: list[int]
+    info: TableInfo, placement: Placement, weight: Tensor, packing: int, borrowed: list[int]
 ) -> tuple[Tensor, Tensor]:
     """Return the bounds of a shard's whole rows, and their `borrowed` columns. Collective."""
-    dim, piece = tag.config.embedding_dim, placement.piece
+    dim, piece = info.config.embedding_dim, placement.piece
     edges = {span.start for each in placement.pieces.values() for span in each.cols}
     cut_bytes = {edge // packing for edge in edges if edge % packing}
     shared = [column for column in range(dim) if column // packing in cut_bytes]
@@ -175,8 +175,8 @@ def _exchange_row_bounds(
     given = {2 + place: own[column] for place, column in enumerate(shared) if column in own}
     kept = [0, 1, *(2 + shared.index(column) for column in borrowed)]
     found = weight.new_empty(len(weight), len(kept), dtype=torch.float32)
-    size = _EXCHANGED_VALUES // ((2 + len(shared)) * placement.peers.world_size)
-    for run in _row_slices(range(tag.config.num_embeddings), size):
+    size = _EXCHANGED_VALUES // ((2 + len(shared)) * placement.context.world_size)
+    for run in _row_slices(range(info.config.num_embeddings), size):
         start, stop = (
             min(max(edge - piece.rows.start, 0), len(weight)) for edge in (run.start, run.stop)
         )

@@ -10,56 +10,56 @@ from torch import Tensor, nn
 from planner.spec.discovery import table_configs
 from planner.spec.placement import ModulePlan
 from quant.modules import QuantCollection
+from sharding.base.eager import run_eagerly
+from sharding.base.jagged import KeyedJaggedTensor
 from sharding.comm.context import local_contexts
 from sharding.comm.transport import Awaitable
-from sharding.modules.eager import run_eagerly
-from sharding.modules.embedding import SequenceFacts
-from sharding.modules.initial import row_blocks
+from sharding.modules.embedding import SequenceMetadata
 from sharding.modules.sharded import shard_collection
-from sharding.modules.tags import TableTag, attach_tag
-from sharding.sparse.jagged import KeyedJaggedTensor
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.lookup import Results, lookup
 from sharding.stages.output_dist import output_dist
-from sharding.stages.site import Site
-from sharding.state.boxes import Box, Part
-from sharding.state.pieces import parts_of
-from sharding.state.virtual import SpreadTensor
-from sharding.stores.memory import MemoryStore, type_mismatch
+from sharding.stages.state import CollectionState
+from sharding.tables.boxes import Box, Part
+from sharding.tables.info import TableInfo, attach_info
+from sharding.tables.initial import row_blocks
+from sharding.tables.piece_tensor import parts_of
+from sharding.tables.shard import LocalShard, type_mismatch
+from sharding.tables.virtual_tensor import SpreadTensor
 
 
 class SpreadTable(nn.Module):
-    """Holds one table's `weight`, which stands for the pieces in `stores`, one a rank."""
+    """Holds one table's `weight`, which stands for the pieces in `shards`, one a rank."""
 
-    def __init__(self, stores: Sequence[MemoryStore], tag: TableTag) -> None:
+    def __init__(self, shards: Sequence[LocalShard], info: TableInfo) -> None:
         super().__init__()
-        self.stores = tuple(stores)
-        whole = SpreadTensor(stores[0].whole_shape, stores[0].weight, lambda: _parts(stores))
+        self.shards = tuple(shards)
+        whole = SpreadTensor(shards[0].whole_shape, shards[0].weight, lambda: _parts(shards))
         self.weight = nn.Parameter(whole, requires_grad=False)
-        attach_tag(self.weight, tag)
+        attach_info(self.weight, info)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and "weight" in self._parameters:
             raise ValueError(
-                f"the weight of sharded table {self.stores[0].config.name!r} cannot be replaced; "
+                f"the weight of sharded table {self.shards[0].config.name!r} cannot be replaced; "
                 f"change it in place, or with load_state_dict"
             )
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        return "; ".join(f"{store.weight.device}: {store.extra_repr()}" for store in self.stores)
+        return "; ".join(f"{shard.weight.device}: {shard.extra_repr()}" for shard in self.shards)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["data_type"] = self.stores[0].config.data_type.name
+            destination._metadata[prefix[:-1]]["data_type"] = self.shards[0].config.data_type.name
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
     ) -> None:
         given = state_dict.get(key := f"{prefix}weight")
         if isinstance(given, Tensor) and (
-            problem := type_mismatch(self.stores[0].config, given, metadata)
+            problem := type_mismatch(self.shards[0].config, given, metadata)
         ):
             rest[-1].append(f"{key} {problem}")
         else:
@@ -80,16 +80,16 @@ class LocalCollection(nn.Module):
         where = {"path": path, "plan": plan, "optimizer": None, "state_room_bytes": ()}
         # In a tuple, so that the pieces are not registered beside the whole tables.
         self._ranks = tuple(
-            shard_collection(source, peers=p, **where) for p in local_contexts(devices)
+            shard_collection(source, context=p, **where) for p in local_contexts(devices)
         )
-        sites, tables = [rank._site for rank in self._ranks], nn.ModuleDict()
-        for index, (old, weight) in enumerate(zip(source._tags, source._weights(), strict=True)):
-            stores = [site.stores[index] for site in sites]
-            for store in stores:
-                _fill(store, weight.detach(), old.key)
-            tables[old.config.name] = SpreadTable(stores, copy.copy(old))
-        for site in sites:
-            site.enrol()
+        states, tables = [rank._state for rank in self._ranks], nn.ModuleDict()
+        for index, (old, weight) in enumerate(zip(source._infos, source._weights(), strict=True)):
+            shards = [state.shards[index] for state in states]
+            for shard in shards:
+                _fill(shard, weight.detach(), old.key)
+            tables[old.config.name] = SpreadTable(shards, copy.copy(old))
+        for state in states:
+            state.register()
         self.add_module(source._HOLDERS, tables)
         self.train(source.training)
         nothing = torch.zeros(0, dtype=torch.int64, device="cpu")
@@ -113,11 +113,11 @@ class LocalCollection(nn.Module):
 
     def lookup(self, requests: Sequence[Requests]) -> list[Results]:
         """Read each device's pieces."""
-        return [lookup(each.site, each) for each in requests]
+        return [lookup(each.state, each) for each in requests]
 
     def output_dist(self, results: Sequence[Results]) -> Awaitable[Any]:
         """Bring the results to the first device. `wait()` gives the collection's output."""
-        outputs, *_ = [output_dist(each.requests.site, each) for each in results]
+        outputs, *_ = [output_dist(each.requests.state, each) for each in results]
         return Awaitable(
             lambda: self._ranks[0]._label(outputs.wait(), results[0].requests.call.batch)
         )
@@ -129,15 +129,15 @@ class LocalCollection(nn.Module):
     def _forward(self, features: KeyedJaggedTensor) -> Any:
         return self.output_dist(self.lookup(self.input_dist(features).wait())).wait()
 
-    def _sites_for_one_call(self) -> list[Site]:
-        """Return the ranks' sites, with mailboxes and call numbers of their own."""
-        sites, devices = [], [rank.device for rank in self._ranks]
-        everyone = local_contexts(devices, [rank._site.peers.buffers for rank in self._ranks])
-        for rank, peers in zip(self._ranks, everyone, strict=True):
-            rank._site.tables()
-            sites.append(site := copy.copy(rank._site))
-            peers.max_tiles, site.peers = site.peers.max_tiles, peers
-        return sites
+    def _sites_for_one_call(self) -> list[CollectionState]:
+        """Return the ranks' states, with a transport and call numbers of their own."""
+        states, devices = [], [rank.device for rank in self._ranks]
+        everyone = local_contexts(devices, [rank._state.context.buffers for rank in self._ranks])
+        for rank, context in zip(self._ranks, everyone, strict=True):
+            rank._state.tables()
+            states.append(state := copy.copy(rank._state))
+            context.max_tiles, state.context = state.context.max_tiles, context
+        return states
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._ranks[0]._refuse_conversion(fn)
@@ -150,7 +150,7 @@ class LocalCollection(nn.Module):
         )
 
 
-class LocalEmbeddingCollection(LocalCollection, SequenceFacts):
+class LocalEmbeddingCollection(LocalCollection, SequenceMetadata):
     """The form that `shard_quant_model` gives a `QuantEmbeddingCollection`."""
 
     def embedding_configs(self) -> list[Any]:
@@ -171,22 +171,22 @@ class LocalEmbeddingBagCollection(LocalCollection):
 
     def is_weighted(self) -> bool:
         """Whether the input's weights are applied."""
-        return self._ranks[0]._site.weighted
+        return self._ranks[0]._state.weighted
 
 
-def _fill(store: MemoryStore, whole: Tensor, key: int) -> None:
+def _fill(shard: LocalShard, whole: Tensor, key: int) -> None:
     if whole.is_meta:
-        store.initialise(key)
+        shard.initialise(key)
         return
-    for rows in row_blocks(store.config, store.piece.rows):
-        store.write(rows, whole[rows.start : rows.stop])
+    for rows in row_blocks(shard.config, shard.piece.rows):
+        shard.write(rows, whole[rows.start : rows.stop])
 
 
-def _parts(stores: Sequence[MemoryStore]) -> list[Part]:
+def _parts(shards: Sequence[LocalShard]) -> list[Part]:
     """Return every piece's parts. Of replicas, the first speaks for all."""
     parts, spoken_for = [], set[Box]()
-    for store in stores:
-        for part in parts_of(store.whole_weight()):
+    for shard in shards:
+        for part in parts_of(shard.whole_weight()):
             parts.append(part._replace(is_primary=part.is_primary and part.box not in spoken_for))
             spoken_for.update([part.box] * part.is_primary)
     return parts

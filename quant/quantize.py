@@ -11,7 +11,7 @@ from planner.spec.discovery import table_configs
 from planner.spec.options import IGNORED, torchrec_options
 from planner.spec.tables import DataType
 from quant.codec import check_bounds, encode
-from quant.float_tables import Block, model_collections, shard_blocks, tables_group, tagged_weights
+from quant.float_tables import Block, model_collections, shard_blocks, table_weights, tables_group
 from quant.modules import (
     QuantCollection,
     QuantEmbeddingBagCollection,
@@ -23,12 +23,12 @@ from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.interop.collections import replace_torchrec_collections
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
-from sharding.modules.tags import TableTag
-from sharding.stores.memory import MemoryStore, whole_piece
-from sharding.wrapping.checks import refuse_differences
+from sharding.parallel.checks import refuse_differences
+from sharding.tables.info import TableInfo
+from sharding.tables.shard import LocalShard, whole_piece
 
 Model = TypeVar("Model", bound=nn.Module)
-Tables = Sequence[tuple[TableTag, Tensor]]
+Tables = Sequence[tuple[TableInfo, Tensor]]
 
 
 @torchrec_options(
@@ -69,8 +69,8 @@ def _quantize(
     def inspect() -> tuple[dict[str, Any], dict[str, Tables], dict[TableName, DataType]]:
         check_output_dtype(output_dtype)
         collections = model_collections(model)
-        tables: dict[str, Tables] = {p: tagged_weights(p, c) for p, c in collections.items()}
-        names = [TableName(path, tag.config.name) for path in tables for tag, _ in tables[path]]
+        tables: dict[str, Tables] = {p: table_weights(p, c) for p, c in collections.items()}
+        names = [TableName(path, info.config.name) for path in tables for info, _ in tables[path]]
         widths = resolve_widths(names, quantization_dtype, per_table_weight_dtype)
         return collections, tables, widths
 
@@ -80,7 +80,7 @@ def _quantize(
     refuse_differences(gather(group, settings, "quantizing"), "quantizing")
     replacements: dict[nn.Module, nn.Module] = {}
     for path, source in collections.items():
-        types = [widths[TableName(path, tag.config.name)] for tag, _ in tables[path]]
+        types = [widths[TableName(path, info.config.name)] for info, _ in tables[path]]
         target = _meta_collection(source, tables[path], types, output_dtype)
         if tables[path][0][0].is_for_serving:
             _refuse_requantizing(path, source, target)
@@ -90,8 +90,8 @@ def _quantize(
             replacements[source] = _quantize_unsharded(tables[path], target)
     for source, quantized in replacements.items():
         if isinstance(source, ShardedCollection) and isinstance(quantized, ShardedCollection):
-            source._site.optimizer.drop_tables(source._site.weights)
-            quantized._site.enrol()
+            source._state.optimizer.drop_tables(source._state.weights)
+            quantized._state.register()
     return replace_modules(model, replacements)
 
 
@@ -109,8 +109,8 @@ def _meta_collection(
             )
         else:
             target = QuantEmbeddingCollection(configs, "meta", source.need_indices(), output_dtype)
-    for tag, (old, _) in zip(target._tags, tables, strict=True):
-        tag.key = old.key
+    for info, (old, _) in zip(target._infos, tables, strict=True):
+        info.key = old.key
     target._is_torchrec = source._is_torchrec
     return target.train(source.training)
 
@@ -128,32 +128,37 @@ def _refuse_requantizing(path: str, source: Any, target: QuantCollection) -> Non
 
 
 def _quantize_unsharded(tables: Tables, target: QuantCollection) -> QuantCollection:
-    for config, (tag, weight) in zip(target._configs, tables, strict=True):
+    for config, (info, weight) in zip(target._configs, tables, strict=True):
         if not weight.is_meta:
-            store = target._build_store(config, whole_piece(config), weight.device)
-            _fill(store, shard_blocks(tag, weight), target._output_dtype)
-            getattr(target, target._HOLDERS)[config.name] = store
-    target._tag_weights()
+            shard = target._build_shard(config, whole_piece(config), weight.device)
+            _fill(shard, shard_blocks(info, weight), target._output_dtype)
+            getattr(target, target._HOLDERS)[config.name] = shard
+    target._attach_infos()
     return target
 
 
 def _quantize_sharded(
     source: ShardedCollection[Any], tables: Tables, target: QuantCollection
 ) -> ShardedCollection[Any]:
-    site, peers = source._site, source._site.peers
-    where = {"path": site.path, "plan": site.plan, "peers": peers, "optimizer": site.optimizer}
-    room = (0,) * peers.world_size
-    quantized = peers.run_and_sync_errors(
+    state, context = source._state, source._state.context
+    where = {
+        "path": state.path,
+        "plan": state.plan,
+        "context": context,
+        "optimizer": state.optimizer,
+    }
+    room = (0,) * context.world_size
+    quantized = context.run_and_sync_errors(
         lambda: shard_collection(
             target, **where, state_room_bytes=room, cache_dir=source._cache_dir
         ),
         "quantizing",
     )
     failure: Exception | None = None
-    for store, (tag, weight) in zip(quantized._site.stores, tables, strict=True):
-        blocks = shard_blocks(tag, weight, store.config.data_type.packing)
+    for shard, (info, weight) in zip(quantized._state.shards, tables, strict=True):
+        blocks = shard_blocks(info, weight, shard.config.data_type.packing)
         try:
-            _fill(store, () if failure else blocks, target._output_dtype)
+            _fill(shard, () if failure else blocks, target._output_dtype)
         except Exception as error:
             # Raising now would leave the other ranks waiting in the next table's exchange.
             failure = error
@@ -163,12 +168,12 @@ def _quantize_sharded(
             raise failure
         return quantized
 
-    return peers.run_and_sync_errors(finish, "quantizing")
+    return context.run_and_sync_errors(finish, "quantizing")
 
 
-def _fill(store: MemoryStore, blocks: Iterable[Block], output_dtype: torch.dtype) -> None:
-    name, data_type = store.config.name, store.config.data_type
+def _fill(shard: LocalShard, blocks: Iterable[Block], output_dtype: torch.dtype) -> None:
+    name, data_type = shard.config.name, shard.config.data_type
     for first_row, values, bounds in blocks:
         check_bounds(bounds, name, first_row, data_type, output_dtype)
         rows = range(first_row, first_row + len(values))
-        store.rows(rows).copy_(encode(values, data_type, bounds))
+        shard.rows(rows).copy_(encode(values, data_type, bounds))

@@ -17,9 +17,9 @@ from quant.local import LocalEmbeddingBagCollection, LocalEmbeddingCollection
 from quant.modules import QuantCollection
 from sharding.interop.plans import convert_plan
 from sharding.modules.replacing import replace_modules
-from sharding.wrapping.checks import check_model
-from sharding.wrapping.planning import device_memory_bytes, refuse_overflow
-from sharding.wrapping.weights import materialise_dense
+from sharding.parallel.checks import check_model
+from sharding.parallel.planning import device_memory_bytes, refuse_overflow
+from sharding.parallel.weights import materialise_dense
 
 Model = TypeVar("Model", bound=nn.Module)
 # Only the first device has a batch, so a copy of a table on any other would never be read.

@@ -8,7 +8,7 @@ import torch
 from planner.spec.errors import suggest
 from planner.spec.tables import DataType
 from planner.torchrec import is_torchrec
-from sharding.modules.configs import FLOAT_DTYPES
+from sharding.tables.configs import FLOAT_DTYPES
 
 T = TypeVar("T")
 Width = torch.dtype | DataType | str

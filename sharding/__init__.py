@@ -1,24 +1,33 @@
 """Embedding tables sharded over ranks. The plan changes speed and memory, never the result."""
 
 from planner import DataType, PoolingType
-from sharding.batches import pad_batches
-from sharding.errors import CacheError, CheckpointError, ExchangeError, InputError
-from sharding.gathering import full_state_dict
+from sharding.base import errors as _errors
+from sharding.base import jagged as _jagged
+from sharding.base import keyed as _keyed
+from sharding.base.errors import CacheError, CheckpointError, ExchangeError, InputError
+from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor
+from sharding.base.keyed import KeyedTensor
+from sharding.base.pickle_aliases import alias_module as _alias_module
+from sharding.interop import options as _options
 from sharding.interop.options import (
     EmbeddingBagCollectionSharder,
     EmbeddingCollectionSharder,
     ShardingEnv,
 )
-from sharding.model_parallel import DistributedModelParallel
-from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.modules.freq_aware import FreqAwareEmbeddingBag
-from sharding.modules.parallel_freq_aware import ParallelFreqAwareEmbeddingBag
-from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
-from sharding.sparse.keyed import KeyedTensor
-from sharding.stores.cache.shard import find_caches
-from sharding.train_pipeline import TrainPipelineSparseDist
+from sharding.parallel.batches import pad_batches
+from sharding.parallel.freq_aware import ParallelFreqAwareEmbeddingBag
+from sharding.parallel.model_parallel import DistributedModelParallel
+from sharding.parallel.train_pipeline import TrainPipelineSparseDist
+from sharding.parallel.weights import full_state_dict
+from sharding.tables import configs as _configs
+from sharding.tables import info as _info
+from sharding.tables import piece_tensor as _piece_tensor
+from sharding.tables.cache import base as _cache
+from sharding.tables.cache.shard import find_caches
+from sharding.tables.configs import EmbeddingBagConfig, EmbeddingConfig
 
 __all__ = [
     "CacheError",
@@ -45,3 +54,14 @@ __all__ = [
     "full_state_dict",
     "pad_batches",
 ]
+
+# The modules that pickles and exported programs from release 0.1.0 name.
+_alias_module("sharding.adopting.options", _options)
+_alias_module("sharding.errors", _errors)
+_alias_module("sharding.modules.configs", _configs, Lookup=_configs.FeatureBinding)
+_alias_module("sharding.modules.tags", _info, TableTag=_info.TableInfo)
+_alias_module("sharding.sparse.jagged", _jagged)
+_alias_module("sharding.sparse.keyed", _keyed)
+_alias_module("sharding.sparse.results", _keyed)
+_alias_module("sharding.state.pieces", _piece_tensor)
+_alias_module("sharding.stores.cache", _cache)

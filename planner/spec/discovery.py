@@ -61,5 +61,5 @@ def dense_bytes(model: Any, *, training: bool) -> int:
     return sum(
         p.numel() * p.element_size() * (5 if training and p.requires_grad else 1)
         for p in model.parameters()
-        if id(p) not in in_tables and not hasattr(p, "_table_tag")
+        if id(p) not in in_tables and not hasattr(p, "_table_info")
     )

@@ -15,7 +15,7 @@ from planner.spec.errors import require_count
 from planner.spec.profiles import CONSTANTS, MEASURED, default_profile
 from planner.spec.topology import running_topology
 from sharding.calibration.probes import Probe, build_probes, measure_network
-from sharding.wrapping.joining import join_job
+from sharding.parallel.job import join_job
 
 # How strongly a constant is held to its built-in value, against 1 for each probe's time. It decides
 # only between constants that the probes cannot tell apart.
@@ -51,20 +51,20 @@ def calibrate(
             needs about `scale` GiB.
         progress: Called with the timings done and their total.
     """
-    peers = join_job(torch.nn.Module(), process_group, device, None)
+    context = join_job(torch.nn.Module(), process_group, device, None)
 
     def check() -> tuple[int, float]:
         require_count("rounds", rounds)
         if scale is not None and not 0 < scale < np.inf:
             raise ValueError(f"scale must be a number above 0, got {scale!r}")
-        return rounds, scale or _SCALES[peers.device.type]
+        return rounds, scale or _SCALES[context.device.type]
 
-    topology = running_topology(peers.device.type, peers.world_size)
-    (rounds, scale), topology = peers.gather(
-        (peers.run_and_sync_errors(check, "calibration"), topology), "calibration"
+    topology = running_topology(context.device.type, context.world_size)
+    (rounds, scale), topology = context.gather(
+        (context.run_and_sync_errors(check, "calibration"), topology), "calibration"
     )[0]
-    with torch.random.fork_rng(devices=[peers.device] if peers.device.type == "cuda" else []):
-        probes = list(build_probes(topology, peers.device, process_group, scale))
+    with torch.random.fork_rng(devices=[context.device] if context.device.type == "cuda" else []):
+        probes = list(build_probes(topology, context.device, process_group, scale))
     seconds: list[list[float]] = [[] for _ in probes]
     # The first round compiles the kernels and sizes the buffers.
     for done in range((1 + rounds) * len(probes)):
@@ -72,15 +72,15 @@ def calibrate(
         seconds[done % len(probes)] += timed if done >= len(probes) else []
         if progress:
             progress(done + 1, (1 + rounds) * len(probes))
-    medians = np.mean(peers.gather(np.median(seconds, axis=1), "calibration"), axis=0)
-    start = default_profile(peers.device.type)
+    medians = np.mean(context.gather(np.median(seconds, axis=1), "calibration"), axis=0)
+    start = default_profile(context.device.type)
     # What was measured on another machine is only assumed for this one.
     sources = {name: source for name, source in start.sources.items() if source != MEASURED}
-    start = measure_network(peers, topology, replace(start, name="calibrated", sources=sources))
-    own = peers.run_and_sync_errors(
-        lambda: start if peers.rank else fit_profile(probes, medians, start), "calibration"
+    start = measure_network(context, topology, replace(start, name="calibrated", sources=sources))
+    own = context.run_and_sync_errors(
+        lambda: start if context.rank else fit_profile(probes, medians, start), "calibration"
     )
-    return peers.gather(own, "calibration")[0]
+    return context.gather(own, "calibration")[0]
 
 
 def predict_seconds(probes: Sequence[Probe], profile: Profile) -> Floats:

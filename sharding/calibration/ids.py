@@ -10,11 +10,11 @@ from torch import nn
 
 from planner import IdStatistics
 from planner.spec.discovery import describe_tables, find_collections, table_configs
-from sharding.errors import InputError
+from sharding.base.errors import InputError
 from sharding.kernels.jobs import Ints
-from sharding.modules.configs import Lookup, TableConfig
-from sharding.modules.inputs import check_ids, read_batch
-from sharding.modules.unsharded import table_rows
+from sharding.modules.collection import table_rows
+from sharding.stages.inputs import check_ids, read_batch
+from sharding.tables.configs import FeatureBinding, TableConfig
 
 # Row edges are put at this many quantiles of the ids, and as many of the distinct ids.
 _QUANTILES = 128
@@ -63,7 +63,7 @@ class _IdSample:
                     f"table {config.name!r} reads feature {feature!r}, but the batch's "
                     f"KeyedJaggedTensors have keys {list(by_key)}"
                 )
-            lookups = [Lookup(0, feature, feature)]
+            lookups = [FeatureBinding(0, feature, feature)]
             batch = read_batch(
                 by_key[feature], lookups, torch.device("cpu"), pooled=True, weighted=False
             )

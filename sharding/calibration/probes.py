@@ -20,13 +20,13 @@ from planner.spec.ids import ASSUMED_SKEW
 from planner.spec.layouts import Layout
 from planner.spec.placement import Route
 from planner.spec.profiles import MEASURED
+from sharding.base.jagged import KeyedJaggedTensor
 from sharding.calibration.ids import measure_ids
 from sharding.comm.context import ShardingContext
-from sharding.model_parallel import DistributedModelParallel
-from sharding.modules.configs import EmbeddingBagConfig
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
-from sharding.sparse.jagged import KeyedJaggedTensor
+from sharding.parallel.model_parallel import DistributedModelParallel
+from sharding.tables.configs import EmbeddingBagConfig
 
 # With fewer, the rows that they touch would stay in the cache.
 _BATCHES = 8
@@ -169,37 +169,37 @@ def _batch(
     return KeyedJaggedTensor(names, torch.from_numpy(ids), None, torch.from_numpy(lengths))
 
 
-def measure_network(peers: ShardingContext, topology: Topology, profile: Profile) -> Profile:
+def measure_network(context: ShardingContext, topology: Topology, profile: Profile) -> Profile:
     """Return `profile` with the measured latency and link between hosts. Collective.
 
     They are timed apart because whole steps cannot tell them from the other constants.
     """
-    if not peers.others:
+    if not context.others:
         return profile
-    ranks, size = range(peers.world_size), topology.host_size
-    latency_s = _exchange_seconds(peers, [64 * (rank != peers.rank) for rank in ranks], 300)
+    ranks, size = range(context.world_size), topology.host_size
+    latency_s = _exchange_seconds(context, [64 * (rank != context.rank) for rank in ranks], 300)
     # One world size cannot show how the latency grows with the peers.
-    peer_s = min(profile.peer_s, latency_s / 2 / len(peers.others))
+    peer_s = min(profile.peer_s, latency_s / 2 / len(context.others))
     profile = replace(
         profile,
-        exchange_s=latency_s - peer_s * len(peers.others),
+        exchange_s=latency_s - peer_s * len(context.others),
         peer_s=peer_s,
         sources={**profile.sources, "exchange_s": MEASURED},
     )
-    if remote := peers.world_size - size:
+    if remote := context.world_size - size:
         part = _LINK_BYTES_A_RANK // remote
-        sizes = [part * (rank // size != peers.rank // size) for rank in ranks]
-        byte_s = _exchange_seconds(peers, sizes, 9) / (size * remote * part)
+        sizes = [part * (rank // size != context.rank // size) for rank in ranks]
+        byte_s = _exchange_seconds(context, sizes, 9) / (size * remote * part)
         sources = {**profile.sources, "link_byte_s": MEASURED}
         profile = replace(profile, link_byte_s=byte_s, sources=sources)
     return profile
 
 
-def _exchange_seconds(peers: ShardingContext, sizes: Sequence[int], repeats: int) -> float:
-    send, receive = torch.zeros(2, sum(sizes), dtype=torch.uint8, device=peers.device)
+def _exchange_seconds(context: ShardingContext, sizes: Sequence[int], repeats: int) -> float:
+    send, receive = torch.zeros(2, sum(sizes), dtype=torch.uint8, device=context.device)
     marks = []
     for _ in range(1 + repeats):
-        peers.results.all_to_all(send, list(sizes), receive, list(sizes), "calibration")()
+        context.results.all_to_all(send, list(sizes), receive, list(sizes), "calibration")()
         receive[0].item()  # A GPU has finished only once its result can be read.
         marks.append(time.perf_counter())
-    return float(np.mean(peers.gather(np.median(np.diff(marks)), "calibration")))
+    return float(np.mean(context.gather(np.median(np.diff(marks)), "calibration")))

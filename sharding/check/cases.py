@@ -15,12 +15,12 @@ from planner.spec.tables import DataType
 from quant import quantize_inference_model
 from quant.codec import decode, encode
 from sharding import optim
+from sharding.base.errors import InputError
 from sharding.check.plain import DIM, EPS, LR, ROWS, Model, look_up, loss_of, make_batch, table_step
-from sharding.errors import InputError
-from sharding.gathering import full_state_dict
 from sharding.kernels import select_backend
-from sharding.model_parallel import DistributedModelParallel
-from sharding.train_pipeline import TrainPipelineSparseDist
+from sharding.parallel.model_parallel import DistributedModelParallel
+from sharding.parallel.train_pipeline import TrainPipelineSparseDist
+from sharding.parallel.weights import full_state_dict
 
 _STEPS = 3
 _OPTIMIZERS = ("RowWiseAdagrad", "SGD", "Adagrad", "Adam")

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from planner.spec.tables import PoolingType
-from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
+from sharding.base.jagged import KeyedJaggedTensor
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
-from sharding.sparse.jagged import KeyedJaggedTensor
+from sharding.tables.configs import EmbeddingBagConfig, EmbeddingConfig
 
 DIM, LR, EPS = 32, 0.125, 1e-8
 # The few rows of "mean" each get many gradients a step.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from planner.arguments import one_line_errors
+from sharding.base.errors import CheckpointError
 from sharding.checkpoint.commands import convert_to_file, convert_to_plan, inspect, verify
 from sharding.checkpoint.reader import Checkpoint
-from sharding.errors import CheckpointError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

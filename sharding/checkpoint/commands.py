@@ -16,6 +16,7 @@ from planner import DataType, PlannerError, ShardingPlan
 from planner.report import aligned
 from planner.spec.errors import format_bytes
 from planner.spec.placement import check_names
+from sharding.base.errors import CheckpointError
 from sharding.checkpoint.format import (
     FORMAT_VERSION,
     Key,
@@ -26,8 +27,7 @@ from sharding.checkpoint.format import (
 )
 from sharding.checkpoint.reader import Checkpoint, Progress
 from sharding.checkpoint.writer import WriteItem, sync_folder, write_checkpoint, write_safetensors
-from sharding.errors import CheckpointError
-from sharding.state.boxes import Box, table_regions, whole_box
+from sharding.tables.boxes import Box, table_regions, whole_box
 
 
 def inspect(checkpoint: Checkpoint) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sharding.checkpoint.format import raw_bytes
 from sharding.checkpoint.loading import apply_renames
-from sharding.state.boxes import Box, Part, box_shape, copy_overlaps, index_within, intersect
+from sharding.tables.boxes import Box, Part, box_shape, copy_overlaps, index_within, intersect
 
 _FIELDS = ("process_shape", "process_group", "dims_mapping")
 

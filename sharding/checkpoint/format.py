@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from planner.spec.documents import decode_document, encode_document
 from planner.spec.errors import PlannerError, require_count
 from planner.spec.tables import DataType
+from sharding.base.errors import CheckpointError
 from sharding.comm.transport import as_bytes
-from sharding.errors import CheckpointError
 from sharding.modules.model_state import DTYPES
-from sharding.state.boxes import Box, format_box, tiles, volume, whole_box
-from sharding.state.virtual import plain
+from sharding.tables.boxes import Box, format_box, tiles, volume, whole_box
+from sharding.tables.virtual_tensor import plain
 
 MANIFEST = "manifest.json"
 FORMAT = "shardwise checkpoint"

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from planner.spec.errors import suggest
 from planner.spec.tables import DataType
+from sharding.base.errors import CheckpointError
 from sharding.checkpoint.format import (
     Key,
     Manifest,
@@ -25,19 +26,18 @@ from sharding.checkpoint.format import (
 )
 from sharding.checkpoint.reader import Checkpoint
 from sharding.comm.objects import gather, gather_distinct, run_and_sync_errors
-from sharding.errors import CheckpointError
 from sharding.kernels.memory import allocate
 from sharding.modules.model_state import ModelState, NamedParamGroup, Optimizers, find_process_group
-from sharding.modules.tags import tag_of
 from sharding.optim.base import TableOptimizer
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.registry import register_optimizer
 from sharding.optim.state_dicts import whole_state
 from sharding.optim.tables import allocate_state, compute_dtype
-from sharding.state.boxes import Part, format_box, intersect
-from sharding.state.pieces import parts_of, whole_shape
-from sharding.stores.cache.tensor import CachedTensor
-from sharding.stores.memory import MemoryStore
+from sharding.tables.boxes import Part, format_box, intersect
+from sharding.tables.cache.tensor import CachedTensor
+from sharding.tables.info import table_info
+from sharding.tables.piece_tensor import parts_of, whole_shape
+from sharding.tables.shard import LocalShard
 
 MAX_PROBLEMS_SHOWN = 10
 _WHAT = "loading a checkpoint"
@@ -250,12 +250,12 @@ def _mismatch(manifest: Manifest, source: str, state: ModelState, name: str) -> 
     value, stored = state.state_dict[name], manifest.tensors.get(Key(source))
     saved = f"{stored or 'not a tensor'} in the checkpoint" + f", as {source!r}," * (source != name)
     text = f"{name!r} is {saved} but {_format_value(value)} in the model"
-    table, tag = manifest.tables.get(source), state.tables.get(name)
-    if table and tag and table.data_type != tag.config.data_type.name:
+    table, info = manifest.tables.get(source), state.tables.get(name)
+    if table and info and table.data_type != info.config.data_type.name:
         floats = [each.name for each in DataType if not each.is_quantized]
-        if not {table.data_type, tag.config.data_type.name} <= set(floats):
+        if not {table.data_type, info.config.data_type.name} <= set(floats):
             return (
-                f"{text}: {table.data_type} rows do not load into an {tag.config.data_type.name} "
+                f"{text}: {table.data_type} rows do not load into an {info.config.data_type.name} "
                 f"table. Load them into their own type, or convert them with python -m quant"
             )
     if stored is None:
@@ -341,16 +341,16 @@ def _empty_state(
     named: NamedParamGroup, param: Tensor, key: Key, stored: TensorMetadata, whole: tuple[int, ...]
 ) -> Tensor:
     """Return an uninitialised tensor for one entry of a parameter's optimizer state."""
-    tag, dtype = tag_of(param), stored.dtype
+    info, dtype = table_info(param), stored.dtype
     if key.state == "step" or (not stored.shape and whole):
         is_on_device = named.group.get("fused") or named.group.get("capturable")
         return torch.empty(
             stored.shape, dtype=dtype, device=param.device if is_on_device else "cpu"
         )
     if dtype.is_floating_point:
-        is_ours = tag and isinstance(named.optimizer, TableOptimizer)
+        is_ours = info and isinstance(named.optimizer, TableOptimizer)
         dtype = compute_dtype(param) if is_ours else param.dtype
-    if tag and stored.shape in (whole, whole[:1]):
+    if info and stored.shape in (whole, whole[:1]):
         shape = param.shape[: len(stored.shape)]
         if isinstance(named.optimizer, TableOptimizer):
             return allocate_state(param, shape)
@@ -450,9 +450,9 @@ def _apply(checkpoint: Checkpoint, state: ModelState, plan: LoadPlan, *, mmap: b
         raise CheckpointError(
             f"the model is now partly loaded, so load it again: {error}"
         ) from error
-    for name, tag in state.tables.items():
+    for name, info in state.tables.items():
         if name in plan.state_dict and plan.saved_names[name] in checkpoint.manifest.tables:
-            tag.key = checkpoint.manifest.tables[plan.saved_names[name]].seed
+            info.key = checkpoint.manifest.tables[plan.saved_names[name]].seed
     for optimizer, param, own in plan.optimizer_states:
         register_optimizer(optimizer)
         optimizer.state.pop(param, None)
@@ -471,14 +471,14 @@ def _map_shards(
 ) -> list[Part]:
     """Memory-map a quantized table's shards that lie whole in a file. Return the other parts."""
     holder = state.model.get_submodule(name.rpartition(".")[0])
-    stores = [holder] if isinstance(holder, MemoryStore) else getattr(holder, "stores", ())
-    if not stores or not state.tables[name].is_for_serving:
+    shards = [holder] if isinstance(holder, LocalShard) else getattr(holder, "shards", ())
+    if not shards or not state.tables[name].is_for_serving:
         return parts_of(target)
     stored, left = checkpoint.manifest.tensors[key], []
-    for store in stores:
-        box = (store.piece.rows, range(stored.shape[1]))
+    for shard in shards:
+        box = (shard.piece.rows, range(stored.shape[1]))
         chunk = next((each for each in stored.chunks if intersect(each.box, box) == box), None)
-        weight = store.weight
+        weight = shard.weight
         if (
             chunk
             and weight.is_cpu
@@ -487,5 +487,5 @@ def _map_shards(
         ):
             weight.data = checkpoint.mapped_rows(key, chunk, box[0])
         else:
-            left += parts_of(store.whole_weight())
+            left += parts_of(shard.whole_weight())
     return left

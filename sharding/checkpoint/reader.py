@@ -11,9 +11,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from sharding.base.errors import CheckpointError
 from sharding.checkpoint.format import MANIFEST, Chunk, Key, Manifest, digest, raw_bytes
-from sharding.errors import CheckpointError
-from sharding.state.boxes import Box, Part, box_shape, copy_overlaps, format_box, intersect, volume
+from sharding.tables.boxes import Box, Part, box_shape, copy_overlaps, format_box, intersect, volume
 
 MAX_OPEN_FILES = 128
 MAX_OPEN_ATTEMPTS = 5

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from planner.spec.discovery import find_collections
 from planner.spec.errors import format_bytes
+from sharding.base.errors import CheckpointError
 from sharding.checkpoint.format import (
     Key,
     Manifest,
@@ -40,12 +41,11 @@ from sharding.checkpoint.writer import (
     write_rank_file,
 )
 from sharding.comm.objects import gather, gather_distinct, run_and_sync_errors
-from sharding.errors import CheckpointError
 from sharding.modules.model_state import ModelState, Optimizers, check_tensor, find_process_group
-from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import whole_state
-from sharding.state.boxes import Box, Part, index_within, tiles, whole_box
-from sharding.state.pieces import is_in_parts, parts_of, whole_shape
+from sharding.tables.boxes import Box, Part, index_within, tiles, whole_box
+from sharding.tables.info import table_info
+from sharding.tables.piece_tensor import is_in_parts, parts_of, whole_shape
 
 MAX_EXTRAS_BYTES = 16 * 2**20
 _WHAT = "saving a checkpoint"
@@ -196,13 +196,13 @@ def _describe(
         tensors[key] = value
         metadata.tensors[key] = TensorMetadata(whole_shape(value), value.dtype)
         variable = state.variables[key.name]
-        tag = tag_of(variable)
+        info = table_info(variable)
         if not key.state and first_keys.setdefault(id(variable), key) != key:
             metadata.aliases[key] = first_keys[id(variable)]
-        elif value.dim() and ((tag and tag.placement) or is_in_parts(value)):
+        elif value.dim() and ((info and info.placement) or is_in_parts(value)):
             shards[key] = [part.box for part in parts_of(value) if part.is_primary]
         else:
-            must_agree = isinstance(variable, nn.Parameter) and not key.state and not tag
+            must_agree = isinstance(variable, nn.Parameter) and not key.state and not info
             is_checked = must_agree and dist.is_initialized() and type(value) is Tensor
             metadata.replicated[key] = digest(raw_bytes(value)) if is_checked else None
     return metadata, tensors, {key: boxes for key, boxes in shards.items() if boxes}
@@ -211,15 +211,15 @@ def _describe(
 def _describe_tables(state: ModelState) -> dict[str, TableMetadata]:
     """Return the tables of the model's collections, by their names in the state dict."""
     paths = {
-        id(tag_of(weight)): path
+        id(table_info(weight)): path
         for path, collection in find_collections(state.model).items()
         for weight in collection.parameters()
     }
     return {
-        name: TableMetadata(paths[id(tag)], c.name, c.data_type.name, c.embedding_dim, tag.key)
-        for name, tag in state.tables.items()
-        if id(tag) in paths
-        for c in [tag.config]
+        name: TableMetadata(paths[id(info)], c.name, c.data_type.name, c.embedding_dim, info.key)
+        for name, info in state.tables.items()
+        if id(info) in paths
+        for c in [info.config]
     }
 
 

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from planner.spec.errors import format_bytes
+from sharding.base.errors import CheckpointError
 from sharding.checkpoint.format import (
     DTYPE_NAMES,
     FORMAT,
@@ -33,8 +34,7 @@ from sharding.checkpoint.format import (
     raw_bytes,
 )
 from sharding.checkpoint.reader import Progress, exists, ignore_progress, read_manifest
-from sharding.errors import CheckpointError
-from sharding.state.boxes import Box, box_shape, volume
+from sharding.tables.boxes import Box, box_shape, volume
 
 BLOCK_BYTES = 4 * 2**20
 # Reading from another checkpoint reads the blocks at both ends twice, so read many at once.

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharding.base.streams import SideStream, download, wait_for_event
+from sharding.base.torch_compat import abort_together, timeout_of
 from sharding.comm.affinity import batch_scheduling
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.comm.process_group import (
@@ -21,12 +23,16 @@ from sharding.comm.process_group import (
     duplicate_group,
 )
 from sharding.comm.shm import SharedMemoryTransport, map_segments
-from sharding.comm.transport import LocalTransport, Transport, as_bytes, exchange_error
+from sharding.comm.transport import (
+    LocalTransport,
+    SingleRankTransport,
+    Transport,
+    as_bytes,
+    exchange_error,
+)
 from sharding.kernels import is_device_path
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import Buffers
-from sharding.streams import SideStream, download, wait_for_event
-from sharding.torch_private import abort_together, timeout_of
 
 T = TypeVar("T")
 # NCCL's watchdog ends the process, so it must fire after our own wait has raised.
@@ -64,8 +70,7 @@ class ShardingContext:
         self.buffers = Buffers(device)
         self.object_group: dist.ProcessGroup | None = None
         self.dense_group: dist.ProcessGroup | None = None
-        alone = ProcessGroupTransport(None, self.buffers, is_stream_ordered=True)
-        self.sizes = self.ids = self.results = self.votes = alone
+        self.sizes = self.ids = self.results = self.votes = SingleRankTransport(self.buffers)
         self.order = LaunchOrder()
         self._timeout_s: float | None = None
         if parent is not None:

@@ -52,7 +52,7 @@ def run_and_sync_errors(group: dist.ProcessGroup | None, action: Callable[[], T]
 def _sendable_type(error: Exception) -> type[Exception]:
     """Return the nearest type of `error` that every rank can unpickle and build from a message."""
     for kind in type(error).__mro__:
-        is_ours = kind.__module__ in ("planner.spec.errors", "sharding.errors")
+        is_ours = kind.__module__ in ("planner.spec.errors", "sharding.base.errors")
         if is_ours or kind in (ValueError, TypeError, MemoryError):
             return kind
     return RuntimeError

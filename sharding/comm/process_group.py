@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharding.base.torch_compat import group_count, without_splitting
 from sharding.comm.affinity import ThreadPinner
 from sharding.comm.objects import gather
 from sharding.comm.transport import Transport, as_bytes, exchange_error
 from sharding.kernels.memory import Buffers
-from sharding.torch_private import group_count, without_splitting
 
 # With a core a rank, a small step took 3.3 ms when its exchanges were slept on, 2.3 ms when they
 # were polled for 1 ms, and 2.15 ms from 3 ms on.
@@ -42,7 +42,7 @@ class LaunchOrder:
 
 
 class ProcessGroupTransport(Transport):
-    """All-to-all over one process group. A world of one has no group, and nothing to exchange.
+    """All-to-all over one process group.
 
     Args:
         buffers: Where `new_buffer` and `send` take memory. The default is on CPU.
@@ -50,9 +50,11 @@ class ProcessGroupTransport(Transport):
         order: Shared with the transports that this one must not overlap.
     """
 
+    group: dist.ProcessGroup
+
     def __init__(
         self,
-        group: dist.ProcessGroup | None,
+        group: dist.ProcessGroup,
         buffers: Buffers | None = None,
         *,
         pinner: ThreadPinner | None = None,
@@ -66,8 +68,6 @@ class ProcessGroupTransport(Transport):
     def all_to_all(
         self, send: Tensor, send_bytes: list[int], recv: Tensor, recv_bytes: list[int], what: str
     ) -> Callable[[], None]:
-        if self.group is None:
-            return lambda: None
         if self._pinner:
             self._pinner.pin_to_current_core()
         try:

@@ -21,11 +21,11 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sharding.base.errors import ExchangeError
 from sharding.comm.affinity import ThreadPinner
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.comm.process_group import ProcessGroupTransport
 from sharding.comm.transport import STAGE_RULE, CommBuffer, Lease
-from sharding.errors import ExchangeError
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import POOLED_BYTES, Buffers
 

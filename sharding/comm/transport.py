@@ -1,4 +1,4 @@
-"""The seam between the stages and the ways of moving bytes, and its form within one process.
+"""The seam between the stages and the ways of moving bytes, and its forms within one process.
 
 Every exchange is an all-to-all of bytes. `what`, wherever it is an argument, names the caller's
 operation in an error.
@@ -7,6 +7,7 @@ operation in an error.
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Generic, Self, TypeVar
 
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharding.errors import ExchangeError
+from sharding.base.errors import ExchangeError
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import Buffers
 
@@ -155,6 +156,29 @@ class Transport(ABC):
             return received
 
         return finish
+
+
+class SingleRankTransport(Transport):
+    """For a world of one, where every buffer is empty and nothing is exchanged."""
+
+    is_stream_ordered = True
+
+    @cached_property
+    def _empty(self) -> CommBuffer:
+        return CommBuffer.private(self._buffers, [0])
+
+    def all_to_all(
+        self, send: Tensor, send_bytes: list[int], recv: Tensor, recv_bytes: list[int], what: str
+    ) -> Callable[[], None]:
+        return lambda: None
+
+    def new_buffer(self, sizes: list[int]) -> CommBuffer:
+        return self._empty
+
+    def _copy(
+        self, buffer: CommBuffer, recv_bytes: list[int], what: str
+    ) -> Callable[[], CommBuffer]:
+        return lambda: buffer
 
 
 class LocalTransport(Transport):

@@ -13,14 +13,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import Shard
 
+from sharding.base.eager import run_eagerly
+from sharding.base.pytrees import find_tensors
+from sharding.base.torch_compat import after_backward, backward_id, map_tensors
 from sharding.comm.transport import as_bytes
 from sharding.dense.dtensors import add_gradient_hook, local_shard
 from sharding.dense.mesh import BATCH_AXES, flat_submesh, sizes_of
 from sharding.dense.specs import dense_parameters, has_forward
-from sharding.modules.eager import run_eagerly
-from sharding.structures import find_tensors
-from sharding.torch_private import after_backward, backward_id, map_tensors
-from sharding.wrapping.averaging import GradientAverager, all_reduce, buckets
+from sharding.parallel.averaging import GradientAverager, all_reduce, buckets
 
 
 class GradientSync:

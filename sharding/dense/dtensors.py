@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
+from sharding.base.pytrees import find_tensors
+from sharding.base.torch_compat import map_tensors
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.dense.mesh import BATCH_AXES, require_mesh, sizes_of
 from sharding.dense.specs import (
@@ -20,11 +22,9 @@ from sharding.dense.specs import (
     dense_parameters,
     placements_of,
 )
-from sharding.modules.tags import tag_of
 from sharding.optim.torch_optim_checks import install_step_checks, mark_replaced
-from sharding.structures import find_tensors
-from sharding.torch_private import map_tensors
-from sharding.wrapping.weights import materialise_dense
+from sharding.parallel.weights import materialise_dense
+from sharding.tables.info import table_info
 
 Hook = Callable[[Any, DeviceMesh], Any]
 
@@ -71,8 +71,8 @@ def _checked_value(
     """Return the value as a tensor, and its placements, or raise on all the mesh's ranks."""
 
     def read() -> tuple[Tensor, tuple[Placement, ...]]:
-        if isinstance(data, Tensor) and (tag := tag_of(data)):
-            raise ValueError(f"table {tag.config.name!r} is placed by a plan; leave it as it is")
+        if isinstance(data, Tensor) and (info := table_info(data)):
+            raise ValueError(f"table {info.config.name!r} is placed by a plan; leave it as it is")
         if isinstance(data, Tensor) and data.is_meta:
             raise ValueError("a tensor on the meta device has no values; build it on a real one")
         values = data.detach() if isinstance(data, nn.Parameter) else data
@@ -157,7 +157,10 @@ def shard_layer(
 
 def _dense_tensors(layer: nn.Module) -> dict[str, Tensor]:
     buffers = layer.named_buffers(remove_duplicate=False)
-    return {**dense_parameters(layer), **{name: each for name, each in buffers if not tag_of(each)}}
+    return {
+        **dense_parameters(layer),
+        **{name: each for name, each in buffers if not table_info(each)},
+    }
 
 
 def _run_boundary_hook(hook: Hook, values: Any, mesh: DeviceMesh) -> Any:

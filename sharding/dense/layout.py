@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from planner.report import aligned
+from sharding.base.torch_compat import uncompiled
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.comm.process_group import backends_of, default_device_type
 from sharding.comm.transport import as_bytes
@@ -47,14 +48,13 @@ from sharding.dense.specs import (
     uneven_dim,
 )
 from sharding.dense.tensor_parallel import install_regions
-from sharding.model_parallel import DistributedModelParallel
-from sharding.modules.tags import tag_of
 from sharding.optim.state_dicts import name_parameters
 from sharding.optim.torch_optim_checks import install_step_checks, mark_replaced
-from sharding.torch_private import uncompiled
-from sharding.wrapping.checks import refuse_differences
-from sharding.wrapping.joining import find_group
-from sharding.wrapping.weights import materialise_dense
+from sharding.parallel.checks import refuse_differences
+from sharding.parallel.job import find_group
+from sharding.parallel.model_parallel import DistributedModelParallel
+from sharding.parallel.weights import materialise_dense
+from sharding.tables.info import table_info
 
 _WHAT = "laying out the dense layers"
 
@@ -190,7 +190,7 @@ class DenseLayout:
             run_and_sync_errors(group, lambda: materialise_dense(module, device), _WHAT)
             module.to(device)
         for tensor in (*module.parameters(), *module.buffers()):
-            if group is not None and not tag_of(tensor) and tensor.numel():
+            if group is not None and not table_info(tensor) and tensor.numel():
                 values = tensor.detach().contiguous()
                 dist.broadcast(as_bytes(values), 0)
                 tensor.detach().copy_(values)
@@ -215,7 +215,7 @@ class DenseLayout:
         if shared_axes:
             self._shared_batch = SharedBatch(module, mesh)
         if self._batch_axes:
-            params = [p for p in module.parameters() if not tag_of(p) and p.is_floating_point()]
+            params = [p for p in module.parameters() if not table_info(p) and p.is_floating_point()]
             self._gradient_sync = GradientSync(
                 module, params, flat_submesh(mesh, self._batch_axes).get_group()
             )
@@ -333,20 +333,20 @@ def _check_model(model: nn.Module, ranks: int) -> None:
         )
     wrapper = uncompiled(model)
     is_wrapped = isinstance(wrapper, DistributedModelParallel)
-    if isinstance(wrapper, DistributedModelParallel) and wrapper._peers.world_size != ranks:
+    if isinstance(wrapper, DistributedModelParallel) and wrapper._context.world_size != ranks:
         raise ValueError(
-            f"the tables are on {wrapper._peers.world_size} ranks, but a mesh has all {ranks}; "
+            f"the tables are on {wrapper._context.world_size} ranks, but a mesh has all {ranks}; "
             f"wrap the model without process_group="
         )
     for name, param in model.named_parameters():
-        if tag_of(param) and not is_wrapped and ranks > 1:
+        if table_info(param) and not is_wrapped and ranks > 1:
             raise ValueError(
                 f"{name!r} is a table, which a plan places; wrap the model in "
                 f"DistributedModelParallel first, and pass the wrapper"
             )
     for path, module in model.named_modules():
         is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        if is_sparse and not tag_of(module.weight) and ranks > 1:
+        if is_sparse and not table_info(module.weight) and ranks > 1:
             raise ValueError(
                 f"{type(module).__name__} at {path!r} has sparse gradients, which dense layers "
                 f"cannot share; make it a collection's table, or set sparse=False"

@@ -13,12 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from planner.spec.errors import suggest
+from sharding.base.eager import run_eagerly
+from sharding.base.errors import InputError
+from sharding.base.pytrees import find_tensors
+from sharding.base.torch_compat import flattened_mesh, timeout_of
 from sharding.comm.process_group import default_device_type
 from sharding.comm.transport import exchange_error
-from sharding.errors import InputError
-from sharding.modules.eager import run_eagerly
-from sharding.structures import find_tensors
-from sharding.torch_private import flattened_mesh, timeout_of
 
 # Ranks along these axes have different samples. Along all others they have the same.
 BATCH_AXES = ("data", "fsdp")

@@ -21,16 +21,16 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.optim import Optimizer
 
 from planner.spec.errors import suggest
+from sharding.base.errors import InputError
+from sharding.base.jagged import is_jagged
+from sharding.base.torch_compat import PIPES_INTEGERS, flatten_nest, map_tensors
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.comm.transport import as_bytes
 from sharding.dense.layout import DenseLayout, unwrapped
 from sharding.dense.mesh import PIPELINE_AXIS, seed_generators
 from sharding.dense.strategy import Strategy
 from sharding.dense.tensor_parallel import inherit_boundary
-from sharding.errors import InputError
-from sharding.modules.tags import tag_of
-from sharding.sparse.jagged import is_jagged
-from sharding.torch_private import PIPES_INTEGERS, flatten_nest, map_tensors
+from sharding.tables.info import table_info
 
 _WHAT = "running the pipeline"
 
@@ -90,7 +90,9 @@ def cut_stages(
     names = list(children)
     if any(isinstance(child, _RemoteLayer) for child in children.values()):
         raise ValueError("the model is already cut into a pipeline; use the DistModel that it has")
-    tables = [i for i, name in enumerate(names) if any(map(tag_of, children[name].parameters()))]
+    tables = [
+        i for i, name in enumerate(names) if any(map(table_info, children[name].parameters()))
+    ]
     first = tables[-1] + 1 if tables else 0
     prefix, rest = names[:first], names[first:]
     weighted = [name for name in rest if any(True for _ in children[name].parameters())]

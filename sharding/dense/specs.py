@@ -14,7 +14,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from planner.spec.errors import suggest
 from sharding.dense.mesh import BATCH_AXES, PIPELINE_AXIS, require_axis
-from sharding.modules.tags import tag_of
+from sharding.tables.info import table_info
 
 Axes = str | Sequence[str] | None
 
@@ -203,7 +203,7 @@ def _matches(pattern: Sequence[str], names: Sequence[str]) -> bool:
 def dense_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return all parameters but the tables, a tied one under each of its names."""
     named = model.named_parameters(remove_duplicate=False)
-    return {name: param for name, param in named if not tag_of(param)}
+    return {name: param for name, param in named if not table_info(param)}
 
 
 def resolve_params(

@@ -15,6 +15,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
+from sharding.base.eager import mark_jagged
+from sharding.base.errors import InputError
+from sharding.base.torch_compat import compile_with_limit, uncompiled
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.dense.data_parallel import reshard
 from sharding.dense.layout import is_parallelized, layout_of, shard_dense, unwrapped
@@ -23,17 +26,14 @@ from sharding.dense.pipeline import Pipeline, check_pipeline, raise_first
 from sharding.dense.strategy import Strategy
 from sharding.dense.tensor_parallel import has_regions
 from sharding.dense.zero import is_sharded, replace_stale_parameters, shard_optimizer
-from sharding.errors import InputError
-from sharding.model_parallel import DistributedModelParallel
-from sharding.modules.eager import mark_jagged
-from sharding.modules.tags import tag_of
 from sharding.optim import clip_grad_norm_
 from sharding.optim.combined import plain_optimizers
 from sharding.optim.torch_optim_checks import replacement_of
-from sharding.torch_private import compile_with_limit, uncompiled
-from sharding.wrapping.averaging import all_reduce
-from sharding.wrapping.checks import refuse_differences
-from sharding.wrapping.joining import find_group
+from sharding.parallel.averaging import all_reduce
+from sharding.parallel.checks import refuse_differences
+from sharding.parallel.job import find_group
+from sharding.parallel.model_parallel import DistributedModelParallel
+from sharding.tables.info import table_info
 
 Mode = Literal["train", "eval", "predict"]
 Loss = Callable[[Any, Any], Tensor]
@@ -89,7 +89,7 @@ class DistModel:
         self._optimizers = plain_optimizers(optimizer)
         wrapper = uncompiled(model) if isinstance(model, nn.Module) else None
         is_wrapped = isinstance(wrapper, DistributedModelParallel)
-        group: Any = wrapper._peers.object_group if is_wrapped else find_group(None)  # type: ignore[union-attr]
+        group: Any = wrapper._context.object_group if is_wrapped else find_group(None)  # type: ignore[union-attr]
         self._group: dist.ProcessGroup | None = group
         run_and_sync_errors(
             group,
@@ -242,7 +242,9 @@ class DistModel:
         is_scaled = self._strategy.mixed_precision == torch.float16
         if limit is None and not is_scaled:
             return True
-        params = [p for p in self.model.parameters() if not (tag := tag_of(p)) or not tag.fused]
+        params = [
+            p for p in self.model.parameters() if not (info := table_info(p)) or not info.fused
+        ]
         norm = clip_grad_norm_(params, (limit or math.inf) * scale) / scale
         self.grad_norm = norm if limit else None
         if not is_scaled:
@@ -287,7 +289,9 @@ def _check_arguments(
                     f"{list(param.shape)} that is not the model's; build it after wrapping"
                 )
     fused = [
-        tag for p in model.parameters() if p.requires_grad and (tag := tag_of(p)) and tag.fused
+        info
+        for p in model.parameters()
+        if p.requires_grad and (info := table_info(p)) and info.fused
     ]
     is_fp16 = strategy.mixed_precision == torch.float16
     if fused and optimizers and (is_fp16 or strategy.max_grad_norm):
@@ -323,7 +327,7 @@ def _mesh_shape(model: nn.Module, strategy: Strategy) -> dict[str, int]:
         stages = len(strategy.split_points) + 1 if strategy.split_points else ranks
         return mesh_sizes({PIPELINE_AXIS: stages, axis: -1}, ranks)
     keeps_wrapping = isinstance(wrapper, DistributedModelParallel) and (
-        (wrapper._data_parallel and not strategy.sharding_stage) or wrapper._peers.world_size == 1
+        (wrapper._data_parallel and not strategy.sharding_stage) or wrapper._context.world_size == 1
     )
     return {} if keeps_wrapping else {axis: ranks}
 

@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.overrides import TorchFunctionMode
 
+from sharding.base.torch_compat import MERGES_SPLIT_DIMS, flatten_nest, map_tensors
 from sharding.dense.dtensors import (
     as_dtensor,
     as_full_tensor,
@@ -26,7 +27,6 @@ from sharding.dense.dtensors import (
     to_local_shard,
 )
 from sharding.dense.specs import PartitionSpec, check_length, has_forward, placements_of
-from sharding.torch_private import MERGES_SPLIT_DIMS, flatten_nest, map_tensors
 
 
 def install_regions(

@@ -25,11 +25,11 @@ from sharding.dense.dtensors import (
 )
 from sharding.dense.layout import DenseLayout, layout_of
 from sharding.dense.mesh import BATCH_AXES, build_mesh, require_axis, require_mesh, sizes_of
-from sharding.modules.tags import tag_of
 from sharding.optim.torch_optim_checks import replacement_of
-from sharding.wrapping.averaging import buckets, unflatten_into
-from sharding.wrapping.checks import refuse_differences
-from sharding.wrapping.joining import find_group
+from sharding.parallel.averaging import buckets, unflatten_into
+from sharding.parallel.checks import refuse_differences
+from sharding.parallel.job import find_group
+from sharding.tables.info import table_info
 
 ShardFn = Callable[[str, Tensor, DTensor], Tensor]
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
@@ -113,7 +113,7 @@ def replace_stale_parameters(optimizer: Optimizer) -> None:
 
 
 def _dense_parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (p for group in optimizer.param_groups for p in group["params"] if not tag_of(p))
+    return (p for group in optimizer.param_groups for p in group["params"] if not table_info(p))
 
 
 def _default_mesh(params: list[Tensor], layout: DenseLayout | None, axis: str | None) -> Any:
@@ -302,7 +302,7 @@ class _ShardedStep:
             param
             for _, own in groups
             for param in own
-            if param.grad is not None and not param.grad.is_sparse and not tag_of(param)
+            if param.grad is not None and not param.grad.is_sparse and not table_info(param)
         ]
         if not self._has_checked:
             self._check_averaged(params)

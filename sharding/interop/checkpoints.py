@@ -14,15 +14,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from planner.spec.errors import suggest
+from sharding.base.errors import CheckpointError
 from sharding.comm.objects import run_and_sync_errors
-from sharding.errors import CheckpointError
 from sharding.modules.model_state import ModelState, NamedParamGroup, Optimizers, find_process_group
 from sharding.optim.base import TableOptimizer
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.state_dicts import whole_state
 from sharding.optim.tables import make_state
-from sharding.state.boxes import tiles, whole_box
-from sharding.state.pieces import fill_from, whole_shape
+from sharding.tables.boxes import tiles, whole_box
+from sharding.tables.piece_tensor import fill_from, whole_shape
 
 _WHAT = "loading a TorchRec checkpoint"
 
@@ -145,14 +145,14 @@ def _add_optimizer_state(
     *,
     is_optional: bool,
 ) -> None:
-    param, optimizer, tag = named.params[name], named.optimizer, model_state.tables.get(name)
+    param, optimizer, info = named.params[name], named.optimizer, model_state.tables.get(name)
     keys = _state_keys(plan, name, model_state)
     if not keys:
         is_stateless = named.kind == "SGD" and not named.group.get("momentum")
         is_fine = is_optional or is_stateless or not param.requires_grad
         plan.require(name, is_fine, "has no optimizer state; load without the optimizer")
         return
-    if tag is None:
+    if info is None:
         state = {}
         for entry, key in keys.items():
             stored = plan.saved[key]
@@ -166,20 +166,20 @@ def _add_optimizer_state(
             plan.add(key, state[entry])
     else:
         # FBGEMM's name for Adagrad's sums; replicated tables have the optimizer's own.
-        key = keys.get(f"{tag.config.name}.momentum1", keys.get("sum", ""))
+        key = keys.get(f"{info.config.name}.momentum1", keys.get("sum", ""))
         if not key:
             warnings.warn(
-                f"TorchRec left the replicated table {tag.config.name!r} to its dense optimizer, "
+                f"TorchRec left the replicated table {info.config.name!r} to its dense optimizer, "
                 f"whose state {list(keys)} is not loaded",
                 stacklevel=1,
             )
             return
         is_adagrad = isinstance(optimizer, TableOptimizer) and named.kind.endswith("Adagrad")
         problem = f"has state {list(keys)}, which {named.kind} cannot take; pass optimizer=False"
-        plan.require(name, is_adagrad and f"{tag.config.name}.momentum2" not in keys, problem)
+        plan.require(name, is_adagrad and f"{info.config.name}.momentum2" not in keys, problem)
         state = make_state(param, optimizer._method(named.group), named.group)  # type: ignore[attr-defined]
         target, size = whole_state(param, state["sum"]), plan.saved[key].size
-        rows = tag.config.num_embeddings
+        rows = info.config.num_embeddings
         if target.dim() == 1 and size != (rows,) and size[1:] in ((), (1,)) and not size[0] % rows:
             # Each column shard had sums of its own mean square, so their mean is the row's.
             plan.add(key, by_shard := torch.empty(size, device="cpu"))

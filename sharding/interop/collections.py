@@ -10,15 +10,15 @@ from torch import nn
 from planner.spec.discovery import find_collections, table_configs
 from planner.spec.options import refuse_options
 from planner.torchrec import fused_optimizer_name, fused_params, is_torchrec
+from sharding.base.torch_compat import gradient_hooks
+from sharding.modules.collection import Collection
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.modules.replacing import refuse_aliases, replace_modules
-from sharding.modules.tags import attach_tag, hook_refusal
-from sharding.modules.unsharded import Collection
 from sharding.optim import optimizers
 from sharding.optim.fused import fused_options
 from sharding.optim.in_backward import step_after_gradient
-from sharding.torch_private import gradient_hooks
+from sharding.tables.info import attach_info, hook_refusal
 
 _CLASS_NAMES = ("EmbeddingBagCollection", "EmbeddingCollection")
 _HOLDER_OPTIONS = ("padding_idx", "max_norm", "scale_grad_by_freq")
@@ -82,17 +82,17 @@ def _convert(path: str, source: Any) -> Collection:
             ours = EmbeddingBagCollection(configs, source.is_weighted(), "meta")
         else:
             ours = EmbeddingCollection(configs, "meta", source.need_indices())
-    for tag, own in zip(ours._tags, getattr(ours, ours._HOLDERS).values(), strict=True):
-        holder = holders[tag.config.name]
+    for info, own in zip(ours._infos, getattr(ours, ours._HOLDERS).values(), strict=True):
+        holder = holders[info.config.name]
         options = {name: getattr(holder, name) for name in _HOLDER_OPTIONS}
-        refuse_options(f"table {tag.config.name!r} of {what}", options, {})
+        refuse_options(f"table {info.config.name!r} of {what}", options, {})
         if getattr(holder, "mode", None) != getattr(own, "mode", None):
             raise ValueError(
-                f"table {tag.config.name!r} of {what} has mode={holder.mode!r}, but its config "
+                f"table {info.config.name!r} of {what} has mode={holder.mode!r}, but its config "
                 f"says {own.mode!r}; make them agree"
             )
         if gradient_hooks(holder.weight):
-            raise ValueError(hook_refusal(tag))
+            raise ValueError(hook_refusal(info))
         if not holder.weight.is_meta:
             # TorchRec keeps an unsharded BF16 table in FP16.
             is_bf16 = (holder.weight.dtype, own.weight.dtype) == (torch.float16, torch.bfloat16)
@@ -100,7 +100,7 @@ def _convert(path: str, source: Any) -> Collection:
             own.weight = nn.Parameter(values.bfloat16() if is_bf16 else values)
         own.weight.requires_grad_(holder.weight.requires_grad)
     ours._is_torchrec = True
-    ours._tag_weights()
+    ours._attach_infos()
     return ours.train(source.training)
 
 
@@ -112,12 +112,12 @@ def _apply_fused_optimizers(collection: Collection, source: Any, shared: Mapping
     if name and not hasattr(optimizers, name):
         raise ValueError(f"fused_params do not support optimizer={name}")
     originals: list[Any] = collection._weights() if source is None else list(source.parameters())
-    for weight, tag, original in zip(
-        collection._weights(), collection._tags, originals, strict=True
+    for weight, info, original in zip(
+        collection._weights(), collection._infos, originals, strict=True
     ):
         kinds = getattr(original, "_optimizer_classes", [])
         if len(kinds) > 1:
-            raise ValueError(f"table {tag.config.name!r} has {len(kinds)} optimizers; apply one")
+            raise ValueError(f"table {info.config.name!r} has {len(kinds)} optimizers; apply one")
         if not kinds and not name:
             continue
         kind = kinds[0] if kinds else getattr(optimizers, str(name))
@@ -130,12 +130,12 @@ def _apply_fused_optimizers(collection: Collection, source: Any, shared: Mapping
         if source is not None or not kinds:
             # What TorchRec's fused tables get from FBGEMM, whatever the class's own defaults.
             options = {"lr": 0.01} | ({} if kind.__name__ == "SGD" else {"eps": 1e-8}) | options
-        fused_options(kind, options, tag)
+        fused_options(kind, options, info)
         distinct += [(kind, options)] * ((kind, options) not in distinct)
-        was_fused, tag.fused = tag.fused, distinct[distinct.index((kind, options))]
-        attach_tag(weight, tag)
+        was_fused, info.fused = info.fused, distinct[distinct.index((kind, options))]
+        attach_info(weight, info)
         if not was_fused:
-            step_after_gradient(weight, tag)
+            step_after_gradient(weight, info)
 
 
 def _torch_options(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -102,9 +102,9 @@ class Backend(ABC, Generic[C, J]):
 
     @abstractmethod
     def read_sizes(
-        self, call: C, messages: Tensor, header_words: int, download: Download
+        self, call: C, messages: Any, header_words: int, download: Download
     ) -> Callable[[], Ints]:
-        """Take the bytes of the other ranks' messages; return what waits for their headers."""
+        """Take the other ranks' messages, as uint8, if any; return what waits for their headers."""
 
     @abstractmethod
     def pack_requests(self, call: C, send_buffer: Parts) -> None:

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharding.base.eager import run_or_export
+from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor
+from sharding.base.keyed import jagged_result
 from sharding.kernels.routing import Batch
-from sharding.modules.configs import EmbeddingConfig, Lookup, list_lookups
-from sharding.modules.eager import run_or_export
-from sharding.modules.unsharded import Collection, cast_outputs, table_rows
-from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
-from sharding.sparse.results import jagged_result
-from sharding.stores.memory import MemoryStore
+from sharding.modules.collection import Collection, cast_outputs, table_rows
+from sharding.tables.configs import EmbeddingConfig, FeatureBinding, list_lookups
+from sharding.tables.shard import LocalShard
 
 
-class SequenceFacts:
+class SequenceMetadata:
     """What TorchRec's models ask of a sequence collection, sharded or not."""
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
@@ -36,7 +36,7 @@ class SequenceFacts:
         return [[each.key for each in lookups if each.table == n] for n in range(len(configs))]
 
 
-class EmbeddingCollection(Collection, SequenceFacts):
+class EmbeddingCollection(Collection, SequenceMetadata):
     """Tables that return one row for each id. `embeddings[name].weight` is a table.
 
     Args:
@@ -86,15 +86,15 @@ class EmbeddingCollection(Collection, SequenceFacts):
             rows = _Together.apply(*rows)
         return batch, rows
 
-    def _build_holder(self, store: MemoryStore) -> nn.Module:
-        padding_idx = store.config.padding_idx
-        return nn.Embedding(*store.shape, padding_idx, sparse=True, _weight=store.weight.detach())
+    def _build_holder(self, shard: LocalShard) -> nn.Module:
+        padding_idx = shard.config.padding_idx
+        return nn.Embedding(*shard.shape, padding_idx, sparse=True, _weight=shard.weight.detach())
 
 
 def label_sequences(
     rows: Sequence[Tensor],
     batch: Batch,
-    lookups: Sequence[Lookup],
+    lookups: Sequence[FeatureBinding],
     *,
     with_ids: bool,
     is_torchrec: bool,

@@ -7,16 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sharding.base.eager import run_or_export
+from sharding.base.jagged import KeyedJaggedTensor
+from sharding.base.keyed import KeyedTensor, keyed_result
+from sharding.base.torch_compat import is_exporting
 from sharding.kernels.routing import Batch
-from sharding.modules.configs import EmbeddingBagConfig, Lookup, TableConfig, is_mean
-from sharding.modules.eager import run_or_export
-from sharding.modules.pooling import pool_rows
-from sharding.modules.unsharded import Collection, cast_outputs, table_rows
-from sharding.sparse.jagged import KeyedJaggedTensor
-from sharding.sparse.keyed import KeyedTensor
-from sharding.sparse.results import keyed_result
-from sharding.stores.memory import MemoryStore
-from sharding.torch_private import is_exporting
+from sharding.modules.collection import Collection, cast_outputs, pool_rows, table_rows
+from sharding.tables.configs import EmbeddingBagConfig, FeatureBinding, TableConfig, is_mean
+from sharding.tables.shard import LocalShard
 
 
 class EmbeddingBagCollection(Collection):
@@ -91,19 +89,23 @@ class EmbeddingBagCollection(Collection):
             padding_idx=config.padding_idx,
         )
 
-    def _build_holder(self, store: MemoryStore) -> nn.Module:
+    def _build_holder(self, shard: LocalShard) -> nn.Module:
         return nn.EmbeddingBag(
-            *store.shape,
-            mode="mean" if is_mean(store.config) else "sum",
+            *shard.shape,
+            mode="mean" if is_mean(shard.config) else "sum",
             sparse=True,
-            _weight=store.weight.detach(),
+            _weight=shard.weight.detach(),
             include_last_offset=True,
-            padding_idx=store.config.padding_idx,
+            padding_idx=shard.config.padding_idx,
         )
 
 
 def label_bags(
-    values: Tensor, tables: Sequence[TableConfig], lookups: Sequence[Lookup], *, is_torchrec: bool
+    values: Tensor,
+    tables: Sequence[TableConfig],
+    lookups: Sequence[FeatureBinding],
+    *,
+    is_torchrec: bool,
 ) -> KeyedTensor:
     """Return the pooled vectors of all lookups under their keys."""
     dims = [tables[lookup.table].embedding_dim for lookup in lookups]

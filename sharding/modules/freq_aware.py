@@ -13,31 +13,31 @@ from torch import Tensor, nn
 
 from planner.spec.placement import check_cache_ratio
 from planner.spec.tables import PoolingType
+from sharding.base.eager import run_eagerly
+from sharding.base.errors import InputError
+from sharding.base.jagged import KeyedJaggedTensor
+from sharding.base.torch_compat import is_being_wrapped_by_ddp
 from sharding.comm.context import ShardingContext
-from sharding.errors import InputError
 from sharding.kernels.hashing import derive_key
-from sharding.modules.configs import FLOAT_DTYPES, EmbeddingBagConfig, list_lookups
-from sharding.modules.eager import run_eagerly
 from sharding.modules.sharded import adopt_table, pool_outputs
-from sharding.modules.tags import Placement, TableTag
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.torch_optim_checks import install_step_checks
-from sharding.sparse.jagged import KeyedJaggedTensor
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.lookup import lookup, prefetch
 from sharding.stages.output_dist import output_dist
-from sharding.stages.site import Site, whole_tables
-from sharding.stores.cache.shard import CachedStore
-from sharding.stores.memory import MemoryStore, whole_piece
-from sharding.torch_private import is_being_wrapped_by_ddp
+from sharding.stages.state import CollectionState, whole_tables
+from sharding.tables.cache.shard import CachedShard
+from sharding.tables.configs import FLOAT_DTYPES, EmbeddingBagConfig, list_lookups
+from sharding.tables.info import Placement, TableInfo
+from sharding.tables.shard import LocalShard, whole_piece
 
 _FEATURE = "input"
 # What a copy either shares, or makes anew.
-_NOT_COPIED = ("_form", "_cache", "_weight_buffer", "_tag", "_sites", "_peers", "_group")
+_NOT_COPIED = ("_form", "_cache", "_weight_buffer", "_info", "_states", "_context", "_group")
 _DATA_TYPES = {dtype: data_type for data_type, dtype in FLOAT_DTYPES.items()}
 
 
-class FreqAwareEmbeddingBag(CachedStore):
+class FreqAwareEmbeddingBag(CachedShard):
     """An `nn.EmbeddingBag` that keeps only a share of its rows on the device.
 
     Gradients are always sparse. `weight` is a handle that reads and writes both tiers by id.
@@ -121,9 +121,9 @@ class FreqAwareEmbeddingBag(CachedStore):
 
     def prefetch(self, input: Tensor) -> None:
         """Start bringing in the rows of a coming batch's ids, of any shape."""
-        if self._sites:
+        if self._states:
             with torch.no_grad(), suppress(InputError):
-                prefetch(self._sites[0], self._requests(input.reshape(1, -1), None, None))
+                prefetch(self._states[0], self._requests(input.reshape(1, -1), None, None))
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         if is_being_wrapped_by_ddp():
@@ -151,18 +151,20 @@ class FreqAwareEmbeddingBag(CachedStore):
     ) -> None:
         placement, key = self._place(config, device, key)
         piece = placement.piece if placement else whole_piece(config)
-        form = MemoryStore(config, piece, torch.device("meta"))
+        form = LocalShard(config, piece, torch.device("meta"))
         name = f"{type(self).__name__}({config.num_embeddings}, {config.embedding_dim})"
         where = (name, device, self.cache_ratio, self.cache_dir)
-        self._on_every_rank(lambda: CachedStore.__init__(self, form, *where))
-        self._tag = TableTag(config, key, torch.tensor(piece.columns, device=device), placement)
-        adopt_table(self, self._tag, trains=trains)
+        self._on_every_rank(lambda: CachedShard.__init__(self, form, *where))
+        self._info = TableInfo(config, key, torch.tensor(piece.columns, device=device), placement)
+        adopt_table(self, self._info, trains=trains)
+        refusal = "a cached bag cannot be updated in backward; give it to an optimizer"
+        self.weight._in_backward_refusal = refusal  # type: ignore[attr-defined]
         install_step_checks()
         self.initialise(key)
         # The stages see a world of one, whose one table is this rank's columns.
         configs = [replace(config, embedding_dim=piece.width)]
         shared: dict[str, Any] = {
-            "peers": ShardingContext(None, device, None),
+            "context": ShardingContext(None, device, None),
             "optimizer": FusedOptimizer(),
         }
         shared |= {
@@ -170,22 +172,24 @@ class FreqAwareEmbeddingBag(CachedStore):
             "lookups": list_lookups(configs),
             "plan": whole_tables(configs),
         }
-        self._sites = [
-            Site(path=name, stores=[self], tags=[self._tag], pooled=True, weighted=each, **shared)
+        self._states = [
+            CollectionState(
+                path=name, shards=[self], infos=[self._info], pooled=True, weighted=each, **shared
+            )
             for each in ((False, True) if piece.rows else ())
         ]
-        for site in self._sites:
-            site.enrol()
+        for state in self._states:
+            state.register()
 
     def _pool(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         requests = self._requests(input, offsets, weights)
-        outputs = output_dist(requests.site, lookup(requests.site, requests)).wait()
-        return pool_outputs(requests.site, outputs, requests.call.batch).to(self.dtype)
+        outputs = output_dist(requests.state, lookup(requests.state, requests)).wait()
+        return pool_outputs(requests.state, outputs, requests.call.batch).to(self.dtype)
 
     def _requests(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Requests:
         features = self._as_features(input, offsets, weights)
         try:
-            return input_dist(self._sites[weights is not None], features).wait()
+            return input_dist(self._states[weights is not None], features).wait()
         except InputError as error:
             # A bag has no config in which to set `hash_ids`.
             raise InputError(str(error).partition(", or set hash_ids")[0]) from None
@@ -218,7 +222,7 @@ class FreqAwareEmbeddingBag(CachedStore):
         if (result.dtype, result.device) != (old.dtype, old.device):
             self._open_as(self, _data_type(result.dtype), _real_device(result.device))
             # Optimizers that hold the old weight then raise, rather than train nothing.
-            old._table_tag.replaced = True  # type: ignore[attr-defined]
+            old._table_info.replaced = True  # type: ignore[attr-defined]
         weight, self._parameters["weight"] = self.weight, None
         try:
             return super()._apply(fn, recurse)
@@ -226,14 +230,14 @@ class FreqAwareEmbeddingBag(CachedStore):
             self._parameters["weight"] = weight
 
     def __deepcopy__(self, memo: Any) -> Self:
-        twin = memo[id(self)] = object.__new__(type(self))
+        clone = memo[id(self)] = object.__new__(type(self))
         shared = {name: value for name, value in vars(self).items() if name in _NOT_COPIED}
         memo[id(self.weight)] = self.weight
         own = {name: value for name, value in vars(self).items() if name not in shared}
-        vars(twin).update(shared | copy.deepcopy(own, memo))
-        twin._open_as(self, self.config.data_type, self.weight.device)
-        memo[id(self.weight)] = twin.weight
-        return twin
+        vars(clone).update(shared | copy.deepcopy(own, memo))
+        clone._open_as(self, self.config.data_type, self.weight.device)
+        memo[id(self.weight)] = clone.weight
+        return clone
 
     def _open_as(
         self, source: "FreqAwareEmbeddingBag", data_type: Any, device: torch.device
@@ -241,7 +245,7 @@ class FreqAwareEmbeddingBag(CachedStore):
         """Take a new cache, with the rows and the policy that `source` has now."""
         buffer, weight = source._weight_buffer, source.weight
         config: Any = replace(source.config, data_type=data_type)
-        self._open(config, device, source._tag.key, trains=weight.requires_grad)
+        self._open(config, device, source._info.key, trains=weight.requires_grad)
         self._cache.restart(buffer.cache.policy, np.zeros(0, np.int64), None)
         # Unused rows begin in FP32, and must not miss a rounding to 16 bits on the way.
         if buffer.dtype not in (torch.float32, self.dtype):
@@ -278,5 +282,5 @@ def lone_bags(model: nn.Module) -> list[str]:
         for name, each in model.named_modules()
         if isinstance(each, FreqAwareEmbeddingBag)
         and each.weight.requires_grad
-        and each._tag.placement is None
+        and each._info.placement is None
     ]

@@ -11,15 +11,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from planner.spec.discovery import find_collections
+from sharding.base.torch_compat import uncompiled
 from sharding.comm.context import ShardingContext
 from sharding.modules.sharded import ShardedCollection
-from sharding.modules.tags import TableTag, tag_of
 from sharding.optim.base import TableOptimizer
 from sharding.optim.combined import plain_optimizers
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.in_backward import own_optimizer
-from sharding.state.pieces import is_in_parts
-from sharding.torch_private import uncompiled
+from sharding.tables.info import TableInfo, table_info
+from sharding.tables.piece_tensor import is_in_parts
 
 Optimizers = Optimizer | Sequence[Optimizer] | Literal[False] | None
 # The types that a checkpoint can hold, under their names in safetensors.
@@ -80,18 +80,18 @@ class ModelState:
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be an nn.Module, got {type(model).__name__}")
         self.model = _unwrap(model)
-        # Listing the parameters tags any table that has been moved or copied.
+        # Listing the parameters gives its info back to any table that was moved or copied.
         list(self.model.parameters())
         self.state_dict = self.model.state_dict()
         self.variables = self.model.state_dict(keep_vars=True)
-        self.tables: dict[str, TableTag] = {}
+        self.tables: dict[str, TableInfo] = {}
         self._names: dict[int, str] = {}
         for name, value in self.variables.items():
             if isinstance(value, Tensor):
                 check_tensor(name, self.state_dict[name])
                 self._names.setdefault(id(value), name)
-                if tag := tag_of(value):
-                    self.tables[name] = tag
+                if info := table_info(value):
+                    self.tables[name] = info
         self.groups = [] if optimizer is False else list(self._param_groups(optimizer))
 
     def load_dense(self, entries: Mapping[str, Any]) -> None:
@@ -114,7 +114,7 @@ class ModelState:
                 own = [
                     p
                     for p in group["params"]
-                    if is_fused or not (tag := tag_of(p)) or not tag.fused
+                    if is_fused or not (info := table_info(p)) or not info.fused
                 ]
                 params = {self._name(optimizer, param): param for param in own}
                 if twice := sorted(seen & set(params)):
@@ -126,7 +126,7 @@ class ModelState:
     def _fused_optimizers(self) -> Iterator[Optimizer]:
         for collection in find_collections(self.model).values():
             if isinstance(collection, ShardedCollection):
-                yield collection._site.optimizer
+                yield collection._state.optimizer
             else:
                 yield from filter(None, map(own_optimizer, collection.parameters()))
 
@@ -171,10 +171,10 @@ def find_process_group(model: Any, given: dist.ProcessGroup | None) -> dist.Proc
 
 def _process_groups(module: nn.Module) -> Iterator[Any]:
     dense_mesh = getattr(getattr(module, "_dense_layout", None), "mesh", None)
-    if peers := _peers_of(module):
-        yield peers.object_group
+    if context := _peers_of(module):
+        yield context.object_group
     elif isinstance(module, ShardedCollection):
-        yield module._site.peers.object_group
+        yield module._state.context.object_group
     elif isinstance(module, DistributedDataParallel):
         yield module.process_group
     elif hasattr(module, "unshard") or dense_mesh:

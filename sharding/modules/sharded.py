@@ -9,27 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from planner.spec.placement import ModulePlan
+from sharding.base.eager import run_eagerly
+from sharding.base.errors import InputError
+from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor
+from sharding.base.keyed import KeyedTensor, Sequences
 from sharding.comm.context import ShardingContext
 from sharding.comm.transport import Awaitable
-from sharding.errors import InputError
 from sharding.kernels.routing import Batch
-from sharding.modules.configs import EmbeddingBagConfig, EmbeddingConfig
-from sharding.modules.eager import run_eagerly
-from sharding.modules.embedding import SequenceFacts, label_sequences
+from sharding.modules.collection import Collection, cast_outputs, pool_rows
+from sharding.modules.embedding import SequenceMetadata, label_sequences
 from sharding.modules.embedding_bag import label_bags
-from sharding.modules.pooling import pool_rows
-from sharding.modules.tags import TableTag, attach_tag, direct_use_refusal, place_table
-from sharding.modules.unsharded import Collection, cast_outputs
 from sharding.optim.fused import FusedOptimizer
-from sharding.sparse.jagged import JaggedTensor, KeyedJaggedTensor
-from sharding.sparse.keyed import KeyedTensor
-from sharding.sparse.results import Sequences
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.output_dist import output_dist
-from sharding.stages.site import Site
-from sharding.stores.cache.shard import CachedStore
-from sharding.stores.memory import MemoryStore
+from sharding.stages.state import CollectionState
+from sharding.tables.cache.shard import CachedShard
+from sharding.tables.configs import EmbeddingBagConfig, EmbeddingConfig
+from sharding.tables.info import TableInfo, attach_info, direct_use_refusal, place_table
+from sharding.tables.shard import LocalShard
 
 Output = TypeVar("Output")
 
@@ -37,7 +35,7 @@ Output = TypeVar("Output")
 class ShardedCollection(nn.Module, Generic[Output]):
     """Stands where an unsharded collection stood, with the same parameter names and results.
 
-    The pieces are not filled yet, and the collection is not usable until its site is enrolled.
+    The pieces are not filled yet, and the collection is not usable until its state is registered.
     """
 
     def __init__(
@@ -46,7 +44,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
         *,
         path: str,
         plan: ModulePlan,
-        peers: ShardingContext,
+        context: ShardingContext,
         optimizer: FusedOptimizer | None,
         state_room_bytes: tuple[int, ...],
         cache_dir: str | os.PathLike[str] | None = None,
@@ -54,33 +52,33 @@ class ShardedCollection(nn.Module, Generic[Output]):
         deferred_errors: bool = False,
     ) -> None:
         super().__init__()
-        stores, tags = {}, []
-        for old, weight in zip(source._tags, source._weights(), strict=True):
-            placement = place_table(plan[old.config.name], peers, state_room_bytes)
+        shards, infos = {}, []
+        for old, weight in zip(source._infos, source._weights(), strict=True):
+            placement = place_table(plan[old.config.name], context, state_room_bytes)
             config, piece = old.config, placement.piece
-            columns = torch.tensor(piece.columns, device=peers.device)
-            tags.append(replace(old, columns=columns, placement=placement, replaced=False))
+            columns = torch.tensor(piece.columns, device=context.device)
+            infos.append(replace(old, columns=columns, placement=placement, replaced=False))
             if placement.cache_ratio is None:
-                store = source._build_store(config, piece, peers.device)
+                shard = source._build_shard(config, piece, context.device)
             else:
-                form = source._build_store(config, piece, torch.device("meta"))
+                form = source._build_shard(config, piece, torch.device("meta"))
                 name = f"table {config.name!r}" + f" of collection {path!r}" * bool(path)
-                store = CachedStore(form, name, peers.device, placement.cache_ratio, cache_dir)
-            adopt_table(store, tags[-1], trains=weight.requires_grad)
-            stores[config.name] = store
+                shard = CachedShard(form, name, context.device, placement.cache_ratio, cache_dir)
+            adopt_table(shard, infos[-1], trains=weight.requires_grad)
+            shards[config.name] = shard
         self._cache_dir = cache_dir
         # Set by a pipeline, while it runs the model.
-        self._look_up_early: Callable[[Any], Results | None] | None = None
-        self.add_module(source._HOLDERS, nn.ModuleDict(stores))
+        self._look_up_prefetched: Callable[[Any], Results | None] | None = None
+        self.add_module(source._HOLDERS, nn.ModuleDict(shards))
         self.train(source.training)
-        self._site = Site(
+        self._state = CollectionState(
             path=path,
             configs=source._configs,
             lookups=source._lookups,
             plan=plan,
-            stores=list(stores.values()),
-            tags=tags,
-            peers=peers,
+            shards=list(shards.values()),
+            infos=infos,
+            context=context,
             optimizer=optimizer,
             pooled=hasattr(source, "is_weighted"),
             weighted=getattr(source, "_is_weighted", False),
@@ -93,7 +91,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
     @property
     def device(self) -> torch.device:
         """The device of this rank's pieces."""
-        return self._site.peers.device
+        return self._state.context.device
 
     def output_dtype(self) -> torch.dtype:
         """Return the type of the results."""
@@ -101,7 +99,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
 
     def input_dist(self, features: KeyedJaggedTensor) -> Awaitable[Requests]:
         """Check the ids and start sending them. `wait()` raises any rank's error. Collective."""
-        return input_dist(self._site, features)
+        return input_dist(self._state, features)
 
     def prefetch(self, batch: KeyedJaggedTensor | Requests) -> None:
         """Start bringing a coming batch's rows into the caches. It never changes a result.
@@ -115,15 +113,15 @@ class ShardedCollection(nn.Module, Generic[Output]):
             except InputError:
                 # Every rank has it now, and will again when the batch is looked up.
                 return
-        prefetch(self._site, batch)
+        prefetch(self._state, batch)
 
     def lookup(self, requests: Requests) -> Results:
         """Read this rank's pieces for every rank's ids."""
-        return lookup(self._site, requests)
+        return lookup(self._state, requests)
 
     def output_dist(self, results: Results) -> Awaitable[Output]:
         """Start sending the results back. `wait()` gives the collection's output. Collective."""
-        outputs = output_dist(self._site, results)
+        outputs = output_dist(self._state, results)
         batch = results.requests.call.batch
         return Awaitable(lambda: self._label(outputs.wait(), batch))
 
@@ -132,7 +130,7 @@ class ShardedCollection(nn.Module, Generic[Output]):
         return run_eagerly(self._forward, features)
 
     def _forward(self, features: KeyedJaggedTensor) -> Output:
-        results = self._look_up_early(features) if self._look_up_early else None
+        results = self._look_up_prefetched(features) if self._look_up_prefetched else None
         return self.output_dist(results or self.lookup(self.input_dist(features).wait())).wait()
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> Output:
@@ -144,12 +142,12 @@ class ShardedCollection(nn.Module, Generic[Output]):
 
     def _refuse_conversion(self, fn: Callable[[Tensor], Tensor]) -> None:
         """Raise if `fn`, which is how `.to()` and `.half()` work, would change a table."""
-        for store in self._site.stores:
-            result = fn(store.weight.new_empty(0))
-            if (result.dtype, result.device) != (store.dtype, self.device):
+        for shard in self._state.shards:
+            result = fn(shard.weight.new_empty(0))
+            if (result.dtype, result.device) != (shard.dtype, self.device):
                 raise RuntimeError(
-                    f"sharded table {store.config.name!r} cannot be cast or moved from "
-                    f"{store.dtype} on {self.device} to {result.dtype} on {result.device}; set "
+                    f"sharded table {shard.config.name!r} cannot be cast or moved from "
+                    f"{shard.dtype} on {self.device} to {result.dtype} on {result.device}; set "
                     f"data_type in its config and device= when wrapping, and convert only the "
                     f"dense modules"
                 )
@@ -161,12 +159,12 @@ class ShardedCollection(nn.Module, Generic[Output]):
         )
 
 
-class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]], SequenceFacts):
+class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]], SequenceMetadata):
     """The sharded form of an `EmbeddingCollection`."""
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
         """Return the tables' configs."""
-        return [config for config in self._site.configs if isinstance(config, EmbeddingConfig)]
+        return [config for config in self._state.configs if isinstance(config, EmbeddingConfig)]
 
     def need_indices(self) -> bool:
         """Whether results carry their ids."""
@@ -175,7 +173,7 @@ class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]], Seq
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, JaggedTensor]:
         outputs = cast_outputs(outputs, self._output_dtype)
         options = {"with_ids": self._need_indices, "is_torchrec": self._is_torchrec}
-        return Sequences(label_sequences(outputs, batch, self._site.lookups, **options))
+        return Sequences(label_sequences(outputs, batch, self._state.lookups, **options))
 
 
 class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
@@ -183,26 +181,26 @@ class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         """Return the tables' configs."""
-        return [config for config in self._site.configs if isinstance(config, EmbeddingBagConfig)]
+        return [config for config in self._state.configs if isinstance(config, EmbeddingBagConfig)]
 
     def is_weighted(self) -> bool:
         """Whether the input's weights are applied."""
-        return self._site.weighted
+        return self._state.weighted
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> KeyedTensor:
-        (pooled,) = cast_outputs([pool_outputs(self._site, outputs, batch)], self._output_dtype)
+        (pooled,) = cast_outputs([pool_outputs(self._state, outputs, batch)], self._output_dtype)
         return label_bags(
-            pooled, self._site.configs, self._site.lookups, is_torchrec=self._is_torchrec
+            pooled, self._state.configs, self._state.lookups, is_torchrec=self._is_torchrec
         )
 
 
-def pool_outputs(site: Site, outputs: Sequence[Tensor], batch: Batch) -> Tensor:
+def pool_outputs(state: CollectionState, outputs: Sequence[Tensor], batch: Batch) -> Tensor:
     """Return a call's pooled matrix. Where its weights need gradients, it has only rows so far."""
     if batch.pooled:
         return outputs[0]
     pooled = [
-        pool_rows(site.configs[each.table], outputs[index], *batch.part(index))
-        for index, each in enumerate(site.lookups)
+        pool_rows(state.configs[each.table], outputs[index], *batch.part(index))
+        for index, each in enumerate(state.lookups)
     ]
     return torch.cat(pooled, dim=1)
 
@@ -214,10 +212,10 @@ def shard_collection(source: Collection, **where: Any) -> ShardedCollection[Any]
     return ShardedEmbeddingCollection(source, **where)
 
 
-def adopt_table(store: MemoryStore, tag: TableTag, *, trains: bool) -> None:
-    """Make a store's weight a table, whose gradients come only through the stages."""
-    attach_tag(store.weight, tag)
-    if store.weight.is_floating_point():
-        refusal = direct_use_refusal(f"sharded table {tag.config.name!r}")
-        store.weight.requires_grad_().register_hook(refusal)
-        store.weight.requires_grad_(trains)
+def adopt_table(shard: LocalShard, info: TableInfo, *, trains: bool) -> None:
+    """Make a shard's weight a table, whose gradients come only through the stages."""
+    attach_info(shard.weight, info)
+    if shard.weight.is_floating_point():
+        refusal = direct_use_refusal(f"sharded table {info.config.name!r}")
+        shard.weight.requires_grad_().register_hook(refusal)
+        shard.weight.requires_grad_(trains)

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from planner.spec.errors import format_bytes
-from planner.spec.placement import cache_rows
 from planner.spec.tables import state_row_bytes
-from sharding.modules.configs import TableConfig
-from sharding.modules.tags import TableTag, tag_of
+from sharding.base.torch_compat import without_dynamo_import
 from sharding.optim.methods import Group, Method
 from sharding.optim.registry import register_optimizer
 from sharding.optim.state_dicts import export_state, import_state
@@ -22,7 +20,8 @@ from sharding.optim.tables import (
     prepare_update,
     refuse_dense_options,
 )
-from sharding.torch_private import without_dynamo_import
+from sharding.tables.configs import TableConfig
+from sharding.tables.info import TableInfo, table_info
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -34,9 +33,9 @@ class TableOptimizer(torch.optim.Optimizer):
     def _method(self, group: Group) -> Method:
         raise NotImplementedError
 
-    def _trains(self, tag: TableTag) -> bool:
+    def _trains(self, info: TableInfo) -> bool:
         """Whether a table given to this optimizer is its to update."""
-        return tag.fused is None
+        return info.fused is None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters. A sharded table's state is made now, or refused if it would not fit."""
@@ -44,15 +43,15 @@ class TableOptimizer(torch.optim.Optimizer):
         group = self.param_groups[-1]
         try:
             _check_options(group)
-            for _, tag in self._tables(group):
-                refuse_dense_options(self._method(group), group, tag)
+            for _, info in self._tables(group):
+                refuse_dense_options(self._method(group), group, info)
             self._refuse_oversized_state()
         except ValueError:
             self.param_groups.pop()
             raise
         register_optimizer(self)
-        for weight, tag in self._tables(group):
-            if tag.placement:
+        for weight, info in self._tables(group):
+            if info.placement:
                 self.state[weight] = make_state(weight, self._method(group), group)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -86,11 +85,11 @@ class TableOptimizer(torch.optim.Optimizer):
         # torch would cast the state of a 16-bit table to 16 bits.
         self.state.update(tables)
 
-    def _tables(self, group: Group) -> Iterator[tuple[Tensor, TableTag]]:
+    def _tables(self, group: Group) -> Iterator[tuple[Tensor, TableInfo]]:
         for param in group["params"]:
-            tag = tag_of(param)
-            if tag and param.requires_grad and self._trains(tag):
-                yield param, tag
+            info = table_info(param)
+            if info and param.requires_grad and self._trains(info):
+                yield param, info
 
     def _step_tables(self) -> None:
         steps = []
@@ -98,15 +97,15 @@ class TableOptimizer(torch.optim.Optimizer):
             for param in group["params"]:
                 if param.grad is None:
                     continue
-                tag = tag_of(param) or (_plain_tag(param) if param.grad.is_sparse else None)
-                if tag and self._trains(tag):
+                info = table_info(param) or (_plain_info(param) if param.grad.is_sparse else None)
+                if info and self._trains(info):
                     method, state = self._method(group), self.state[param]
-                    refuse_dense_options(method, group, tag)
+                    refuse_dense_options(method, group, info)
                     step = count_step(param, method, group, state)
                     update = prepare_update(
-                        param, tag, method, method.rule(group, step), state, step
+                        param, info, method, method.rule(group, step), state, step
                     )
-                    steps.append(TableStep(update, tag))
+                    steps.append(TableStep(update, info))
         apply_gradients(steps)
 
     def _step_dense(self) -> None:
@@ -114,7 +113,7 @@ class TableOptimizer(torch.optim.Optimizer):
             params = [
                 param
                 for param in group["params"]
-                if param.grad is not None and not param.grad.is_sparse and not tag_of(param)
+                if param.grad is not None and not param.grad.is_sparse and not table_info(param)
             ]
             if params:
                 states = [self.state[param] for param in params]
@@ -122,10 +121,10 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def _refuse_replaced_tables(self) -> None:
         for group in self.param_groups:
-            for param, tag in self._tables(group):
-                if tag.replaced and param.grad is None:
+            for param, info in self._tables(group):
+                if info.replaced and param.grad is None:
                     raise RuntimeError(
-                        f"this optimizer holds table {tag.config.name!r} as it was before it was "
+                        f"this optimizer holds table {info.config.name!r} as it was before it was "
                         f"sharded or moved, so the model's table would never train; build the "
                         f"optimizer from the wrapped model's parameters()"
                     )
@@ -135,18 +134,18 @@ class TableOptimizer(torch.optim.Optimizer):
         needs: dict[tuple[int, int], int] = {}
         for group in self.param_groups:
             name = self._method(group).name
-            for _, tag in self._tables(group):
-                if tag.placement is None:
+            for _, info in self._tables(group):
+                if info.placement is None:
                     continue
-                room = tag.placement.state_room_bytes
-                for rank, piece in tag.placement.pieces.items():
-                    rows = cache_rows(len(piece.rows), tag.placement.cache_ratio)
+                room = info.placement.state_room_bytes
+                for rank, piece in info.placement.pieces.items():
+                    rows = info.placement.device_rows(piece)
                     need = rows * state_row_bytes(name, piece.width)
                     need = needs[id(room), rank] = needs.get((id(room), rank), 0) + need
                     if need > room[rank]:
                         raise ValueError(
-                            f"with table {tag.config.name!r}, {name} needs {format_bytes(need)} of "
-                            f"state on rank {rank}, but the plan leaves "
+                            f"with table {info.config.name!r}, {name} needs {format_bytes(need)} "
+                            f"of state on rank {rank}, but the plan leaves "
                             f"{format_bytes(room[rank])}; plan with optimizer={name}, add memory, "
                             f"or use RowWiseAdagrad"
                         )
@@ -161,15 +160,15 @@ def unscale_or_skip(optimizer: torch.optim.Optimizer) -> bool:
     if found_inf is None:
         return True
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    tags = [tag for param in params if (tag := tag_of(param))]
-    for tag in tags:
-        if tag.fused:
+    infos = [info for param in params if (info := table_info(param))]
+    for info in infos:
+        if info.fused:
             raise RuntimeError(
-                f"table {tag.config.name!r} is updated in backward, before GradScaler can unscale "
+                f"table {info.config.name!r} is updated in backward, before GradScaler can unscale "
                 f"its gradient; give it to an ordinary optimizer, or train without loss scaling"
             )
-    for peers in dict.fromkeys(tag.placement.peers for tag in tags if tag.placement):
-        overflows = peers.gather(bool(found_inf), "the optimizer's overflow check")
+    for context in dict.fromkeys(info.placement.context for info in infos if info.placement):
+        overflows = context.gather(bool(found_inf), "the optimizer's overflow check")
         if any(overflows) and not all(overflows):
             raise RuntimeError(
                 f"gradients overflowed on rank {overflows.index(True)} but not on rank "
@@ -186,12 +185,12 @@ def unscale_or_skip(optimizer: torch.optim.Optimizer) -> bool:
     return True
 
 
-def _plain_tag(param: Tensor) -> TableTag:
-    """Return a tag for a table outside any collection, such as `nn.Embedding(sparse=True)`."""
+def _plain_info(param: Tensor) -> TableInfo:
+    """Return the info of a table outside any collection, such as `nn.Embedding(sparse=True)`."""
     if param.dim() != 2:
         raise ValueError(f"a parameter with a sparse gradient must be 2-D, got {list(param.shape)}")
     config = TableConfig(len(param), param.shape[1], name=f"of shape {list(param.shape)}")
-    return TableTag(config, 0, torch.arange(param.shape[1]))
+    return TableInfo(config, 0, torch.arange(param.shape[1]))
 
 
 def _check_options(group: Group) -> None:

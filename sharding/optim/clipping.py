@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharding.comm.context import ShardingContext
-from sharding.modules.tags import tag_of
+from sharding.tables.info import table_info
 
 
 @torch.no_grad()
@@ -31,25 +31,25 @@ def clip_grad_norm_(
     sharded: dict[ShardingContext, list[Tensor]] = {}
     split: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
     for param in params:
-        tag = tag_of(param)
-        if tag and tag.fused and param.requires_grad:
+        info = table_info(param)
+        if info and info.fused and param.requires_grad:
             raise ValueError(
-                f"table {tag.config.name!r} is updated in backward, before its gradient could be "
+                f"table {info.config.name!r} is updated in backward, before its gradient could be "
                 f"clipped; give it to an ordinary optimizer, or clip only the other parameters"
             )
         norms = shared
-        if tag and tag.placement and not tag.placement.replicated:
-            norms = sharded.setdefault(tag.placement.peers, [])
+        if info and info.placement and not info.placement.replicated:
+            norms = sharded.setdefault(info.placement.context, [])
         if groups := _finish_gradient(param):
             norms = split.setdefault(groups, [])
         if param.grad is not None and (values := _values(param.grad)).numel():
             norms.append(torch.linalg.vector_norm(values, order, dtype=torch.float64))
 
     device = params[0].device if params else torch.device("cpu")
-    for peers, norms in sharded.items():
+    for context, norms in sharded.items():
         # Every rank's norm, in rank order, so that all ranks compute the same total.
-        norm, ranks = _combined(norms, order, peers.device), peers.world_size
-        shared.extend(peers.exchange_tensors([norm] * ranks, [()] * ranks, "clip_grad_norm_"))
+        norm, ranks = _combined(norms, order, context.device), context.world_size
+        shared.extend(context.exchange_tensors([norm] * ranks, [()] * ranks, "clip_grad_norm_"))
     # One exchange a group, in one order: the stages of a pipeline hold different parameters.
     stages = {param._stage_group for param in params if hasattr(param, "_stage_group")}
     staged: list[Tensor] = []

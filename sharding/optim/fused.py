@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.modules.tags import TableTag
 from sharding.optim.base import TableOptimizer, unscale_or_skip
 from sharding.optim.combined import KeyedView
 from sharding.optim.methods import METHODS, Group, Method
@@ -17,7 +16,8 @@ from sharding.optim.registry import IdleWatch
 from sharding.optim.tables import (
     refuse_dense_options,
 )
-from sharding.stores.store import store_of
+from sharding.tables.info import TableInfo
+from sharding.tables.store import store_of
 
 _OURS: Mapping[type, type[TableOptimizer]] = {
     **{ours: ours for ours in (SGD, Adagrad, RowWiseAdagrad, Adam)},
@@ -29,7 +29,7 @@ _OURS: Mapping[type, type[TableOptimizer]] = {
 
 
 def fused_options(
-    optimizer_class: type, arguments: Mapping[str, Any], tag: TableTag
+    optimizer_class: type, arguments: Mapping[str, Any], info: TableInfo
 ) -> dict[str, Any]:
     """Return the parameter group's options for an optimizer in backward, or raise."""
     if getattr(optimizer_class, "__module__", "").startswith("torchrec."):
@@ -45,7 +45,7 @@ def fused_options(
     if unknown := sorted(set(arguments) - set(known)):
         raise ValueError(f"{ours.__name__} has no option {unknown[0]!r}; its options are {known}")
     options = ours([{"params": []}], **arguments).defaults
-    refuse_dense_options(METHODS[ours.__name__], options, tag)
+    refuse_dense_options(METHODS[ours.__name__], options, info)
     return dict(options, optimizer=ours.__name__)
 
 
@@ -59,7 +59,7 @@ class FusedOptimizer(TableOptimizer):
         keyed: This optimizer, for TorchRec's wrappers of optimizers.
     """
 
-    def __init__(self, tables: Sequence[tuple[Tensor, TableTag]] = ()) -> None:
+    def __init__(self, tables: Sequence[tuple[Tensor, TableInfo]] = ()) -> None:
         super().__init__([{"params": []}], {"lr": 0.0, "optimizer": "SGD"})
         self.is_deferring = False
         self.idle_watch: IdleWatch | None = None
@@ -67,15 +67,15 @@ class FusedOptimizer(TableOptimizer):
         self.keyed = KeyedView(self)
         self.add_tables(tables)
 
-    def add_tables(self, tables: Sequence[tuple[Tensor, TableTag]]) -> None:
+    def add_tables(self, tables: Sequence[tuple[Tensor, TableInfo]]) -> None:
         """Take on those of `tables` that are fused."""
         groups: list[tuple[object, dict[str, Any]]] = []
-        for weight, tag in tables:
-            if tag.fused is None:
+        for weight, info in tables:
+            if info.fused is None:
                 continue
-            if not any(fused is tag.fused for fused, _ in groups):
-                groups.append((tag.fused, dict(fused_options(*tag.fused, tag), params=[])))
-            next(group for fused, group in groups if fused is tag.fused)["params"].append(weight)
+            if not any(fused is info.fused for fused, _ in groups):
+                groups.append((info.fused, dict(fused_options(*info.fused, info), params=[])))
+            next(group for fused, group in groups if fused is info.fused)["params"].append(weight)
         if groups and not self.param_groups[0]["params"]:
             self.param_groups.clear()
         for _, group in groups:
@@ -120,11 +120,11 @@ class FusedOptimizer(TableOptimizer):
         """Return the position of a fused table's parameter group."""
         return self._group_numbers[weight]
 
-    def can_update_at_once(self, weight: Tensor, tag: TableTag) -> bool:
+    def can_update_at_once(self, weight: Tensor, info: TableInfo) -> bool:
         """Whether a table with no `.grad` can be updated as its rows' gradients are summed."""
-        if tag.fused is None or not store_of(weight).fuses_update:
+        if info.fused is None or not store_of(weight).fuses_update:
             return False
-        if tag.placement and tag.placement.splits_columns:
+        if info.placement and info.placement.splits_columns:
             return not self._method(self.param_groups[self._group_numbers[weight]]).is_row_wise
         return True
 
@@ -140,5 +140,5 @@ class FusedOptimizer(TableOptimizer):
     def _method(self, group: Group) -> Method:
         return METHODS[group["optimizer"]]
 
-    def _trains(self, tag: TableTag) -> bool:
+    def _trains(self, info: TableInfo) -> bool:
         return True

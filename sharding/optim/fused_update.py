@@ -9,7 +9,6 @@ from torch import Tensor
 from sharding.kernels.hashing import step_key
 from sharding.kernels.jobs import Records
 from sharding.kernels.updates import Rule, Update, Updates, describe, with_rules
-from sharding.modules.tags import TableTag
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.methods import METHODS, Group
 from sharding.optim.tables import (
@@ -19,7 +18,8 @@ from sharding.optim.tables import (
     refuse_dense_options,
     steps_on_device,
 )
-from sharding.stores.store import store_of
+from sharding.tables.info import TableInfo
+from sharding.tables.store import store_of
 
 
 class FusedUpdate:
@@ -36,18 +36,18 @@ class FusedUpdate:
         optimizer: FusedOptimizer,
         tables: list[int],
         weights: Sequence[Tensor],
-        tags: Sequence[TableTag],
+        infos: Sequence[TableInfo],
         *,
         on_device: bool,
     ) -> None:
         self.tables, self._optimizer, self._on_device = tables, optimizer, on_device
-        self._counted = [(weights[n], tags[n], optimizer.group_number(weights[n])) for n in tables]
+        self._counted = [(weights[n], infos[n], optimizer.group_number(weights[n])) for n in tables]
         self._held = [n for n in tables if weights[n].numel()]
         self._weights = [weights[n] for n in self._held]
         self._places = [place for place, n in enumerate(tables) if weights[n].numel()]
         self._is_direct = all(store_of(weight).is_direct for weight in self._weights)
         self._rounded = [
-            (place, tags[n].rounding_key)
+            (place, infos[n])
             for place, n in enumerate(self._held)
             if weights[n].itemsize == 2 and not on_device
         ]
@@ -66,19 +66,19 @@ class FusedUpdate:
         elif rules != self._rules or self._rounded:
             self._records = with_rules(self._records, rules)
             keys = self._records["noise_key"]
-            for place, key in self._rounded:
-                keys[place] = step_key(key, steps[place])
+            for place, info in self._rounded:
+                keys[place] = step_key(info.rounding_key, steps[place])
         self._rules = rules
         torch.autograd.graph.increment_version(self._weights)
         return Updates(self._held, self._records, pieces, rates)
 
     def _count(self, rates: list[Tensor]) -> tuple[list[Rule], list[int], list[int]]:
-        """Return each table's rule and step, and the address and size of all that they change."""
+        """Return each table's rule and step, and numbers that change whenever its record must."""
         states, groups = self._optimizer.state, self._optimizer.param_groups
         methods = [METHODS[group["optimizer"]] for group in groups]
         known: dict[tuple[int, int], Rule] = {}
         rules, steps, seen = [], [], []
-        for weight, tag, number in self._counted:
+        for weight, info, number in self._counted:
             state, method = states[weight], methods[number]
             if self._on_device:
                 if not state:
@@ -88,11 +88,11 @@ class FusedUpdate:
             else:
                 step = count_step(weight, method, groups[number], state)
             if (rule := known.get((number, step))) is None:
-                refuse_dense_options(method, groups[number], tag)
+                refuse_dense_options(method, groups[number], info)
                 rule = known[number, step] = self._rule(groups[number], step, weight, rates)
             rules.append(rule)
             steps.append(step)
-            seen.append(weight.data_ptr())
+            seen += weight.data_ptr(), info.key
             for name in method.state_names:
                 tensor = state[name]
                 seen += id(tensor), tensor.data_ptr(), tensor.nbytes
@@ -112,10 +112,10 @@ class FusedUpdate:
 
     def _pieces(self, rules: Sequence[Rule], steps: Sequence[int]) -> Iterator[Update]:
         for place, rule, step in zip(self._places, rules, steps, strict=True):
-            weight, tag, number = self._counted[place]
+            weight, info, number = self._counted[place]
             state = self._optimizer.state[weight]
             method = METHODS[self._optimizer.param_groups[number]["optimizer"]]
-            update = prepare_update(weight, tag, method, rule, state, step)
+            update = prepare_update(weight, info, method, rule, state, step)
             if self._on_device:
-                update = update._replace(noise_key=tag.rounding_key, steps=state["step"])
+                update = update._replace(noise_key=info.rounding_key, steps=state["step"])
             yield store_of(weight).begin_update(update, None)[0]

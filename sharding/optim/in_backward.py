@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.modules.tags import TableTag, attach_tag, tag_of
+from sharding.base.torch_compat import gradient_hooks
 from sharding.optim.fused import FusedOptimizer, fused_options
-from sharding.stores.store import store_of
-from sharding.torch_private import gradient_hooks
+from sharding.tables.info import TableInfo, attach_info, table_info
 
 
 def apply_optimizer_in_backward(
@@ -27,20 +26,20 @@ def apply_optimizer_in_backward(
         raise ValueError(
             "apply_optimizer_in_backward got no parameters; pass collection.parameters()"
         )
-    tags = [_fusable_tag(weight) for weight in weights]
-    for tag in tags:
-        fused_options(optimizer_class, optimizer_kwargs, tag)
+    infos = [_fusable_info(weight) for weight in weights]
+    for info in infos:
+        fused_options(optimizer_class, optimizer_kwargs, info)
     fused = (optimizer_class, dict(optimizer_kwargs))
-    for weight, tag in zip(weights, tags, strict=True):
-        tag.fused = fused
-        attach_tag(weight, tag)
-        step_after_gradient(weight, tag)
+    for weight, info in zip(weights, infos, strict=True):
+        info.fused = fused
+        attach_info(weight, info)
+        step_after_gradient(weight, info)
 
 
-def step_after_gradient(weight: Tensor, tag: TableTag) -> None:
+def step_after_gradient(weight: Tensor, info: TableInfo) -> None:
     """Make an unsharded table take its fused step whenever autograd has given it a gradient."""
     trains = weight.requires_grad
-    hook = torch.utils.hooks.unserializable_hook(_FusedStep(tag))
+    hook = torch.utils.hooks.unserializable_hook(_FusedStep(info))
     weight.requires_grad_().register_post_accumulate_grad_hook(hook)
     weight.requires_grad_(trains)
 
@@ -52,8 +51,8 @@ def own_optimizer(weight: Tensor) -> FusedOptimizer | None:
 
 
 class _FusedStep:
-    def __init__(self, tag: TableTag) -> None:
-        self._tag = tag
+    def __init__(self, info: TableInfo) -> None:
+        self._info = info
         self._optimizer: FusedOptimizer | None = None
 
     def __call__(self, weight: Tensor) -> None:
@@ -61,25 +60,27 @@ class _FusedStep:
             self.optimizer(weight).end_backward(defers=False)
 
     def optimizer(self, weight: Tensor) -> FusedOptimizer:
-        self._optimizer = self._optimizer or FusedOptimizer([(weight, self._tag)])
+        self._optimizer = self._optimizer or FusedOptimizer([(weight, self._info)])
         return self._optimizer
 
 
-def _fusable_tag(weight: Tensor) -> TableTag:
-    tag = tag_of(weight)
-    if tag is None:
+def _fusable_info(weight: Tensor) -> TableInfo:
+    info = table_info(weight)
+    if info is None:
         raise ValueError(
             f"a parameter of shape {list(weight.shape)} is not a collection's table. DDP averages "
             f"dense gradients only when backward ends, so give it to an ordinary optimizer. For a "
             f"table of TorchRec's, use its apply_optimizer_in_backward, or a sharder's fused_params"
         )
-    table = f"table {tag.config.name!r}"
-    if not store_of(weight).is_direct and not (tag.placement and tag.placement.cache_ratio):
-        raise ValueError("a cached bag cannot be updated in backward; give it to an optimizer")
-    if tag.placement or tag.replaced:
+    table = f"table {info.config.name!r}"
+    if refusal := getattr(weight, "_in_backward_refusal", None):
+        raise ValueError(refusal)
+    if info.placement or info.replaced:
         raise ValueError(f"{table} is already sharded; apply the optimizer before wrapping")
-    if tag.fused:
-        raise ValueError(f"{table} already has {tag.fused[0].__name__} in backward; apply only one")
-    if not weight.is_floating_point() or tag.is_for_serving:
+    if info.fused:
+        raise ValueError(
+            f"{table} already has {info.fused[0].__name__} in backward; apply only one"
+        )
+    if not weight.is_floating_point() or info.is_for_serving:
         raise ValueError(f"{table} is quantized and cannot be trained")
-    return tag
+    return info

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sharding.modules.tags import tag_of
-from sharding.torch_private import version_of
+from sharding.base.torch_compat import version_of
+from sharding.tables.info import table_info
 
 _DENSE_STEPS = 2
 # Without dense steps to go by, fewer passes than this could be gradient accumulation.
@@ -30,7 +30,7 @@ def register_optimizer(optimizer: Optimizer) -> None:
     torch does not tell a parameter its optimizers, so call this as one is built, loaded or stepped.
     """
     for param in (param for group in optimizer.param_groups for param in group["params"]):
-        if (tag := tag_of(param)) and tag.placement:
+        if (info := table_info(param)) and info.placement:
             registry = _registry_of(param)
             if optimizer not in registry.numbers:
                 registry.numbers[optimizer] = registry.count

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sharding.modules.tags import TableTag, tag_of
+from sharding.base.torch_compat import is_in_get_state_dict, is_in_torch_save
 from sharding.optim.methods import Group, Method, State
 from sharding.optim.tables import allocate_state, make_state, state_shape
-from sharding.state.pieces import (
+from sharding.tables.info import TableInfo, table_info
+from sharding.tables.piece_tensor import (
     PieceTensor,
     as_table_tensor,
     can_fill,
@@ -20,8 +21,7 @@ from sharding.state.pieces import (
     restore_placement,
     whole_shape,
 )
-from sharding.stores.store import store_of
-from sharding.torch_private import is_in_get_state_dict, is_in_torch_save
+from sharding.tables.store import store_of
 
 Key = str | int
 # Tells a momentum buffer from the zeros that stand in for one before the first step.
@@ -68,10 +68,10 @@ def name_parameters(parameters: Mapping[str, Tensor]) -> None:
 
 def whole_state(weight: Tensor, value: Any) -> Any:
     """Return an entry of a parameter's state, with its place in the table if that is sharded."""
-    tag = tag_of(weight)
-    if not tag or not tag.placement or not isinstance(value, Tensor) or not value.dim():
+    info = table_info(weight)
+    if not info or not info.placement or not isinstance(value, Tensor) or not value.dim():
         return value
-    config = tag.config
+    config = info.config
     if value.shape not in (weight.shape, weight.shape[:1]):
         raise ValueError(
             f"the optimizer keeps state of shape {list(value.shape)} for table {config.name!r}, "
@@ -79,14 +79,14 @@ def whole_state(weight: Tensor, value: Any) -> Any:
             f"optimizer from sharding.optim, built after wrapping"
         )
     shape = (config.num_embeddings, config.embedding_dim)[: value.dim()]
-    return as_table_tensor(value, tag.placement.piece, config.embedding_dim, shape)
+    return as_table_tensor(value, info.placement.piece, config.embedding_dim, shape)
 
 
 def export_state(
     optimizer: Optimizer,
     packed: dict[str, Any],
     method_of: Callable[[Group], Method],
-    trains: Callable[[TableTag], bool],
+    trains: Callable[[TableInfo], bool],
 ) -> dict[str, Any]:
     """Return the state dict, given torch's own.
 
@@ -100,13 +100,13 @@ def export_state(
     for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         method = method_of(group)
         for param, number in zip(group["params"], numbered["params"], strict=True):
-            own, tag = dict(packed["state"].get(number, {})), tag_of(param)
+            own, info = dict(packed["state"].get(number, {})), table_info(param)
             has_started = bool(own)
-            if not own and param.requires_grad and (not tag or trains(tag)):
-                own = make_state(param, method, group) if tag else method.start_dense(param, group)
+            if not own and param.requires_grad and (not info or trains(info)):
+                own = make_state(param, method, group) if info else method.start_dense(param, group)
             if "momentum_buffer" in own:
                 own[_STARTED] = torch.tensor(has_started, device="cpu")
-            if isinstance(own.get("step"), int) or (tag and "step" in own):
+            if isinstance(own.get("step"), int) or (info and "step" in own):
                 # `dcp.load` fills tensors in place, but loses a number kept under an int key.
                 own["step"] = torch.tensor(int(own["step"]), device="cpu")
             if own:
@@ -133,12 +133,12 @@ def import_state(
     params = [(param, group) for group in optimizer.param_groups for param in group["params"]]
     others, tables = dict(saved["state"]), {}
     for key, (param, group) in zip(keys, params, strict=False):
-        state, tag = dict(others.pop(key, None) or {}), tag_of(param)
-        if tag and state:
+        state, info = dict(others.pop(key, None) or {}), table_info(param)
+        if info and state:
             # A state dict may also hold plain pieces, and say under "pieces" where each lies.
             place = saved.get("pieces", {}).get(key)
             present = optimizer.state.get(param, {})
-            tables[param] = _table_state(param, tag, method_of(group), state, place, present)
+            tables[param] = _table_state(param, info, method_of(group), state, place, present)
         elif state and state.pop(_STARTED, True) and state.get("step", 1):
             others[key] = state
     unnamed = [{k: v for k, v in group.items() if k != "param_names"} for group in groups]
@@ -179,15 +179,15 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 
 
 def _table_state(
-    weight: Tensor, tag: TableTag, method: Method, saved: State, place: str | None, present: State
+    weight: Tensor, info: TableInfo, method: Method, saved: State, place: str | None, present: State
 ) -> State:
     state: State = {"step": int(saved["step"])}
     shape = state_shape(weight, method)
-    piece = str(tag.placement.piece) if tag.placement else "all of it"
+    piece = str(info.placement.piece) if info.placement else "all of it"
     for name in method.state_names:
         given, subject = (
             restore_placement(saved.get(name)),
-            f"the saved state of table {tag.config.name!r}",
+            f"the saved state of table {info.config.name!r}",
         )
         # After `dcp.load` the values are already in place, and a copy would double the memory.
         is_in_place = name in present and given is not None and _is_same(given, present[name])

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sharding.base.streams import is_capturing
 from sharding.kernels import ReferenceBackend, select_backend
 from sharding.kernels.hashing import step_key
 from sharding.kernels.updates import ROW_WISE_ADAGRAD, RowGradients, Rule, Update
-from sharding.modules.tags import TableTag
 from sharding.optim.methods import Group, Method, State
-from sharding.stages.columns import RowValues, reduce_over_columns
-from sharding.stores.store import store_of
-from sharding.streams import is_capturing
+from sharding.tables.columns import RowValues, reduce_over_columns
+from sharding.tables.info import TableInfo
+from sharding.tables.store import store_of
 
 
 class TableStep(NamedTuple):
     """A table whose `.grad` is about to be applied."""
 
     update: Update
-    tag: TableTag
+    info: TableInfo
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -34,13 +34,13 @@ def state_shape(weight: Tensor, method: Method) -> tuple[int, ...]:
     return (weight.shape[0],) if method.is_row_wise else weight.shape
 
 
-def refuse_dense_options(method: Method, group: Group, tag: TableTag) -> None:
+def refuse_dense_options(method: Method, group: Group, info: TableInfo) -> None:
     """Raise if the group has an option that tables cannot honour."""
     for option, way_out in method.dense_only.items():
         if group[option]:
             raise ValueError(
                 f"{method.name} with {option}={group[option]} cannot train table "
-                f"{tag.config.name!r}, where only the rows looked up may move; {way_out}"
+                f"{info.config.name!r}, where only the rows looked up may move; {way_out}"
             )
 
 
@@ -88,7 +88,7 @@ def _is_beside(steps: Any, weight: Tensor) -> bool:
 
 
 def prepare_update(
-    weight: Tensor, tag: TableTag, method: Method, rule: Rule, state: State, step: int
+    weight: Tensor, info: TableInfo, method: Method, rule: Rule, state: State, step: int
 ) -> Update:
     """Return the update that applies `rule` to a table, as its step of this number."""
     tensors = tuple([state[name] for name in method.state_names])
@@ -99,21 +99,21 @@ def prepare_update(
             store_of(tensor) is not store_of(weight)
         ):
             raise ValueError(
-                f"the {method.name} state of table {tag.config.name!r} is {tensor.dtype} "
+                f"the {method.name} state of table {info.config.name!r} is {tensor.dtype} "
                 f"{list(tensor.shape)} on {tensor.device}, but must be contiguous {expected[1]} "
                 f"{list(expected[0])} on {weight.device}, and kept as the weight is; "
                 f"build the optimizer after wrapping or moving the model"
             )
-    config = tag.config
-    first_row = tag.placement.piece.rows.start if tag.placement else 0
+    config = info.config
+    first_row = info.placement.piece.rows.start if info.placement else 0
     return Update(
         rule,
         weight,
         tensors,
         -1 if config.padding_idx is None else config.padding_idx - first_row,
-        step_key(tag.rounding_key, step) if weight.itemsize == 2 else 0,
+        step_key(info.rounding_key, step) if weight.itemsize == 2 else 0,
         first_row,
-        tag.columns if tag.placement else tag.columns.to(weight.device),
+        info.columns if info.placement else info.columns.to(weight.device),
         config.embedding_dim,
     )
 
@@ -124,12 +124,14 @@ def apply_gradients(steps: Sequence[TableStep]) -> None:
     gradients = list(map(touched_rows, weights))
     mean_squares: list[Tensor | None] = [None] * len(steps)
     shares = {
-        index: RowValues(tag.placement, rows, _square_share(update, rows, values))
-        for index, ((update, tag), (rows, values)) in enumerate(zip(steps, gradients, strict=True))
-        if tag.placement and tag.placement.splits_columns and update.rule.kind == ROW_WISE_ADAGRAD
+        index: RowValues(info.placement, rows, _square_share(update, rows, values))
+        for index, ((update, info), (rows, values)) in enumerate(zip(steps, gradients, strict=True))
+        if info.placement and info.placement.splits_columns and update.rule.kind == ROW_WISE_ADAGRAD
     }
-    for peers in dict.fromkeys(share.placement.peers for share in shares.values()):
-        own = {index: share for index, share in shares.items() if share.placement.peers is peers}
+    for context in dict.fromkeys(share.placement.context for share in shares.values()):
+        own = {
+            index: share for index, share in shares.items() if share.placement.context is context
+        }
         sums = reduce_over_columns(
             list(own.values()), torch.add, 0, "RowWiseAdagrad's norm exchange"
         )

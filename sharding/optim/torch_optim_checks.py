@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.modules.tags import tag_of
+from sharding.base.torch_compat import before_every_optimizer_step
 from sharding.optim.base import TableOptimizer
 from sharding.optim.registry import register_optimizer
-from sharding.stores.store import store_of
-from sharding.torch_private import before_every_optimizer_step
+from sharding.tables.info import table_info
+from sharding.tables.store import store_of
 
 
 def install_step_checks() -> None:
@@ -46,13 +46,13 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         return
     for group in optimizer.param_groups:
         for param in group["params"]:
-            tag = tag_of(param)
-            if not tag or param.grad is None or (not tag.placement and store_of(param).is_direct):
+            info = table_info(param)
+            if not info or param.grad is None or (not info.placement and store_of(param).is_direct):
                 continue
             if kind.__name__ in ("Adam", "AdamW", "RMSprop") and param.grad.is_sparse:
                 raise RuntimeError(
                     f"torch.optim.{kind.__name__} does not support sparse gradients, such as those "
-                    f"of table {tag.config.name!r}; give the tables to an optimizer from "
+                    f"of table {info.config.name!r}; give the tables to an optimizer from "
                     f"sharding.optim, or to apply_optimizer_in_backward before wrapping"
                 )
             if param.itemsize == 2:
@@ -64,6 +64,6 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             else:
                 continue
             raise ValueError(
-                f"torch.optim.{kind.__name__} cannot train table {tag.config.name!r}: {problem}; "
+                f"torch.optim.{kind.__name__} cannot train table {info.config.name!r}: {problem}; "
                 f"give the tables to an optimizer from sharding.optim"
             )

@@ -7,45 +7,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sharding.base.torch_compat import profiled
 from sharding.comm.transport import Awaitable
 from sharding.kernels.routing import ALIGNMENT_BYTES, Matrices
-from sharding.stages.gradients import Contribution
+from sharding.stages.backward import ShardGradient, backward_coordinator
 from sharding.stages.input_dist import Requests
-from sharding.stages.ledger import ledger_of
 from sharding.stages.lookup import Results
-from sharding.stages.narrowing import Sizes, pack_values, send_values
-from sharding.stages.site import Site
-from sharding.torch_private import profiled
+from sharding.stages.state import CollectionState
+from sharding.stages.wire_dtype import Sizes, pack_values, send_values
 
 
-def output_dist(site: Site, results: Results) -> Awaitable[Sequence[Tensor]]:
+def output_dist(state: CollectionState, results: Results) -> Awaitable[Sequence[Tensor]]:
     """Return the finished outputs, tied to the backward pass if any table trains. Collective."""
     if isinstance(results, Results):
-        results.requests.site.refuse_if_retired()
-    if not isinstance(results, Results) or results.requests.site is not site:
-        raise TypeError(f"output_dist of {site.name} takes the result of its own lookup(...)")
+        results.requests.state.refuse_if_resharded()
+    if not isinstance(results, Results) or results.requests.state is not state:
+        raise TypeError(f"output_dist of {state.name} takes the result of its own lookup(...)")
     requests, outputs, send_buffer = results
-    backend, call = site.backend, requests.call
+    backend, call = state.backend, requests.call
     trains = torch.is_grad_enabled() and requests.mode.trains
     with profiled("shardwise.results"):
         sent, received = (
             Sizes(t.result_bytes, t.raw_result_bytes) for t in (call.served, call.asked)
         )
-        what = f"output_dist of {site.name}"
-        wait = send_values(site, send_buffer, sent, received, requests.number, what)
+        what = f"output_dist of {state.name}"
+        wait = send_values(state, send_buffer, sent, received, requests.number, what)
 
     def finish() -> Sequence[Tensor]:
         with profiled("shardwise.results"):
             recv_buffer = wait()
         with profiled("shardwise.assemble"):
-            if len(site.routing.remote):
+            if len(state.routing.remote):
                 backend.gather(backend.build_result_jobs(call, outputs, recv_buffer))
             backend.divide_means(call, outputs.tensors[0])
             if not trains:
                 return outputs.tensors
-            flowing = [True] if call.batch.pooled else call.trained[site.routing.lookup_table]
-            weights = [weight for weight in site.weights if weight.requires_grad]
-            return ledger_of(site.peers).record(
+            flowing = [True] if call.batch.pooled else call.trained[state.routing.lookup_table]
+            weights = [weight for weight in state.weights if weight.requires_grad]
+            return backward_coordinator(state.context).record(
                 _Adjoint(requests), outputs.tensors, flowing, weights
             )
 
@@ -56,72 +55,72 @@ class _Adjoint:
     """Sends one call's output gradients to the ranks that hold its rows."""
 
     def __init__(self, requests: Requests) -> None:
-        self.site, self.number, self.mode, self.call = requests
+        self.state, self.number, self.mode, self.call = requests
 
     def exchange(
         self, gradients: Sequence[Tensor | None] | None, header: bytes
-    ) -> tuple[Contribution, Callable[[], list[bytes]]]:
+    ) -> tuple[ShardGradient, Callable[[], list[bytes]]]:
         """Return what reaches this rank's pieces, and a reader of the headers. Collective."""
-        site, call, backend, others = (
-            self.site,
+        state, call, backend, others = (
+            self.state,
             self.call,
-            self.site.backend,
-            self.site.peers.others,
+            self.state.backend,
+            self.state.context.others,
         )
-        site.refuse_if_retired()
+        state.refuse_if_resharded()
         with profiled("shardwise.spread"):
             # Every other rank's part opens with the header.
             skipped = len(header) + -len(header) % ALIGNMENT_BYTES
-            raw = [skipped] * site.peers.world_size
-            raw[site.peers.rank] = 0
+            raw = [skipped] * state.context.world_size
+            raw[state.context.rank] = 0
             sent, received = (
                 Sizes(list(map(add, raw, traffic.gradient_bytes)), raw)
                 for traffic in (call.asked, call.served)
             )
-            send_buffer, matrices = pack_values(site, sent.whole), self._as_matrices(gradients)
+            send_buffer, matrices = pack_values(state, sent.whole), self._as_matrices(gradients)
             if others:
                 backend.scatter_add(call, matrices, send_buffer, skipped)
         with profiled("shardwise.gradients"):
             backend.write_headers(send_buffer, others, header)
-            what = f"the gradient exchange of {site.name}"
-            recv_buffer = send_values(site, send_buffer, sent, received, -self.number, what)()
+            what = f"the gradient exchange of {state.name}"
+            recv_buffer = send_values(state, send_buffer, sent, received, -self.number, what)()
         with profiled("shardwise.update"):
             own = self._join_own_columns(matrices)
             jobs = backend.build_update_jobs(call, own, send_buffer, recv_buffer, skipped)
 
         def read_headers() -> list[bytes]:
-            site.peers.wait_for_exchanges(what)
+            state.context.wait_for_exchanges(what)
             return backend.read_headers(recv_buffer, others, len(header))
 
-        return Contribution(
-            site, call, jobs, self.mode.defers, (send_buffer, recv_buffer)
+        return ShardGradient(
+            state, call, jobs, self.mode.defers, (send_buffer, recv_buffer)
         ), read_headers
 
     def _as_matrices(self, gradients: Sequence[Tensor | None] | None) -> Matrices:
         """Return FP32 gradients with contiguous rows. Equal rows (zeros, say) are stored once."""
-        site, pooled, dims = (
-            self.site,
+        state, pooled, dims = (
+            self.state,
             self.call.batch.pooled,
-            self.site.routing.lookup_dims.tolist(),
+            self.state.routing.lookup_dims.tolist(),
         )
-        dims, averages = [sum(dims)] if pooled else dims, pooled and site.routing.mean_runs
+        dims, averages = [sum(dims)] if pooled else dims, pooled and state.routing.mean_runs
         matrices, zeros = [], None
         for gradient, dim in zip(gradients or [None] * len(dims), dims, strict=True):
             if gradient is None:
                 if zeros is None:
-                    zeros = torch.zeros(max(dims), dtype=torch.float32, device=site.peers.device)
+                    zeros = torch.zeros(max(dims), dtype=torch.float32, device=state.context.device)
                 gradient = zeros[:dim].expand(2, dim)
             elif gradient.stride(0) == 0 and len(gradient) and not averages:
                 gradient = gradient[0].contiguous().expand(2, dim)
             elif gradient.stride(1) != 1 or gradient.stride(0) < dim or averages:
-                gradient = site.peers.buffers.take(gradient.shape, torch.float32).copy_(gradient)
-                site.backend.divide_means(self.call, gradient)
+                gradient = state.context.buffers.take(gradient.shape, torch.float32).copy_(gradient)
+                state.backend.divide_means(self.call, gradient)
             matrices.append(gradient)
-        return site.routing.locate(matrices, pooled=pooled)
+        return state.routing.locate(matrices, pooled=pooled)
 
     def _join_own_columns(self, gradients: Matrices) -> Matrices:
         """Copy side by side the columns of each piece with several ranges, and point there."""
-        routing, pooled = self.site.routing, self.call.batch.pooled
+        routing, pooled = self.state.routing, self.call.batch.pooled
         if not routing.split_pieces:
             return gradients
         tensors, places = list(gradients.tensors), gradients.places.copy()

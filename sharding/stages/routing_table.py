@@ -10,7 +10,7 @@ from planner.spec.placement import ModulePlan, Piece, TablePlan
 from planner.spec.tables import row_bytes
 from sharding.kernels.jobs import ENCODINGS, Ints, Records
 from sharding.kernels.routing import DELIVERY, TABLE, TILE, Bands, RoutingTable
-from sharding.modules.configs import Lookup, TableConfig, is_mean
+from sharding.tables.configs import FeatureBinding, TableConfig, is_mean
 
 # Ids travel as int32, counted from their band's first row.
 _MAX_BAND_ROWS = 2**31 - 1
@@ -27,7 +27,7 @@ class _Tile(NamedTuple):
 
 def build_routing_table(
     configs: Sequence[TableConfig],
-    lookups: Sequence[Lookup],
+    lookups: Sequence[FeatureBinding],
     plan: ModulePlan,
     rank: int,
     *,
@@ -175,7 +175,9 @@ def _joined(tile: _Tile) -> _Tile:
     return tile._replace(piece=piece, stored=piece, spans=piece.cols)
 
 
-def _mean_runs(configs: Sequence[TableConfig], lookups: Sequence[Lookup]) -> list[tuple[int, int]]:
+def _mean_runs(
+    configs: Sequence[TableConfig], lookups: Sequence[FeatureBinding]
+) -> list[tuple[int, int]]:
     runs: list[tuple[int, int]] = []
     dims = [configs[lookup.table].embedding_dim for lookup in lookups]
     for index, lookup in enumerate(lookups):

@@ -163,6 +163,6 @@ def test_per_id_weights_get_gradients_but_tables_never_train():
 def test_a_collection_that_has_moved_gets_kernels_for_its_new_device():
     model = quantize_inference_model(collection(T=T))
     expected = model(batch(T=[[1]]))["T"]
-    (old := model._site).peers.device = torch.device("meta")
+    (old := model._state).context.device = torch.device("meta")
     assert_equal(model(batch(T=[[1]]))["T"], expected)
-    assert model._site is not old
+    assert model._state is not old

@@ -15,7 +15,7 @@ from sharding import (
     full_state_dict,
     optim,
 )
-from sharding.modules.tags import tag_of
+from sharding.tables.info import table_info
 from tests.support.models import batch, outputs, shard
 
 
@@ -79,14 +79,14 @@ class Job:
         """Return rank 0's weights, state and rates, whole. It shares no code with checkpoints."""
         state = dict(full_state_dict(self.model))
         for name, param in self.model.named_parameters():
-            tag = tag_of(param)
+            tag = table_info(param)
             optimizer = self.optimizers[-1 if tag else 0]
             (group,) = (g for g in optimizer.param_groups if any(p is param for p in g["params"]))
             state[f"{name}:lr"] = torch.tensor(group["lr"], dtype=torch.float64)
             for entry, value in sorted(optimizer.state.get(param, {}).items()):
                 state[f"{name}:{entry}"] = _whole(torch.as_tensor(value).clone(), tag)
         if hasattr(self.model, "plan"):
-            return self.model._peers.gather(state, "the test")[0]
+            return self.model._context.gather(state, "the test")[0]
         return state
 
 
@@ -95,7 +95,7 @@ def _whole(value, tag):
         return value
     shape = (tag.config.num_embeddings, tag.config.embedding_dim)[: value.dim()]
     whole, seen = torch.zeros(shape), torch.zeros(shape, dtype=torch.bool)
-    for piece, own in tag.placement.peers.gather((tag.placement.piece, value), "the test"):
+    for piece, own in tag.placement.context.gather((tag.placement.piece, value), "the test"):
         index = (slice(piece.rows.start, piece.rows.stop), piece.columns)[: value.dim()]
         assert (whole[index] == own)[seen[index]].all(), "the copies of some state differ"
         whole[index], seen[index] = own, True

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from sharding import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor, optim
-from sharding.modules.tags import tag_of
+from sharding.tables.info import table_info
 from tests.support.models import assert_equal, kernels, outputs, shard, tables, world_size
 from tests.support.plain import PlainTables
 from tests.support.ranks import unshared
@@ -162,9 +162,9 @@ def _compare_and_align(s, model, optimizer, plain, before):
         error = _rounding([before[config.name], theirs])
         assert_close(whole[config.name], theirs.detach(), rtol=1e-5, atol=error)
         theirs.data.copy_(whole[config.name])
-        placement, expected = tag_of(weight).placement, plain.optimizer.state.get(theirs, {})
+        placement, expected = table_info(weight).placement, plain.optimizer.state.get(theirs, {})
         if placement and placement.replicated:
-            copies = placement.peers.gather(whole[config.name], "the test")
+            copies = placement.context.gather(whole[config.name], "the test")
             assert_equal(copies[0], copies[-1])
         if optimizer is None or config.name in s.frozen:
             continue

@@ -113,7 +113,7 @@ def on_ranks(*sizes):
 
 
 @contextmanager
-def own_peers(shared_mib):
+def own_context(shared_mib):
     """Yield the wrapper's options that make new peers, which may share so much memory."""
     with mock.patch.dict(os.environ, SHARDWISE_SHARED_MIB=str(shared_mib)):
         yield {"process_group": dist.new_group(timeout=timedelta(seconds=TIMEOUT_S))}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from sharding.torch_private import openmp_runner
+from sharding.base.torch_compat import openmp_runner
 
 # Handing out work takes about 30 us, in which one thread moves this many values.
 _MIN_PART_VALUES = 2**17

@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sharding.base.streams import is_capturing
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import upload
 from sharding.kernels.triton.launch import stream_handle
-from sharding.streams import is_capturing
 
 _REMEMBERED = 64
 

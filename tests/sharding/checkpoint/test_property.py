@@ -70,7 +70,7 @@ def test_a_resharded_job_equals_one_loaded_under_the_new_plan(seed, tmp_path):
         load(tmp_path, loaded.model, loaded.optimizers)
         before = job.snapshot()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("sharding.state.moving.ROUND_BYTES", round_bytes)
+            patch.setattr("sharding.parallel.resharding.ROUND_BYTES", round_bytes)
             job.model.reshard(plan_for(job.model, second))
         assert job.model.plan == loaded.model.plan
         assert_equal(job.snapshot(), before)

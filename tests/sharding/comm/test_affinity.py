@@ -8,7 +8,7 @@ import pytest
 
 from sharding.comm.affinity import batch_scheduling
 from tests.support.models import T, batch, collection, shard, total
-from tests.support.ranks import on_ranks, own_peers
+from tests.support.ranks import on_ranks, own_context
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has the policy")
 OPTED_IN = {"SHARDWISE_PIN_THREADS": "1"}
@@ -50,7 +50,7 @@ def test_a_thread_that_has_ended_is_left_alone():
 @pytest.mark.parametrize("shared_mib", [0, 64])
 def test_a_step_moves_gloos_threads_only_if_they_carry_headers_and_never_its_own(rank, shared_mib):
     cores = os.sched_getaffinity(0)
-    with own_peers(shared_mib) as options, mock.patch.dict(os.environ, OPTED_IN):
+    with own_context(shared_mib) as options, mock.patch.dict(os.environ, OPTED_IN):
         before = set(os.listdir("/proc/self/task"))
         model = shard(collection(T=T), "row_wise", **options)
         total(model(batch(T=[[0, 7]]))).backward()

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 from sharding import DistributedModelParallel, ExchangeError
+from sharding.base.streams import wait_for_event
 from sharding.comm import context, process_group
 from sharding.comm.process_group import LaunchOrder, ProcessGroupTransport
-from sharding.streams import wait_for_event
-from sharding.wrapping import joining
+from sharding.parallel import job
 from tests.support.models import T, assert_equal, batch, collection, shard
 from tests.support.ranks import Group, on_ranks
 
@@ -28,7 +28,7 @@ def test_nccl_is_recognised_however_it_was_asked_for(config, device):
     group = mock.Mock(size=lambda: 2)
     with configured(config), mock.patch.object(torch.cuda, "current_device", return_value=3):
         assert process_group.default_device_type(group) == device
-        found = joining._find_device(None, torch.nn.Linear(1, 1), group)
+        found = job._find_device(None, torch.nn.Linear(1, 1), group)
     assert found == torch.device("cuda:3" if device == "cuda" else "cpu")
 
 
@@ -63,10 +63,10 @@ def test_objects_travel_through_the_given_gpu_and_then_through_gloo(rank):
         configured("cuda:nccl"),
         mock.patch.object(torch.cuda, "device") as current,
         mock.patch.object(context, "duplicate_group", duplicate),
-        mock.patch.object(joining, "select_backend"),
+        mock.patch.object(job, "select_backend"),
         mock.patch.object(dist.distributed_c10d, "_get_object_coll_device", return_value="cpu"),
     ):
-        found = joining.join_job(torch.nn.Module(), None, gpu, 100)
+        found = job.join_job(torch.nn.Module(), None, gpu, 100)
     current.assert_called_once_with(gpu)
     # NCCL's watchdog comes after our own timeout.
     assert asked == [("nccl", 130, False)] * 2 + [("gloo", 100, False)] * 2
@@ -120,7 +120,7 @@ def test_a_gpu_that_never_finishes_raises_at_the_timeout_and_its_groups_are_abor
 
 @on_ranks(1, 3)
 def test_tensors_of_any_shape_reach_their_ranks(rank):
-    own, ranks = joining.join_job(torch.nn.Module(), None, "cpu", None), dist.get_world_size()
+    own, ranks = job.join_job(torch.nn.Module(), None, "cpu", None), dist.get_world_size()
 
     def message(sender, receiver):
         return torch.arange(sender * (receiver + 1)).view(sender, receiver + 1).T + 10 * receiver

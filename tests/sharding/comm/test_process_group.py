@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from sharding.optim import SGD, RowWiseAdagrad, apply_optimizer_in_backward
 from tests.support.models import LAYOUTS, T, batch, collection, shard, total, trainer
-from tests.support.ranks import Group, on_ranks, own_peers
+from tests.support.ranks import Group, on_ranks, own_context
 
 
 def trace_step(count, layouts, route, pooled, kind, **options):
@@ -37,7 +37,7 @@ def test_collectives_do_not_grow_with_tables_or_layouts(rank, pooled, route, sha
 
     # Ids in shared memory need no exchange besides that of their sizes.
     step = ["c10d::alltoall_base_"] * (3 if shared_mib and hasattr(os, "memfd_create") else 4)
-    with own_peers(shared_mib) as options:
+    with own_context(shared_mib) as options:
         for shape in [(1, ["table_wise"]), (40, ["row_wise"]), (9, LAYOUTS), (45, LAYOUTS)]:
             assert collectives(*shape, SGD) == step
         # Row-wise Adagrad over column shards adds one exchange of norms, for all tables together.

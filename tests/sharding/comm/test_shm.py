@@ -13,7 +13,7 @@ from sharding import ExchangeError
 from sharding.comm.shm import SharedMemoryTransport
 from sharding.optim import SGD
 from tests.support.models import T, assert_equal, batch, collection, shard, tables, total, trainer
-from tests.support.ranks import on_ranks, own_peers
+from tests.support.ranks import on_ranks, own_context
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="only Linux shares memory")
 WIDE = torch.arange(4000.0)[:, None] + torch.arange(256) / 256
@@ -24,16 +24,16 @@ def rows_of(model, ids):
 
 
 def shared_bytes(model):
-    return 512 * os.fstat(model._peers.results._segment._file).st_blocks
+    return 512 * os.fstat(model._context.results._segment._file).st_blocks
 
 
 @on_ranks(3)
 @pytest.mark.parametrize("limits", [[0, 0, 0], [64, 0, 64], [1, 1, 1], [64, 1, 64], [64, 64, 64]])
 def test_results_are_the_same_whatever_fits(rank, limits):
     logger = logging.getLogger("sharding")
-    with own_peers(limits[rank]) as options, mock.patch.object(logger, "warning") as warning:
+    with own_context(limits[rank]) as options, mock.patch.object(logger, "warning") as warning:
         model = shard(collection(False, T=WIDE), "row_wise", **options)
-        assert isinstance(model._peers.ids, SharedMemoryTransport) == all(limits)
+        assert isinstance(model._context.ids, SharedMemoryTransport) == all(limits)
         optimizer, expected = SGD(model.parameters(), lr=3), WIDE.clone()
         for count in (10, 4000, 10, 4000):
             ids = list(range(0, 4000, 4000 // count))
@@ -48,8 +48,8 @@ def test_results_are_the_same_whatever_fits(rank, limits):
 
 @on_ranks(2)
 def test_idle_blocks_make_room_for_an_exchange_of_another_size(rank):
-    with own_peers(2) as options:
-        transport = shard(collection(False, T=WIDE), "row_wise", **options)._peers.results
+    with own_context(2) as options:
+        transport = shard(collection(False, T=WIDE), "row_wise", **options)._context.results
     with mock.patch.object(logging.getLogger("sharding"), "warning") as warning:
         for kib in (1600, 300, 1900):
             assert transport.new_buffer([0, kib * 1024]).whole.numel() == kib * 1024
@@ -74,7 +74,7 @@ def test_many_calls_in_flight_keep_their_own_bytes(rank):
 @pytest.mark.slow
 @on_ranks(2)
 def test_memory_is_used_again_despite_held_dropped_and_failed_calls(rank):
-    with own_peers(256) as options:
+    with own_context(256) as options:
         model = shard(collection(False, T=WIDE), "row_wise", **options)
     ids, sizes = list(range(4000)), []
     held = rows_of(model, ids)
@@ -113,16 +113,16 @@ def test_ranks_that_do_not_see_the_same_host_use_the_process_group(rank, apart):
     def readlink(path):
         return f"other {next(answers)}" if rank == 1 and apart in path else real(path)
 
-    with own_peers(64) as options, mock.patch("os.readlink", readlink):
+    with own_context(64) as options, mock.patch("os.readlink", readlink):
         model = shard(collection(False, T=T), "row_wise", **options)
-    assert not isinstance(model._peers.results, SharedMemoryTransport)
+    assert not isinstance(model._context.results, SharedMemoryTransport)
     assert_equal(rows_of(model, [7, 0]), T[[7, 0]])
 
 
 @on_ranks(2)
 def test_a_full_system_is_no_bus_error(rank):
     full = mock.patch("os.posix_fallocate", side_effect=OSError(28, "No space left on device"))
-    with own_peers(64) as options, full:
+    with own_context(64) as options, full:
         model = shard(collection(False, T=T), "row_wise", **options)
         assert_equal(rows_of(model, [7, 0]), T[[7, 0]])
     assert shared_bytes(model) == 0
@@ -130,7 +130,7 @@ def test_a_full_system_is_no_bus_error(rank):
 
 @on_ranks(2)
 def test_results_of_different_calls_are_not_confused(rank):
-    with own_peers(64) as options:
+    with own_context(64) as options:
         module = shard(collection(False, T=T), "row_wise", **options).module
     calls = [module.input_dist(batch(T=[[row, 7 - row]])).wait() for row in (0, 1)]
     with pytest.raises(ExchangeError, match="are in different exchanges"):
@@ -140,5 +140,5 @@ def test_results_of_different_calls_are_not_confused(rank):
 @on_ranks(2)
 def test_a_bad_limit_is_named_on_every_rank(rank):
     message = "SHARDWISE_SHARED_MIB must be a whole number.*'1G'"
-    with own_peers(["1G", 5][rank]) as options, pytest.raises(ValueError, match=message):
+    with own_context(["1G", 5][rank]) as options, pytest.raises(ValueError, match=message):
         shard(collection(T=T), "row_wise", **options)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sharding.comm.context import context_for, local_contexts
-from tests.support.ranks import on_ranks, own_peers
+from tests.support.ranks import on_ranks, own_context
 
 CPU = torch.device("cpu")
 
@@ -37,7 +37,7 @@ def contents(buffer):
 @on_ranks(3)
 @pytest.mark.parametrize("shared_mib", [0, 64])
 def test_ranks_in_several_processes(rank, shared_mib):
-    with own_peers(shared_mib) as options:
+    with own_context(shared_mib) as options:
         context = context_for(options["process_group"], CPU, None)
     transport, sizes = context.results, recv_bytes(context)
     assert contents(transport.send(filled(context), sizes, 1, "the test")()) == expected(context)

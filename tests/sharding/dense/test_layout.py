@@ -17,8 +17,8 @@ from sharding.dense import (
     shard_dense,
     transformer_specs,
 )
-from sharding.modules.tags import tag_of
 from sharding.optim import clip_grad_norm_
+from sharding.tables.info import table_info
 from tests.support.dense import (
     FSDP_MODEL,
     FeedForward,
@@ -125,7 +125,7 @@ def test_a_loop_of_ones_own_has_the_gradient_scale_and_norm_of_one_process(rank,
             {"linear1": ColwiseParallel(), "linear2": RowwiseParallel()},
         )
         parallelize_module(model.module.block0.ffn, mesh["model"], styles)
-        tables = {param for param in model.parameters() if tag_of(param)}
+        tables = {param for param in model.parameters() if table_info(param)}
         fully_shard(model.module, mesh=mesh["fsdp"], ignored_params=tables)
     else:
         shard_dense(model, FSDP_MODEL, preset(model))

@@ -10,7 +10,7 @@ from sharding import DataType, EmbeddingBagConfig, EmbeddingConfig
 from sharding.kernels import cpu, reference
 from sharding.kernels.memory import Buffers
 from sharding.kernels.routing import IDS, OFFSETS, PLACES, WEIGHTS
-from sharding.modules.inputs import read_batch
+from sharding.stages.inputs import read_batch
 from sharding.stages.routing_table import build_routing_table
 from tests.sharding.test_parity import configs_for
 from tests.support.models import assert_equal, batch, collection, every_form, tables

@@ -290,7 +290,7 @@ def test_a_stock_optimizer_that_would_go_wrong_is_refused(rank, data_type, optio
 
 
 def test_a_torch_optimizer_is_checked_on_a_fused_table_that_accumulates():
-    with mock.patch("sharding.model_parallel.install_step_checks") as install:
+    with mock.patch("sharding.parallel.model_parallel.install_step_checks") as install:
         model, _ = trainer(collection(T=T), ["table_wise"], SGD, True)
         assert not install.called
         with model.no_sync():

@@ -21,8 +21,8 @@ from sharding import (
     optim,
 )
 from sharding.kernels import select_backend
-from sharding.stores.memory import MemoryStore
-from tests.sharding.stages.test_agreement import BAD, same_everywhere
+from sharding.tables.shard import LocalShard
+from tests.sharding.stages.test_error_sync import BAD, same_everywhere
 from tests.sharding.test_parity import KINDS, OPTIMIZERS, configs_for
 from tests.sharding.test_property import check_scenarios
 from tests.support.launches import interpreted, recorded_launches
@@ -171,7 +171,7 @@ def test_no_result_depends_on_the_tile():
 def test_a_table_may_have_more_than_two_billion_values(rows, dim):
     source = EmbeddingCollection([EmbeddingConfig(rows, dim, "T", DataType.FP16)], device="meta")
     # Memory that is never touched costs nothing, and reads as zeros.
-    with kernels("triton"), mock.patch.object(MemoryStore, "initialise"):
+    with kernels("triton"), mock.patch.object(LocalShard, "initialise"):
         model, _ = trainer(source, ["table_wise"], optim.SGD, True, lr=1)
     (weight,), ids = model.parameters(), [rows - 1, 0, rows - 11, rows - 1]
     weight.detach()[ids] = torch.tensor([[8.0], [2], [4], [8]]).half()

@@ -1,0 +1,175 @@
+"""What the unsharded collections share: their tables, and what wrapping needs to know of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from planner.spec.placement import Piece
+from sharding.base.torch_compat import is_exporting
+from sharding.kernels.hashing import derive_key, hash_rows
+from sharding.kernels.routing import Batch, bag_sizes
+from sharding.optim.in_backward import step_after_gradient
+from sharding.stages.inputs import check_ids, read_batch, trace_batch
+from sharding.tables.configs import FLOAT_DTYPES, TableConfig, checked_copies, is_mean, list_lookups
+from sharding.tables.info import TableInfo, attach_info, table_info
+from sharding.tables.shard import LocalShard, whole_piece
+
+
+class Collection(nn.Module):
+    """Named tables in one process. A subclass says how they are looked up."""
+
+    _CONFIG: ClassVar[type[TableConfig]]
+    _HOLDERS: ClassVar[str]
+    _IS_FOR_SERVING: ClassVar[bool] = False
+    # What results are cast to, where they are not left as computed.
+    _output_dtype: torch.dtype | None = None
+    # Whether it stands for one of TorchRec's, and returns TorchRec's containers.
+    _is_torchrec = False
+
+    def __init__(self, tables: Sequence[Any], device: torch.device | str | None) -> None:
+        super().__init__()
+        self._configs = checked_copies(tables, self._CONFIG)
+        self._lookups = list_lookups(self._configs)
+        device = torch.get_default_device() if device is None else torch.device(device)
+        # Drawn on `meta` too, so that building there changes no value in the model.
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        self._infos: list[TableInfo] = []
+        holders = nn.ModuleDict()
+        for config in self._configs:
+            if hasattr(holders, config.name):
+                raise ValueError(f"{config.name!r} is a method of nn.ModuleDict; rename the table")
+            columns = torch.arange(config.embedding_dim, device="cpu")
+            key = derive_key(seed, config.name)
+            self._infos.append(TableInfo(config, key, columns, is_for_serving=self._IS_FOR_SERVING))
+            shard = self._build_shard(config, whole_piece(config), device)
+            if device.type != "meta":
+                shard.initialise(self._infos[-1].key)
+            holders[config.name] = self._build_holder(shard)
+        self.add_module(self._HOLDERS, holders)
+        self._attach_infos()
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the tables."""
+        return self._weights()[0].device
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Yield the modules. A listing of parameters comes through here, so mark any new ones."""
+        self._attach_infos()
+        return super().named_modules(*args, **kwargs)
+
+    def _build_shard(self, config: TableConfig, piece: Piece, device: torch.device) -> LocalShard:
+        """Return an unfilled shard for one piece of one of this collection's tables."""
+        if config.data_type not in FLOAT_DTYPES:
+            raise ValueError(
+                f"table {config.name!r} is {config.data_type.name}, which cannot be trained; "
+                f"build it in a float type and call quantize_inference_model"
+            )
+        return LocalShard(config, piece, device)
+
+    def _build_holder(self, shard: LocalShard) -> nn.Module:
+        """Return the module whose `weight` is the whole table in `shard`."""
+        raise NotImplementedError
+
+    def _weights(self) -> list[nn.Parameter]:
+        return [holder.weight for holder in getattr(self, self._HOLDERS).values()]
+
+    def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
+        """Return the checked input, and one matrix if pooled, else each lookup's rows."""
+        raise NotImplementedError
+
+    def _read_rows(self, config: TableConfig, weight: Tensor, ids: Tensor) -> Tensor:
+        """Return each id's row, in FP32 at least."""
+        if weight.dtype.itemsize == 2:
+            return _WidenedRows.apply(weight, ids, config.padding_idx)
+        return F.embedding(ids, weight, config.padding_idx, sparse=True)
+
+    def _read_input(self, features: Any, *, pooled: bool, weighted: bool) -> Batch:
+        if is_exporting():
+            tables = self._configs, self._lookups
+            return trace_batch(features, *tables, pooled=pooled, weighted=weighted)
+        self._attach_infos()
+        if self.device.type == "meta":
+            raise RuntimeError(
+                "this collection's tables are on the meta device and have no values; wrap the "
+                "model in DistributedModelParallel, or build it on a real device"
+            )
+        batch = read_batch(features, self._lookups, self.device, pooled=pooled, weighted=weighted)
+        check_ids(batch, self._configs, self._lookups)
+        return batch
+
+    def _attach_infos(self) -> None:
+        """Mark the parameters again: copying, moving or assigning to a table makes a new one."""
+        for weight, info in zip(self._weights(), self._infos, strict=True):
+            if table_info(weight) is not info:
+                attach_info(weight, info)
+                if info.fused:
+                    step_after_gradient(weight, info)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        for weight, info in zip(self._weights(), self._infos, strict=True):
+            if table_info(weight) is info:
+                attach_info(weight, info)
+        self._attach_infos()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_tags" in state:  # As release 0.1.0 pickled it.
+            state["_infos"] = state.pop("_tags")
+        super().__setstate__(state)
+        self._infos = [
+            replace(info, replaced=False, is_for_serving=self._IS_FOR_SERVING)
+            for info in self._infos
+        ]
+        self._attach_infos()
+
+
+def cast_outputs(outputs: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
+    """Return a collection's results in its output type, if it has one."""
+    return outputs if dtype in (None, torch.float32) else [each.to(dtype) for each in outputs]
+
+
+def table_rows(config: TableConfig, ids: Tensor) -> Tensor:
+    """Return the row that each id reads."""
+    return hash_rows(ids, config.num_embeddings) if config.hash_ids else ids
+
+
+class _WidenedRows(torch.autograd.Function):
+    """Rows of a 16-bit table in FP32. A plain cast would round their gradients to 16 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape, ctx.padding_idx = weight.shape, -1 if padding_idx is None else padding_idx
+        return weight.index_select(0, ids).float()
+
+    @staticmethod
+    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, None, None]:
+        (ids,) = ctx.saved_tensors
+        moves = ids != ctx.padding_idx
+        sparse = torch.sparse_coo_tensor(
+            ids[moves][None], gradients[moves], ctx.shape, check_invariants=False
+        )
+        return sparse, None, None
+
+
+def pool_rows(
+    config: TableConfig, rows: Tensor, ids: Tensor, lengths: Tensor, weights: Tensor | None
+) -> Tensor:
+    """Return each bag's sum or mean, `[bags, dim]`, from each id's row. An empty bag gives 0."""
+    if config.padding_idx is not None:
+        rows = rows.where((ids != config.padding_idx)[:, None], 0)
+    if weights is not None:
+        rows = rows * weights[:, None]
+    bags = torch.repeat_interleave(lengths, output_size=ids.shape[0])
+    sums = rows.new_zeros(lengths.shape[0], rows.shape[1])
+    # On CUDA only the first form sums in a fixed order.
+    sums = sums.index_put((bags,), rows, True) if rows.is_cuda else sums.index_add(0, bags, rows)
+    if not is_mean(config):
+        return sums
+    return sums / bag_sizes(ids, lengths, config.padding_idx).clamp(min=1)[:, None]

@@ -1,0 +1,1 @@
+"""`DistributedModelParallel` and what goes with it: set-up, resharding and the train pipeline."""

@@ -1,0 +1,110 @@
+"""An `input_dist` that starts before the model asks for it, on a guess at the features."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sharding.base.errors import ExchangeError, InputError
+from sharding.base.torch_compat import profiled
+from sharding.comm.transport import STAGE_RULE, Awaitable
+from sharding.parallel.read_ahead import Snapshot
+from sharding.stages.backward import backward_coordinator
+from sharding.stages.error_sync import Mode, refuse_unsupported
+from sharding.stages.input_dist import Requests, send_sizes
+from sharding.stages.lookup import Results, lookup, prefetch
+from sharding.stages.state import CollectionState
+
+
+class PrefetchedInput:
+    """Is used only if the guess proves right on every rank. Every rank calls the same methods."""
+
+    def __init__(self, state: CollectionState, features: Any) -> None:
+        self._state, self._features = state, features
+        self._sizes: Awaitable[Awaitable[Requests]] | None = send_sizes(state, features)
+        self._ids: Awaitable[Requests] | None = None
+        self._seen: tuple[list[str], Snapshot] | None = None
+        with suppress(Exception):
+            if not any(each.requires_grad for each in _tensors(features)):
+                self._seen = list(features.keys()), Snapshot(_tensors(features))
+
+    def send_ids(self) -> None:
+        """Set the ids on their way, unless they are."""
+        sizes, self._sizes = self._sizes, None
+        try:
+            self._ids = sizes.wait() if sizes else self._ids
+        except ExchangeError:
+            raise
+        except (InputError, RuntimeError):
+            # Every rank has this error now, and will again if the call is really made.
+            return
+
+    def wait(self) -> Requests | None:
+        """Return the requests, or on every rank `None` if any rank's features were refused."""
+        self.send_ids()
+        return self._ids.wait() if self._ids else None
+
+    def prefetch(self) -> None:
+        """Have the stores prefetch the call's rows."""
+        if self._state.indirect and (requests := self.wait()):
+            prefetch(self._state, requests)
+
+    def look_up(self, state: CollectionState, features: Any) -> Results | None:
+        """Return what `lookup` gives for the real call, or on every rank `None`."""
+        requests = self.wait()
+        if requests is None or state is not self._state or not self._is_right(requests, features):
+            vote(state, None)()
+            return None
+        is_unanimous = vote(state, requests.number)
+        results = lookup(state, requests)
+        return results if is_unanimous() else None
+
+    def _is_right(self, requests: Requests, features: Any) -> bool:
+        if features is not self._features or self._seen is None:
+            return False
+        try:
+            mode, tensors = Mode.now(self._state), _tensors(features)
+            refuse_unsupported(self._state, mode)
+            self._state.tables()
+            return (
+                (mode.with_gradients, mode.digest)
+                == (requests.mode.with_gradients, requests.mode.digest)
+                and features.keys() == self._seen[0]
+                and not any(each.requires_grad for each in tensors)
+                and self._seen[1].matches(tensors)
+            )
+        except Exception:
+            # The real call raises it again, on every rank.
+            return False
+
+
+def vote(state: CollectionState, number: int | None) -> Callable[[], bool]:
+    """Name the prefetched call that this rank can use; return what tells if all agree. Collective."""
+    context, own = state.context, -1 if number is None else number
+    with profiled("shardwise.ids"):
+        own_passes = backward_coordinator(context).passes
+        sent = torch.from_numpy(np.tile([own, own_passes], (len(context.others), 1)))
+        votes, what = torch.empty_like(sent), f"input_dist of {state.name}"
+        sizes = [16 * (rank != context.rank) for rank in range(context.world_size)]
+        wait = context.votes.all_to_all(sent, sizes, votes, sizes, what)
+
+    def count() -> bool:
+        with profiled("shardwise.ids"):
+            wait()
+        # On a GPU the host of a rank that ran backward alone does not wait in the exchange.
+        if any(passes != own_passes for passes in votes[:, 1].tolist()):
+            context.abort()
+            raise ExchangeError(f"{what} failed: not every rank has called backward. {STAGE_RULE}")
+        return all(other == own for other in votes[:, 0].tolist())
+
+    return count
+
+
+def _tensors(features: Any) -> list[Tensor]:
+    lengths = features.lengths_or_none()
+    sizes = features.offsets() if lengths is None else lengths
+    parts = (features.values(), sizes, features.weights_or_none())
+    return [each for each in parts if each is not None]

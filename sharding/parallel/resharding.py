@@ -1,0 +1,301 @@
+"""Moving a wrapped model's tables, and their optimizer state, to another plan."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from planner import PlannerError, ShardingPlan
+from planner.spec.discovery import find_collections
+from planner.spec.errors import format_bytes
+from planner.spec.placement import ModulePlan, Piece, TablePlan
+from sharding.comm.context import ShardingContext
+from sharding.kernels.memory import allocate
+from sharding.modules.sharded import ShardedCollection
+from sharding.optim.combined import plain_optimizers
+from sharding.optim.registry import registered_optimizers
+from sharding.optim.state_dicts import whole_state
+from sharding.parallel.checks import describe_plan
+from sharding.tables.boxes import (
+    Box,
+    Part,
+    Region,
+    box_shape,
+    copy_overlaps,
+    intersect,
+    local_shape,
+    split_parts,
+    table_regions,
+    volume,
+)
+from sharding.tables.info import Placement, TableInfo, place_table, table_info
+from sharding.tables.shard import LocalShard
+
+ROUND_BYTES = 64 * 2**20
+Holders = Mapping[int, Sequence[Region]]
+
+
+@dataclass(slots=True)
+class LiveTable:
+    """A sharded table, and where each tensor of optimizer state that goes with it is kept."""
+
+    path: str
+    shard: LocalShard
+    info: TableInfo
+    plan: TablePlan
+    state: list[tuple[dict[str, Any], str]]
+
+    def tensors(self) -> list[tuple[Tensor, tuple[int, ...]]]:
+        """Return the weight and the state, each with its whole shape."""
+        local = [self.shard.weight.detach(), *(state[name] for state, name in self.state)]
+        return [(tensor, self.shard.whole_shape[: tensor.dim()]) for tensor in local]
+
+    def regions(self, piece: Piece, shape: tuple[int, ...]) -> tuple[Region, ...]:
+        """Return a piece's regions of one of the tensors."""
+        config = self.shard.config
+        return table_regions(piece, config.embedding_dim, shape, config.data_type.packing)
+
+    def holders(self, plan: TablePlan, shape: tuple[int, ...]) -> Holders:
+        """Return each rank's regions of one of the tensors. Of replicas, rank 0's is primary."""
+        return {
+            rank: [
+                region._replace(is_primary=region.is_primary and not (plan.is_replicated and rank))
+                for region in self.regions(piece, shape)
+            ]
+            for rank, piece in plan.pieces().items()
+        }
+
+    def bytes_by_rank(self, plan: TablePlan, ranks: int, *, first: int = 0) -> Any:
+        """Return what each rank would hold of the tensors, from the `first` on."""
+        held = np.zeros(ranks, dtype=np.int64)
+        for tensor, shape in self.tensors()[first:]:
+            for rank, regions in self.holders(plan, shape).items():
+                held[rank] += sum(volume(region.box) for region in regions) * tensor.itemsize
+        return (held * (plan.cache_ratio or 1)).astype(np.int64)
+
+
+def find_optimizers(model: nn.Module, context: ShardingContext) -> dict[Tensor, list[Optimizer]]:
+    """Return the optimizers that are known to hold each table. Collective."""
+    weights = [param for param in model.parameters() if table_info(param)]
+    return registered_optimizers(weights, lambda own: context.gather(own, "resharding"))
+
+
+def find_tables(
+    model: nn.Module, registered: Mapping[Tensor, Sequence[Optimizer]], given: Any
+) -> list[LiveTable]:
+    """Return the model's tables, with the state of their registered optimizers and the given."""
+    listed = plain_optimizers(given)
+    if strays := [each for each in listed if not isinstance(each, Optimizer)]:
+        raise TypeError(f"optimizer must be an optimizer or a list, got {type(strays[0]).__name__}")
+    tables = []
+    for path, collection in find_collections(model).items():
+        own = collection._state
+        for shard, info in zip(own.shards, own.infos, strict=True):
+            weight, name = shard.weight, info.config.name
+            if weight.grad is not None and bool(_values(weight.grad).any()):
+                raise ValueError(
+                    f"table {name!r} has a gradient, which resharding would drop; call step() and "
+                    f"then zero_grad() first"
+                )
+            optimizers = dict.fromkeys([*registered.get(weight, ()), *listed])
+            states = [each.state[weight] for each in optimizers if weight in each.state]
+            kept = [
+                (state, entry)
+                for state in states
+                for entry, value in sorted(state.items())
+                if isinstance(whole_state(weight, value), Tensor) and value.dim()
+            ]
+            tables.append(LiveTable(path, shard, info, own.plan[name], kept))
+    return tables
+
+
+def describe_move(tables: Sequence[LiveTable], plan: ShardingPlan) -> dict[str, str]:
+    """Return, by subject, everything that must be the same on every rank."""
+    if not isinstance(plan, ShardingPlan):
+        raise TypeError(f"plan must be a ShardingPlan, got {type(plan).__name__}")
+    return describe_plan(plan) | {
+        f"the optimizer state of table {table.plan.name!r} of {table.path!r}": repr(
+            [(name, state[name].dim(), state[name].dtype) for state, name in table.state]
+        )
+        for table in tables
+    }
+
+
+def refuse_cache_changes(tables: Sequence[LiveTable], plan: ShardingPlan) -> None:
+    """Raise if a table would move while behind a cache, or gain or lose one."""
+    for table in tables:
+        old, new = (
+            (p.cache_ratio, p.pieces()) for p in (table.plan, plan[table.path][table.plan.name])
+        )
+        if (old[0] or new[0]) and old != new:
+            raise PlannerError(
+                f"table {table.plan.name!r} is cached before or after, so it cannot move without "
+                f"a disk; leave it as it is, or save a checkpoint and load that under the new plan"
+            )
+
+
+def refuse_oversized_state(
+    tables: Sequence[LiveTable], plan: ShardingPlan, room_bytes: Sequence[int]
+) -> None:
+    """Raise if the state that the tables have would not fit beside them under `plan`."""
+    needs = np.zeros(len(room_bytes), dtype=np.int64)
+    for table in tables:
+        needs += table.bytes_by_rank(plan[table.path][table.plan.name], len(needs), first=1)
+    for rank, (need, room) in enumerate(zip(needs.tolist(), room_bytes, strict=True)):
+        if need > room:
+            raise PlannerError(
+                f"the tables have {format_bytes(need)} of optimizer state for rank {rank}, but the "
+                f"plan leaves {format_bytes(room)}; plan with the optimizer= that is in use"
+            )
+
+
+def move_tables(
+    tables: Sequence[LiveTable],
+    plan: ShardingPlan,
+    room_bytes: tuple[int, ...],
+    context: ShardingContext,
+) -> None:
+    """Move the tables one at a time, each wholly or not at all. Collective."""
+    for table in _low_peak_order(tables, plan, context.world_size):
+        new = plan[table.path][table.plan.name]
+        placement = place_table(new, context, room_bytes)
+        if new.pieces() != table.plan.pieces():
+            _move(table, new, placement)
+        table.plan, table.info.placement = new, placement
+
+
+def rebuild_routing(model: nn.Module, tables: Sequence[LiveTable], world_size: int) -> ShardingPlan:
+    """Make each collection use its tables where they now are, and return that plan."""
+    plans = {}
+    for path, collection in find_collections(model).items():
+        plans[path] = ModulePlan(tuple(t.plan for t in tables if t.path == path), world_size)
+        if isinstance(collection, ShardedCollection):
+            collection._state = collection._state.with_plan(plans[path])
+    return ShardingPlan(plans)
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def _low_peak_order(
+    tables: Sequence[LiveTable], plan: ShardingPlan, ranks: int
+) -> Iterator[LiveTable]:
+    """Yield next the table that frees the most of the fullest rank, to keep the peak low."""
+    if not tables:
+        return
+    before = np.stack([table.bytes_by_rank(table.plan, ranks) for table in tables])
+    gains = np.stack([t.bytes_by_rank(plan[t.path][t.plan.name], ranks) for t in tables]) - before
+    held, waiting = before.sum(axis=0), list(range(len(tables)))
+    while waiting:
+        index = waiting.pop(gains[waiting, held.argmax()].argmin())
+        held += gains[index]
+        yield tables[index]
+
+
+def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
+    context, piece = placement.context, placement.piece
+    what = f"resharding table {plan.name!r}"
+
+    def prepare() -> Mapping[Tensor, Move]:
+        moves = {}
+        for old, shape in table.tensors():
+            own = local_shape(table.regions(piece, shape))
+            new = allocate(own, old.dtype, old.device)
+            holders = table.holders(table.plan, shape), table.holders(plan, shape)
+            moves[new] = plan_move(old, new, *holders, context)
+        return moves
+
+    moves = context.run_and_sync_errors(prepare, what)
+    rounds = np.max(context.gather([move.rounds for move in moves.values()], what), axis=0)
+    for move, count in zip(moves.values(), rounds.tolist(), strict=True):
+        run_move(move, count, context, what)
+    weight, *state = moves
+    table.shard.weight.grad = None
+    table.shard.take_piece(piece, weight)
+    table.info.columns = torch.tensor(piece.columns, device=context.device)
+    for (holder, name), tensor in zip(table.state, state, strict=True):
+        holder[name] = tensor
+
+
+class Move(NamedTuple):
+    """One rank's side of a move.
+
+    Attributes:
+        sent: The boxes that go to each rank.
+        received: The boxes that come from each rank.
+    """
+
+    sources: list[Part]
+    targets: list[Part]
+    sent: list[list[Box]]
+    received: list[list[Box]]
+    dtype: torch.dtype
+
+    @property
+    def rounds(self) -> int:
+        """How many exchanges keep this rank's messages within `ROUND_BYTES`."""
+        sizes = (
+            sum(volume(box) for own in side for box in own) for side in (self.sent, self.received)
+        )
+        return -(-max(sizes) * self.dtype.itemsize // ROUND_BYTES)
+
+
+def plan_move(
+    old: Tensor, new: Tensor, before: Holders, after: Holders, context: ShardingContext
+) -> Move:
+    """Return how this rank's `old` piece and the others' become their `new` ones."""
+    rank, ranks = context.rank, range(context.world_size)
+    return Move(
+        split_parts(old, before[rank]) if rank in before else [],
+        split_parts(new, after[rank]) if rank in after else [],
+        [_boxes_to_send(before, after, rank, other) for other in ranks],
+        [_boxes_to_send(before, after, other, rank) for other in ranks],
+        old.dtype,
+    )
+
+
+def run_move(move: Move, rounds: int, context: ShardingContext, what: str) -> None:
+    """Fill the targets. Collective: every rank must give the same number of rounds."""
+    copy_overlaps(move.targets, move.sources)
+    for turn in range(rounds):
+        sent, out_bytes, outgoing = _message(move, move.sent, turn, rounds, context)
+        received, in_bytes, incoming = _message(move, move.received, turn, rounds, context)
+        copy_overlaps(outgoing, move.sources)
+        context.results.all_to_all(sent, out_bytes, received, in_bytes, what)()
+        copy_overlaps(move.targets, incoming)
+
+
+def _boxes_to_send(before: Holders, after: Holders, sender: int, receiver: int) -> list[Box]:
+    """Return what the receiver needs of the sender's primary boxes, unless it has a copy."""
+    kept = [region.box for region in before.get(receiver, ())]
+    return [
+        common
+        for box, is_primary in before.get(sender, ())
+        for needed, _ in after.get(receiver, ())
+        if is_primary
+        and (common := intersect(box, needed)) is not None
+        and not any(intersect(common, own) == common for own in kept)
+    ]
+
+
+def _message(
+    move: Move, boxes: Sequence[Sequence[Box]], turn: int, rounds: int, context: ShardingContext
+) -> tuple[Tensor, list[int], list[Part]]:
+    """Return a buffer for one round's share of every box, its bytes by rank, and its parts."""
+    shares = [
+        [
+            (rows[len(rows) * turn // rounds : len(rows) * (turn + 1) // rounds], *rest)
+            for rows, *rest in own
+        ]
+        for own in boxes
+    ]
+    flat = [box for own in shares for box in own]
+    buffer = torch.empty(sum(map(volume, flat)), dtype=move.dtype, device=context.device)
+    views = buffer.split([volume(box) for box in flat]) if flat else ()
+    parts = [Part(box, view.view(box_shape(box))) for box, view in zip(flat, views, strict=True)]
+    return buffer, [sum(map(volume, own)) * move.dtype.itemsize for own in shares], parts

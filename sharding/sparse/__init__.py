@@ -1,1 +1,0 @@
-"""Containers for batches of ids, and for the results of looking them up."""

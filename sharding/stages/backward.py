@@ -1,0 +1,290 @@
+"""The end of a backward pass: agree on the calls that were used, exchange gradients, and update.
+
+The gradient exchange cannot be an autograd node: an output that one rank leaves unused would
+hang the others. Autograd only hands over each call's output gradients. When the pass ends, the
+ranks agree on which calls any of them used, and all exchange for those, in one order.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from operator import and_, or_
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from sharding.base.torch_compat import (
+    after_backward,
+    backward_reaches,
+    backward_retains_graph,
+    profiled,
+)
+from sharding.comm.context import ShardingContext
+from sharding.comm.transport import CommBuffer
+from sharding.kernels.backend import Call
+from sharding.stages.state import CollectionState
+from sharding.tables.info import TableInfo
+
+_USED, _OPEN = 1, 2
+# The sizes exchange has one int64 to say which recorded calls a rank has finished with.
+_REPORTED_CALLS = 62
+
+
+class ShardGradient(NamedTuple):
+    """One call's gradient of one rank's pieces, as the back end's update jobs.
+
+    Attributes:
+        buffers: Those that the jobs read. Once they die, their memory is used again.
+    """
+
+    state: CollectionState
+    call: Call
+    jobs: Any
+    defers: bool
+    buffers: Sequence[CommBuffer]
+
+
+class Adjoint(Protocol):
+    """The backward half of one call."""
+
+    number: int
+
+    def exchange(
+        self, gradients: Sequence[Tensor | None] | None, header: bytes
+    ) -> tuple[ShardGradient, Callable[[], list[bytes]]]:
+        """Send the gradients (zeros for `None`) and the header to every rank. Collective.
+
+        Return too what reads the other ranks' headers.
+        """
+
+
+class _NodeToken:
+    """Lives exactly as long as a call's autograd node."""
+
+    def __init__(
+        self, coordinator: "BackwardCoordinator", number: int, flowing: Iterable[bool]
+    ) -> None:
+        self.coordinator, self.number, self.flowing = coordinator, number, flowing
+
+
+@dataclass(slots=True)
+class _Call:
+    adjoint: Adjoint
+    token: "weakref.ref[_NodeToken]"
+    gradients: Sequence[Tensor | None] | None = None
+    spent: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a later backward pass on this rank could still reach the call."""
+        return not self.spent and self.token() is not None
+
+
+class BackwardCoordinator:
+    """The recorded calls of all collections on one set of ranks. Every rank holds the same ones.
+
+    Args:
+        spares_reads: Whether reading the other ranks' flags would make backward wait for a device.
+            A rank that used every call then does without them, so no rank may drop a call when a
+            pass ends: the next sizes exchange does that.
+
+    Attributes:
+        passes: The backward passes that have made exchanges.
+    """
+
+    def __init__(self, *, spares_reads: bool = False) -> None:
+        self._spares_reads, self.passes = spares_reads, 0
+        self._calls: dict[int, _Call] = {}
+        self._begun = 0
+        # What the running pass will call at its end. It dies with the pass, also one that raises.
+        self._ending: Callable[[], object] = lambda: None
+        with torch.inference_mode(False):
+            self._anchor = torch.empty(0, device="cpu", requires_grad=True)
+
+    @cached_property
+    def anchor_edge(self) -> GradientEdge:
+        """The way to the leaf that every recorded call depends on."""
+        return get_gradient_edge(self._anchor)
+
+    def begin_call(self) -> tuple[int, list[int], int]:
+        """Return a new call's number, some recorded calls, and a bit for each that is closed here.
+
+        If there are too many to report at once, successive calls report them in turn.
+        """
+        self._begun += 1
+        numbers = list(self._calls)
+        start = self._begun * _REPORTED_CALLS % max(len(numbers), 1)
+        reported = (numbers[start:] + numbers[:start])[:_REPORTED_CALLS]
+        closed = sum(1 << bit for bit, n in enumerate(reported) if not self._calls[n].is_open)
+        return self._begun, reported, closed
+
+    def forget(self, reported: Sequence[int], closed: Sequence[int]) -> None:
+        """Drop those of the reported calls that every rank's bits mark as closed."""
+        everywhere = reduce(and_, closed)
+        for bit, number in enumerate(reported):
+            if everywhere >> bit & 1:
+                self._calls.pop(number, None)
+
+    def forget_closed(self, gather: Callable[[set[int]], list[set[int]]]) -> None:
+        """Drop the calls that every rank has finished with, between two calls. Collective."""
+        closed = {number for number, call in self._calls.items() if not call.is_open}
+        for number in closed.intersection(*gather(closed)):
+            del self._calls[number]
+
+    def record(
+        self,
+        adjoint: Adjoint,
+        outputs: Sequence[Tensor],
+        flowing: Iterable[bool],
+        weights: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        """Return `outputs` attached to autograd. Gradients flow from those marked in `flowing`.
+
+        The node gives `weights` no gradient, but `backward(inputs=weights)` must find it.
+        """
+        if adjoint.number in self._calls:
+            raise RuntimeError("one input_dist serves one output_dist; call input_dist again")
+        token = _NodeToken(self, adjoint.number, flowing)
+        self._calls[adjoint.number] = _Call(adjoint, weakref.ref(token))
+        with torch.enable_grad():
+            return _Outputs.apply(token, tuple(outputs), self._anchor, *weights)
+
+    def watch_through(self, tensors: Iterable[Tensor]) -> None:
+        """Make any backward pass that reaches one of `tensors` end with the exchanges."""
+        for tensor in tensors:
+            if tensor.grad_fn is not None and not hasattr(tensor.grad_fn, "token"):
+                tensor.register_hook(self._watch)
+
+    def _watch(self, _: object = None) -> None:
+        # A pass inside another, as under reentrant checkpointing, leaves the ending to the outer.
+        if self._ending() is None:
+            for call in self._calls.values():
+                call.gradients = None  # Left by a pass that raised.
+            ending = partial(self._finish_pass)
+            self._ending = weakref.ref(ending)
+            after_backward(ending)
+
+    def receive(self, number: int, gradients: Sequence[Tensor | None]) -> None:
+        """Keep a call's output gradients until the pass ends."""
+        call = self._calls.get(number)
+        if call is None or call.spent:
+            raise RuntimeError(
+                "backward reached a sharded collection's output a second time; pass "
+                "retain_graph=True to the first backward, or call the collection again"
+            )
+        if torch.is_grad_enabled():
+            raise RuntimeError("sharded tables have no second derivative; drop create_graph=True")
+        self._watch()
+        call.gradients, call.spent = gradients, not backward_retains_graph()
+
+    def _finish_pass(self) -> None:
+        self._ending, calls = lambda: None, list(self._calls.values())
+        if not calls:
+            return
+        self.passes += 1
+        flags = bytes(_USED * (c.gradients is not None) | _OPEN * c.is_open for c in calls)
+        with torch.no_grad():
+            # The latest call is nearly always used, so its exchange carries the flags for free.
+            latest, read = calls[-1].adjoint.exchange(calls[-1].gradients, flags)
+            is_known = self._spares_reads and all(flag & _USED for flag in flags)
+            others, shard_gradients = [] if is_known else read(), []
+            for index, call in enumerate(calls):
+                anywhere = reduce(int.__or__, (other[index] for other in others), flags[index])
+                if anywhere & _USED:
+                    is_latest = call is calls[-1]
+                    shard_gradients.append(
+                        latest if is_latest else call.adjoint.exchange(call.gradients, b"")[0]
+                    )
+                call.gradients = None
+                if not anywhere & _OPEN and not self._spares_reads:
+                    del self._calls[call.adjoint.number]
+            with profiled("shardwise.update"):
+                apply_shard_gradients(shard_gradients)
+
+
+def backward_coordinator(context: ShardingContext) -> BackwardCoordinator:
+    """Return the one coordinator of all collections on these ranks."""
+    return context.state(_new_coordinator)
+
+
+def _new_coordinator(context: ShardingContext) -> BackwardCoordinator:
+    return BackwardCoordinator(
+        spares_reads=context.is_device_path and context.object_group is not None
+    )
+
+
+class _Outputs(torch.autograd.Function):
+    """Gives finished outputs an autograd node, which passes their gradients to the coordinator."""
+
+    @staticmethod
+    def forward(ctx: Any, token: _NodeToken, outputs: tuple[Tensor, ...], *leaves: Tensor) -> Any:
+        ctx.token, ctx.leaves = token, leaves
+        ctx.set_materialize_grads(False)
+        frozen = zip(outputs, token.flowing, strict=True)
+        ctx.mark_non_differentiable(*(output for output, flows in frozen if not flows))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        # No list of inputs can name the anchor, so only an ordinary pass reaches it.
+        coordinator, weights = ctx.token.coordinator, map(get_gradient_edge, ctx.leaves[1:])
+        if not backward_reaches(coordinator.anchor_edge) and not all(
+            map(backward_reaches, weights)
+        ):
+            raise RuntimeError(
+                "a sharded collection gives gradients only through backward(), and to all its "
+                "trained tables at once; list them all in inputs=, and read their .grad in place "
+                "of torch.autograd.grad"
+            )
+        coordinator.receive(ctx.token.number, gradients)
+        return (None,) * (2 + len(ctx.leaves))
+
+
+def apply_shard_gradients(shard_gradients: Sequence[ShardGradient]) -> None:
+    """Update the fused tables once, and add to the other tables' `.grad`. Collective."""
+    # With deferred errors, one refused batch stops the pass, as its error would have.
+    faults = [each.call.fault for each in shard_gradients if each.call.fault is not None]
+    skip = torch.cat(faults).amax(0, True) if len(faults) > 1 else next(iter(faults), None)
+    for optimizer in dict.fromkeys(each.state.optimizer for each in shard_gradients):
+        own = [each for each in shard_gradients if each.state.optimizer is optimizer]
+        defers = optimizer.is_deferring or all(each.defers for each in own)
+        for state in dict.fromkeys(each.state for each in own):
+            _apply_to_collection(state, [each for each in own if each.state is state], defers, skip)
+        optimizer.end_backward(defers=defers)
+
+
+def _apply_to_collection(
+    state: CollectionState, calls: Sequence[ShardGradient], defers: bool, skip: Tensor | None
+) -> None:
+    # The loss is the mean of the ranks' losses, as under DDP.
+    scale, jobs = 1 / state.context.world_size, [each.jobs for each in calls]
+    trained = reduce(or_, [each.call.trained for each in calls])
+    for table, store in state.indirect.items():
+        if trained[table]:
+            store.expect_update()
+    has_gradient = np.array([weight.grad is not None for weight in state.weights])
+    is_kept = trained if defers else trained & (has_gradient | ~state.fuses_update)
+    if (kept := is_kept.nonzero()[0].tolist()) and (skip is None or not skip.item()):
+        state.context.wait_for_exchanges(f"the gradient exchange of {state.name}")
+        # An empty gradient keeps optimizers, and their step counts, alike on every rank.
+        for table, summed in zip(kept, state.backend.sum_by_row(jobs, kept, scale), strict=True):
+            _add_gradient(state.weights[table], state.infos[table], *summed)
+    updates = state.fused_update((trained & ~is_kept).nonzero()[0].tolist()).advance()
+    if updates.tables:
+        state.backend.sum_and_update(jobs, updates, scale, skip)
+
+
+def _add_gradient(weight: Tensor, info: TableInfo, rows: Tensor, sums: Tensor) -> None:
+    if info.placement and info.config.padding_idx is not None:
+        moves = rows != info.config.padding_idx - info.placement.piece.rows.start
+        rows, sums = rows[moves], sums[moves]
+    gradient = torch.sparse_coo_tensor(
+        rows[None], sums, weight.shape, is_coalesced=True, check_invariants=False
+    )
+    if weight.grad is not None:
+        gradient = weight.grad + gradient
+    weight.grad = gradient.coalesce() if gradient.is_sparse else gradient

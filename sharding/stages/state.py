@@ -1,0 +1,168 @@
+"""What every stage needs to know of one sharded collection, on one rank."""
+
+import copy
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from planner.spec.placement import ModulePlan, Shard, TablePlan
+from sharding.comm.context import ShardingContext
+from sharding.kernels import select_backend
+from sharding.kernels.jobs import Flags
+from sharding.kernels.routing import Matrices
+from sharding.optim.fused import FusedOptimizer
+from sharding.optim.fused_update import FusedUpdate
+from sharding.stages.deferred_errors import DeferredErrors
+from sharding.stages.routing_table import build_routing_table
+from sharding.tables.configs import FeatureBinding, TableConfig
+from sharding.tables.info import TableInfo, table_info
+from sharding.tables.shard import LocalShard
+from sharding.tables.store import store_of
+
+
+class CollectionState:
+    """A collection's tables, their routing table, and the ranks and the back end that serve them.
+
+    Attributes:
+        indirect: The stores that must resolve rows to slots, by table.
+        max_readers: The most tables that read any one feature.
+        deferred_errors: Set where the host does not wait to learn whether a batch is valid.
+        wire_dtype: The 16-bit type, if any, in which FP32 results and gradients travel.
+    """
+
+    def __init__(
+        self,
+        *,
+        path: str,
+        configs: Sequence[TableConfig],
+        lookups: Sequence[FeatureBinding],
+        plan: ModulePlan,
+        shards: Sequence[LocalShard],
+        infos: Sequence[TableInfo],
+        context: ShardingContext,
+        optimizer: FusedOptimizer | None,
+        pooled: bool,
+        weighted: bool,
+        wire_dtype: torch.dtype | None = None,
+        deferred_errors: bool = False,
+    ) -> None:
+        self.path, self.configs, self.lookups = path, configs, lookups
+        self.shards, self.infos, self.context, self._optimizer = shards, infos, context, optimizer
+        self.pooled, self.weighted, self.wire_dtype = pooled, weighted, wire_dtype
+        self.name = f"collection {path!r}" if path else "the collection"
+        self._backend_type = select_backend(context.device)
+        self._seen: tuple[list[int], Matrices] | None
+        self._fuses_update: Flags | None
+        self._update: FusedUpdate | None
+        self._build_routing(plan)
+        self.weights: list[nn.Parameter] = [shard.weight for shard in shards]
+        self.indirect = {
+            table: store
+            for table, weight in enumerate(self.weights)
+            if len(weight) and not (store := store_of(weight)).is_direct
+        }
+        self.max_readers = max(Counter(each.feature for each in lookups).values())
+        defers = deferred_errors and context.world_size == 1 and self.backend.counts_on_device
+        self.deferred_errors = DeferredErrors(self.backend, configs, lookups) if defers else None
+        self.number = -1
+        self._is_resharded = False
+
+    @property
+    def optimizer(self) -> FusedOptimizer:
+        """What receives the gradients when a backward pass ends."""
+        if self._optimizer is None:
+            raise RuntimeError(
+                f"{self.name} only serves, but one of its tables requires a gradient; train the "
+                f"float model, and quantize it afterwards"
+            )
+        return self._optimizer
+
+    @property
+    def fuses_update(self) -> Flags:
+        """For each table, whether the kernel that sums its gradients can apply them."""
+        if self._fuses_update is None:
+            tables = zip(self.weights, self.infos, strict=True)
+            self._fuses_update = np.array([self.optimizer.can_update_at_once(*t) for t in tables])
+        return self._fuses_update
+
+    def fused_update(self, tables: list[int]) -> FusedUpdate:
+        """Return the update of some tables, which is kept for as long as they stay the same."""
+        if self._update is None or self._update.tables != tables:
+            on_device = self.deferred_errors is not None
+            self._update = FusedUpdate(
+                self.optimizer, tables, self.weights, self.infos, on_device=on_device
+            )
+        return self._update
+
+    def register(self) -> None:
+        """Take the next collection number. Every rank must register the same collections in turn."""
+        context = self.context
+        self.number = len(context.collections)
+        context.collections.append(self.name)
+        context.max_tiles = list(map(max, context.max_tiles, self.routing.tile_counts))
+
+    def with_plan(self, plan: ModulePlan) -> "CollectionState":
+        """Return the registered state that replaces this one, now that the pieces have moved."""
+        state = copy.copy(self)
+        state._build_routing(plan)
+        if self.deferred_errors:
+            self.deferred_errors.backend = state.backend
+        self._is_resharded = True
+        state.register()
+        return state
+
+    def refuse_if_resharded(self) -> None:
+        """Raise for a call that was routed to where the pieces no longer are."""
+        if self._is_resharded:
+            raise RuntimeError(
+                f"this call of {self.name} was made before reshard, and its rows have moved; run "
+                f"backward before resharding, or call the collection again"
+            )
+
+    def tables(self) -> Matrices:
+        """Return the pieces and their addresses, having checked that each is still a piece."""
+        weights = [shard._parameters["weight"] for shard in self.shards]
+        seen = [*map(Tensor.data_ptr, self.weights), *map(id, weights)]
+        # One attribute holds both, so that another thread never finds half of a change.
+        if self._seen is None or seen != self._seen[0]:
+            for shard, info in zip(self.shards, self.infos, strict=True):
+                self._check(shard, info)
+            whole = [weight for n, weight in enumerate(self.weights) if n not in self.indirect]
+            self._seen = seen, Matrices(whole, np.array(seen[: len(weights)], dtype=np.int64))
+        return self._seen[1]
+
+    def _build_routing(self, plan: ModulePlan) -> None:
+        """Build what a plan fixes."""
+        context, tables = self.context, (self.configs, self.lookups)
+        self.plan = plan
+        self.routing = build_routing_table(*tables, plan, context.rank, weighted=self.weighted)
+        self.backend = self._backend_type(self.routing, context.device, context.buffers)
+        self._seen = None
+        self._fuses_update = self._update = None
+
+    def _check(self, shard: LocalShard, info: TableInfo) -> None:
+        weight = shard.weight
+        if (
+            table_info(weight) is not info
+            or (weight.shape, weight.dtype) != (shard.shape, shard.dtype)
+            or weight.device != self.context.device
+            or not weight.is_contiguous()
+        ):
+            raise ValueError(
+                f"the weight of table {info.config.name!r} was replaced, but must stay the "
+                f"contiguous {shard.dtype} parameter of shape {list(shard.shape)} on "
+                f"{self.context.device} that wrapping made; change it in place, or with "
+                f"load_state_dict"
+            )
+
+
+def whole_tables(configs: Sequence[TableConfig]) -> ModulePlan:
+    """Return the plan of a world of one."""
+    shapes = ((config.name, config.num_embeddings, config.embedding_dim) for config in configs)
+    plans = (
+        TablePlan(n, rows, dim, (Shard(0, range(rows), range(dim)),)) for n, rows, dim in shapes
+    )
+    return ModulePlan(tuple(plans), 1)

@@ -1,1 +1,0 @@
-"""Tensors that are spread over ranks, as state dicts, checkpoints and resharding see them."""

@@ -1,1 +1,0 @@
-"""Where a rank keeps its piece of a table."""

@@ -1,0 +1,137 @@
+"""A piece of a table, held in the device's memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from planner.spec.placement import Piece
+from sharding.kernels.memory import allocate
+from sharding.tables.configs import FLOAT_DTYPES, TableConfig
+from sharding.tables.info import table_info
+from sharding.tables.initial import initial_rows, row_blocks
+from sharding.tables.piece_tensor import (
+    BoxedTensor,
+    PieceTensor,
+    as_table_tensor,
+    can_fill,
+    fill_from,
+    format_parts,
+    restore_placement,
+)
+
+
+class LocalShard(nn.Module):
+    """One piece of a float table. Its `weight` is `[rows, columns held]`.
+
+    Another row format overrides `dtype`, `stored_columns` and `initial_block`.
+    """
+
+    def __init__(self, config: TableConfig, piece: Piece, device: torch.device) -> None:
+        super().__init__()
+        self.config, self.piece = config, piece
+        self.shape = (len(piece.rows), len(self.stored_columns(piece)))
+        self.weight = nn.Parameter(allocate(self.shape, self.dtype, device), requires_grad=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of `weight`."""
+        return FLOAT_DTYPES[self.config.data_type]
+
+    @property
+    def whole_shape(self) -> tuple[int, int]:
+        """The shape of the unsharded `weight`."""
+        return self.config.num_embeddings, len(self.stored_columns(whole_piece(self.config)))
+
+    def stored_columns(self, piece: Piece) -> list[int]:
+        """Return the columns of the unsharded `weight` that a piece keeps."""
+        return piece.columns
+
+    def initial_block(self, key: int, rows: range | Tensor, device: torch.device) -> Tensor:
+        """Return the first values of some of this piece's rows."""
+        columns = torch.tensor(self.piece.columns, device=device)
+        return initial_rows(self.config, key, rows, columns)
+
+    def initialise(self, key: int) -> None:
+        """Give the piece its first values, building no more of the table than it holds."""
+        for rows in row_blocks(self.config, self.piece.rows):
+            self.rows(rows).copy_(self.initial_block(key, rows, self.weight.device))
+
+    def rows(self, rows: range) -> Tensor:
+        """Return a view of whichever of the table's `rows` this piece holds."""
+        start, stop = (max(edge - self.piece.rows.start, 0) for edge in (rows.start, rows.stop))
+        return self.weight.detach()[start:stop]
+
+    def write(self, rows: range, block: Tensor) -> None:
+        """Keep this piece's part of `block`, which is `rows` of the unsharded `weight`."""
+        target, skipped = self.rows(rows), max(self.piece.rows.start - rows.start, 0)
+        block = block[skipped : skipped + len(target)]
+        if self.shape[1] < block.shape[1]:
+            block = block[:, self.stored_columns(self.piece)]
+        target.copy_(block)
+
+    def take_piece(self, piece: Piece, values: Tensor) -> None:
+        """Hold another piece from now on. `weight` stays the same object."""
+        self.piece, self.shape = piece, (len(values), values.shape[1])
+        self.weight.data = values
+
+    def whole_weight(self) -> Tensor:
+        """Return `weight` as a tensor that knows its place in the table, sharing its memory."""
+        dim, packing = self.config.embedding_dim, self.config.data_type.packing
+        return as_table_tensor(self.weight.detach(), self.piece, dim, self.whole_shape, packing)
+
+    def extra_repr(self) -> str:
+        return f"{self.config.data_type.name}, {self.piece}"
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self.weight if keep_vars else self.whole_weight()
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["piece"] = str(self.piece)
+            destination._metadata[prefix[:-1]]["data_type"] = self.config.data_type.name
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
+    ) -> None:
+        """Load the whole table, or a piece that is known to have this one's values."""
+        key, errors, own = f"{prefix}weight", rest[-1], self.whole_weight()
+        given, info = restore_placement(state_dict.get(key)), table_info(self.weight)
+        if not isinstance(given, Tensor):
+            super()._load_from_state_dict(state_dict, prefix, {}, *rest)
+        elif problem := type_mismatch(self.config, given, metadata):
+            errors.append(f"{key} {problem}")
+        elif (
+            metadata.get("assign_to_params_buffers")
+            and given.dtype == self.dtype
+            and not (info and info.placement)
+            and not any(isinstance(each, BoxedTensor) for each in (own, given))
+        ):
+            super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        elif can_fill(own, given):
+            fill_from(own, given)
+        elif not isinstance(given, PieceTensor) and metadata.get("piece") == str(self.piece):
+            super()._load_from_state_dict(state_dict, prefix, {}, *rest)
+        else:
+            place = metadata.get("piece", "place unknown")
+            place = format_parts(given) if isinstance(given, PieceTensor) else place
+            errors.append(
+                f"{key} has shape {list(given.shape)} ({place}), which is neither the whole "
+                f"table, {list(self.whole_shape)}, nor this rank's {self.piece}; load "
+                f"full_state_dict(model), or go through sharding.checkpoint"
+            )
+
+
+def type_mismatch(config: TableConfig, given: Tensor, metadata: Mapping[str, Any]) -> str | None:
+    """Return why a state dict's tensor has not this table's kind of rows, if it has not."""
+    own, saved = config.data_type, metadata.get("data_type")
+    if given.is_floating_point() == own.is_quantized:
+        saved = given.dtype
+    # Rows of one or two columns take as many bytes in one quantized type as in another.
+    elif not own.is_quantized or saved in (None, own.name):
+        return None
+    return f"is {saved}, but the table is stored as {own.name}; quantize both the same way"
+
+
+def whole_piece(config: TableConfig) -> Piece:
+    """Return the piece that is all of a table."""
+    return Piece(range(config.num_embeddings), (range(config.embedding_dim),))

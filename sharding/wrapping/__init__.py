@@ -1,1 +1,0 @@
-"""The steps by which `DistributedModelParallel` takes over a model."""
