@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 from itertools import cycle
 
 import pytest
@@ -13,6 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 from sharding.optim import SGD, RowWiseAdagrad, apply_optimizer_in_backward
 from tests.support.models import LAYOUTS, T, batch, collection, shard, total, trainer
 from tests.support.ranks import Group, on_ranks, own_peers
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def trace_step(count, layouts, route, pooled, kind, **options):
@@ -27,8 +30,10 @@ def trace_step(count, layouts, route, pooled, kind, **options):
     return [event.name for event in trace.events()]
 
 
-@on_ranks(2, pytest.param(4, marks=pytest.mark.slow))
-@pytest.mark.parametrize(("pooled", "route"), [(True, "rows"), (True, "bags"), (False, "rows")])
+@on_ranks(2, slow(4))
+@pytest.mark.parametrize(
+    ("pooled", "route"), [(True, "rows"), slow(True, "bags"), slow(False, "rows")]
+)
 @pytest.mark.parametrize("shared_mib", [0, 64])
 def test_collectives_do_not_grow_with_tables_or_layouts(rank, pooled, route, shared_mib):
     def collectives(count, layouts, kind):
