@@ -82,7 +82,7 @@ class PrefetchedInput:
 
 
 def vote(state: CollectionState, number: int | None) -> Callable[[], bool]:
-    """Name the prefetched call that this rank can use; return what tells if all agree. Collective."""
+    """Name the call that this rank has prefetched; return what tells if all agree. Collective."""
     context, own = state.context, -1 if number is None else number
     with profiled("shardwise.ids"):
         own_passes = backward_coordinator(context).passes

@@ -98,7 +98,7 @@ class CollectionState:
         return self._update
 
     def register(self) -> None:
-        """Take the next collection number. Every rank must register the same collections in turn."""
+        """Take the next collection number. All ranks must register the same collections in turn."""
         context = self.context
         self.number = len(context.collections)
         context.collections.append(self.name)

@@ -38,7 +38,7 @@ def send_values(
     tag: int,
     what: str,
 ) -> Callable[[], CommBuffer]:
-    """Begin an exchange in the collection's wire type; return the function that waits. Collective."""
+    """Begin an exchange in the collection's wire type, and return what waits. Collective."""
     transport, dtype = state.context.results, state.wire_dtype
     if dtype is None:
         return transport.send(send_buffer, received.whole, tag, what)
