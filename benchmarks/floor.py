@@ -72,14 +72,14 @@ class Floor:
             int((moved.read + moved.written) / 2 + moved.sent),
             [8] * dist.get_world_size(),
         )
-        outbox, inbox = torch.zeros(2, sum(sizes), dtype=torch.uint8)
+        sent, received = torch.zeros(2, sum(sizes), dtype=torch.uint8)
         dist.barrier()
         seconds = []
         for _ in range(steps):
             start = time.perf_counter()
             self._copy(size)
             for _ in range(_EXCHANGES):
-                self._exchange.all_to_all(outbox, sizes, inbox, sizes, "the floor")()
+                self._exchange.all_to_all(sent, sizes, received, sizes, "the floor")()
             seconds.append(time.perf_counter() - start)
         return seconds
 

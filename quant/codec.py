@@ -94,5 +94,7 @@ def check_bounds(
 
 def _scale_and_bias(bounds: Tensor, data_type: DataType) -> tuple[Tensor, Tensor]:
     bias = (-bounds[:, :1]).half()
-    scale = ((bounds[:, 1:] - bias.float()) / (2**data_type.bits - 1)).half()
+    # CUDA would divide by a Python number as a product with its reciprocal, which rounds otherwise.
+    steps = bounds.new_full((1,), 2**data_type.bits - 1)
+    scale = ((bounds[:, 1:] - bias.float()) / steps).half()
     return scale.masked_fill_(scale == 0, 1), bias

@@ -126,7 +126,7 @@ def test_a_rank_holds_only_its_own_packed_shard_and_rows_travel_packed(rank):
     (weight,) = model.parameters()
     assert (weight.dtype, weight.untyped_storage().nbytes()) == (torch.uint8, 50 * 64)
     requests = model.module.input_dist(batch(T=[[0, 1, 1, 2], [97, 98, 98, 99]])).wait()
-    assert model.module.lookup(requests).outbox.whole.nbytes == 3 * 64
+    assert model.module.lookup(requests).send_buffer.whole.nbytes == 3 * 64
 
 
 @on_ranks(2)

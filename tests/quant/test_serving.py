@@ -41,7 +41,7 @@ def test_row_wise_ids_go_to_their_devices_and_come_back_in_order():
     values = torch.arange(10.0)[:, None]
     model = spread(quantize_inference_model(collection(False, T=values)), "row_wise", 4)
     results = model.lookup(model.input_dist(batch(T=[[7, 0, 9, 4]])).wait())
-    assert [len(store.weight) for store in model.embeddings["T"].stores] == [3, 3, 3, 1]
+    assert [len(each.weight) for each in model.embeddings["T"].shards] == [3, 3, 3, 1]
     assert [each.requests.call.served_tiles["ids"].sum() for each in results] == [0, 1, 1, 1]
     assert_equal(model.output_dist(results).wait()["T"].values(), [[7], [0], [9], [4]])
 

@@ -5,6 +5,7 @@ import torch
 
 from planner import DataType
 from quant import quantize_inference_model, shard_quant_model
+from quant.codec import encode
 from sharding import InputError, optim
 from sharding.check.cases import list_cases
 from tests.sharding.kernels.triton.test_backend import train_exactly
@@ -67,6 +68,12 @@ def test_one_process_serves_from_every_gpu(layout, width):
     case = Case("sequence", width)
     plan = plan_for(case.unsharded, layout, ranks=GPUS)
     case.check(shard_quant_model(case.unsharded, GPUS, "cuda", sharding_plan=plan)[0])
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_quantizing_gives_the_cpus_bytes(width):
+    rows = torch.randn(200_000, 8)
+    assert_equal(encode(rows.cuda(), width).cpu(), encode(rows, width))
 
 
 def _run_the_check():

@@ -50,7 +50,7 @@ def sized(features, counts=None):
 def capturing():
     with ExitStack() as stack:
         for name in (
-            "stages.agreement",
+            "stages.error_sync",
             "stages.deferred",
             "optim.tables",
             "kernels.triton.uploads",

@@ -41,6 +41,7 @@ from tests.support.models import (
     total,
     trainer,
 )
+from tests.support.options import slow
 from tests.support.parity import Scenario, build_collection, check_parity, random_batch
 from tests.support.quantized import WIDTHS, Case
 from tests.support.ranks import on_ranks
@@ -57,7 +58,7 @@ def pytest_generate_tests(metafunc):
             cases = list(product(LAYOUTS, KINDS, last))
             if not metafunc.config.getoption("--exhaustive"):
                 cases = [(LAYOUTS[n % 9], KINDS[n % 7], last[n % 4]) for n in range(9)]
-            metafunc.parametrize(name, cases, ids=str)
+            metafunc.parametrize(name, [cases[1], *slow(cases[0], *cases[2:])], ids=str)
 
 
 @on_ranks(2)
@@ -78,6 +79,7 @@ def test_serving_matches_plain_pytorch(rank, serving):
         case.check(case.quantize(shard(case.source, layout, route)))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(0)  # Each draw has its own.
 def test_any_plan_trains_as_plain_pytorch(request):
     check_scenarios(request.config.getoption("--draws") // 30, kernels="triton")
@@ -90,6 +92,7 @@ def _with_dims(kind, dims):
     return configs
 
 
+@pytest.mark.slow
 @on_ranks(3)
 @pytest.mark.parametrize(
     ("kind", "route", "dims"),
@@ -104,6 +107,7 @@ def test_no_kernel_strays_or_races(rank, kind, route, dims):
         check_parity(scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [32, 20, 6])
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_one_process_serves_every_width_at_once(dim, ranks):
@@ -120,6 +124,7 @@ def test_one_process_serves_every_width_at_once(dim, ranks):
         case.check(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "optimizer"), [(16, "SGD"), (300, "RowWiseAdagrad")])
 def test_rows_with_thousands_of_gradients_and_many_columns(dim, optimizer):
     configs = [
@@ -151,6 +156,7 @@ def train_exactly(choice, data_type, optimizer, device="cpu", **options):
         return {"outputs": seen, "tables": tables(model)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data_type", [DataType.FP32, DataType.FP16, DataType.BF16])
 def test_hashing_sums_and_rounding_are_the_cpus_bit_for_bit(data_type):
     assert_equal(
@@ -158,6 +164,7 @@ def test_hashing_sums_and_rounding_are_the_cpus_bit_for_bit(data_type):
     )
 
 
+@pytest.mark.slow
 def test_no_result_depends_on_the_tile():
     tall = train_exactly("triton", DataType.FP32, optim.RowWiseAdagrad, lr=0.3, weight_decay=0.1)
     with sanitized():
@@ -167,6 +174,7 @@ def test_no_result_depends_on_the_tile():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "dim"), [(2**31 + 9, 1), (2**25 + 9, 64)])
 def test_a_table_may_have_more_than_two_billion_values(rows, dim):
     source = EmbeddingCollection([EmbeddingConfig(rows, dim, "T", DataType.FP16)], device="meta")
@@ -181,6 +189,7 @@ def test_a_table_may_have_more_than_two_billion_values(rows, dim):
     assert weight[ids].tolist() == [[6] * dim, [1] * dim, [3] * dim, [6] * dim]
 
 
+@pytest.mark.slow
 def test_tables_and_gradients_need_not_be_aligned():
     with sanitized():
         values = torch.arange(32.0).view(8, 4)
@@ -215,6 +224,7 @@ def test_each_sequence_output_can_be_changed_in_place():
     assert_equal(tables(model)["U"][1], U[1] - 3)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize(("pooled", "route"), [(True, "bags"), (False, "rows")])
 def test_bad_input_on_one_rank_raises_on_all_and_strays_nowhere(rank, pooled, route):
@@ -231,6 +241,7 @@ def test_bad_input_on_one_rank_raises_on_all_and_strays_nowhere(rank, pooled, ro
         assert_equal(tables(model)["T"][7], [6, 78])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_rank_that_skips_backward_is_never_fed_wrong_data(rank):
     with kernels("triton"):

@@ -26,6 +26,7 @@ from sharding import (
 )
 from tests.support.launches import compile_launches, gpu_tiles, interpreted, recorded_launches
 from tests.support.models import cached, kernels, outputs, shard, total, trainer, world_size
+from tests.support.options import slow
 from tests.support.parity import random_batch
 from tests.support.ranks import on_ranks, run
 
@@ -86,10 +87,12 @@ def _kernel_names():
                 yield name
 
 
+@pytest.mark.slow
 def test_the_jobs_launch_every_kernel():
     assert {name for index in JOBS for _, name, *_ in _recorded(index)} == set(_kernel_names())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("jobs", [JOBS[:2], JOBS[2:4], JOBS[4:]], ids=str)
 def test_every_kernel_compiles_without_spills_or_float_atomics(architecture, jobs):
@@ -117,6 +120,7 @@ def _launches_by_batch(pooled):
     return steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooled", [True, False])
 def test_a_new_batch_size_or_length_compiles_nothing(pooled):
     first, *later = run(2, _launches_by_batch, pooled)[0]
@@ -127,6 +131,25 @@ def test_a_new_batch_size_or_length_compiles_nothing(pooled):
     compiled = compile_launches(launches, ARCHITECTURES[-1])
     assert any(each["is_new"] for each in compiled[: len(first)])
     assert [each["kernel"] for each in compiled[len(first) :] if each["is_new"]] == []
+
+
+def test_a_compiled_kernel_is_launched_directly_for_the_same_types_and_constants():
+    from sharding.kernels.triton import launch, runs
+
+    kernel = launch.Kernel(runs._count_runs.jit.fn)
+    kernel.jit, ints, longs = mock.MagicMock(), torch.zeros(4, dtype=torch.int32), torch.arange(4)
+    through_triton = kernel.jit.__getitem__.return_value
+    directly = through_triton.return_value.__getitem__.return_value
+    with (
+        mock.patch.multiple(launch, IS_INTERPRETED=False, stream_handle=lambda _: 77),
+        mock.patch.object(torch.cuda, "current_device", return_value=-1) as current_device,
+    ):
+        for keys, block in [(ints, 8), (longs, 8), (ints, 16), (ints, 8)]:
+            kernel.launch(3, keys, 4, 5, ints, BLOCK=block)
+        current_device.return_value = 1
+        kernel.launch(3, ints, 4, 5, ints, BLOCK=8)
+    assert through_triton.call_count == 4
+    directly.assert_called_once_with(ints.data_ptr(), 4, 5, ints.data_ptr(), 8, stream=77)
 
 
 # What makes the host wait for a GPU: methods that skip the dispatcher, and then operators.
@@ -217,12 +240,13 @@ def check_counts(layout, kind, most_launches, **options):
     assert many == few
 
 
-@pytest.mark.parametrize("kind", ["sum", "sequence"])
-@pytest.mark.parametrize("options", [{}, {"deferred_errors": True}], ids=["checked", "deferred"])
+@pytest.mark.parametrize("kind", ["sum", *slow("sequence")])
+@pytest.mark.parametrize("options", [{}, *slow({"deferred_errors": True})], ids=str)
 def test_a_step_in_a_world_of_one_is_a_few_launches_whatever_the_tables(kind, options):
     check_counts("table_wise", kind, 40, **options)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize(
     ("layout", "kind"),
