@@ -42,19 +42,13 @@ def reduce_over_columns(
         [table.values[rows] for table, rows in zip(tables, shared[rank], strict=True)]
         for rank in range(context.world_size)
     ]
-    send_buffer = torch.cat([part.flatten() for rank in context.others for part in parts[rank]])
-    sizes = [
-        4 * sum(part.numel() for part in own) * (rank != context.rank)
-        for rank, own in enumerate(parts)
-    ]
-    recv_buffer = torch.empty_like(send_buffer)
-    context.results.all_to_all(send_buffer, sizes, recv_buffer, sizes, what)()
+    # Both ends of a pair list the same rows, so each sends as much as it receives.
+    sent = [torch.cat([part.flatten() for part in own]) for own in parts]
+    received = context.exchange_tensors(sent, [each.shape for each in sent], what)
 
-    totals, position = [torch.full_like(table.values, start) for table in tables], 0
-    for rank, own in enumerate(parts):
-        for total, rows, part in zip(totals, shared[rank], own, strict=True):
-            if rank != context.rank:
-                part = recv_buffer[position : position + part.numel()].view_as(part)
-                position += part.numel()
-            total[rows] = combine(total[rows], part)
+    totals = [torch.full_like(table.values, start) for table in tables]
+    for message, own, spans_of_rank in zip(received, parts, shared, strict=True):
+        theirs = message.split([part.numel() for part in own])
+        for total, rows, part in zip(totals, spans_of_rank, theirs, strict=True):
+            total[rows] = combine(total[rows], part.view_as(total[rows]))
     return totals

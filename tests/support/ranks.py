@@ -6,6 +6,7 @@ import gc
 import inspect
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -31,7 +32,7 @@ class Group:
     """Worker processes that form one process group and run what they are sent.
 
     Forking from a server saves each worker seconds of imports, but gives them all one hash seed,
-    which would hide a reliance on it. So rank 1 is spawned, unless `start` names one way for all.
+    which would hide a reliance on it. So rank 1 of 2 is spawned, unless `start` names another way.
     """
 
     def __init__(self, size, backend="gloo", start=None):
@@ -39,7 +40,7 @@ class Group:
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._workers = [], []
         for rank in range(size):
-            spawns = rank == 1 or torch.cuda.is_available()
+            spawns = (rank, size) == (1, 2) or torch.cuda.is_available()
             context = multiprocessing.get_context(start or ("spawn" if spawns else "forkserver"))
             ours, theirs = context.Pipe()
             arguments = (theirs, rank, size, backend, self._folder.name, dict(os.environ))
@@ -67,6 +68,11 @@ class Group:
                     deadline = min(deadline, time.monotonic() + grace_s)
         return [outcomes.get(pipe, ("hung", None)) for pipe in self._pipes]
 
+    def send_signal(self, number):
+        for worker in self._workers:
+            if worker.is_alive():
+                os.kill(worker.pid, number)
+
     def __enter__(self):
         return self
 
@@ -84,6 +90,9 @@ def run(size, function, *args, backend="gloo", **kwargs):
     """Return `function`'s result on each of `size` ranks. A failure replaces the ranks."""
     if (size, backend) not in _groups:
         _groups[size, backend] = Group(size, backend)
+    # Every Gloo group wakes a thread a hundred times a second, so idle ranks took half a core.
+    for key, group in _groups.items():
+        group.send_signal(signal.SIGCONT if key == (size, backend) else signal.SIGSTOP)
     outcomes = _groups[size, backend].outcomes(function, *args, **kwargs)
     if any(state != "ok" for state, _ in outcomes):
         _groups.pop((size, backend)).close()
@@ -121,7 +130,7 @@ def own_context(shared_mib):
 
 @contextmanager
 def unshared():
-    """Yield the wrapper's options for peers that share no memory, as on several hosts."""
+    """Yield the wrapper's options for ranks that share no memory, as on several hosts."""
     with mock.patch.dict(os.environ, SHARDWISE_SHARED_MIB="0"):
         yield {"process_group": _second_group()} if dist.is_initialized() else {}
 
