@@ -75,11 +75,12 @@ class _Launch:
         inside = (span >= 0) & (addresses + size <= self._ends[span])
         assert inside.all(), f"{self._name} would {kind} outside every live tensor"
         assert not (addresses % size).any(), f"{self._name} would {kind} at a misaligned address"
-        if self._vector > 1 and every.ndim == 3 and len(every) * every.shape[2] == self._columns:
-            vectors = live.reshape(-1, self._vector)
+        if self._vector > 1 and every.shape[1:] == (self._columns,):
+            vectors = live.reshape(len(live), -1, self._vector)
             assert (vectors == vectors[..., :1]).all(), f"{self._name} masks part of a vector"
-            firsts = every[..., 0][live[..., 0]]
-            assert not (firsts % (size * self._vector)).any(), f"{self._name} is misaligned"
+            assert not (every[live[:, 0], 0] % (size * self._vector)).any(), (
+                f"{self._name} is misaligned"
+            )
         self._accesses[kind].append(np.stack([addresses, np.full_like(addresses, program)]))
 
     def check_races(self):

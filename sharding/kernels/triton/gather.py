@@ -125,13 +125,14 @@ def _add_bags(
     )
     weights, stride = tl.load(job + _JOB.weights), tl.load(job + _JOB.source_stride)
     column = tl.load(job + _JOB.column) + done
-    COLUMNS: tl.constexpr = total.shape[0] * total.shape[2]
     coming = _addresses(job, entry, entry < end, CACHED)
     for _ in range(tl.max(end - entry)):
         rows = coming
         # The next ids load while these rows do.
         coming = _addresses(job, entry + 1, entry + 1 < end, CACHED)
-        values = load_rows(rows, entry < end, stride, column, left, ENCODING, COLUMNS, VECTOR)
+        values = load_rows(
+            rows, entry < end, stride, column, left, ENCODING, total.shape[1], VECTOR
+        )
         if WEIGHTED:
             factors = weights.to(tl.pointer_type(tl.float32)) + entry
             values *= tl.load(factors, (entry < end) & (weights != 0), 1.0)[:, None]

@@ -76,16 +76,16 @@ class Kernel:
 
     def launch(self, programs: int, /, *arguments: Any, warps: int = 4, **constants: Any) -> None:
         """Run on the current stream of the device of the first argument."""
+        device, plain, types = arguments[0].get_device(), [*arguments, *constants.values()], []
+        for position in self._tensors:
+            types.append(plain[position].dtype)
+            plain[position] = plain[position].data_ptr()
         if IS_INTERPRETED:
             # Masked lanes compute on whatever they hold, as they do on a GPU.
             with _INTERPRETER_LOCK, np.errstate(all="ignore"):
                 wrapped = {name: tl.constexpr(value) for name, value in constants.items()}
                 self.jit[(programs,)](*arguments, num_warps=warps, **_OPTIONS, **wrapped)
             return
-        device, plain, types = arguments[0].get_device(), [*arguments, *constants.values()], []
-        for position in self._tensors:
-            types.append(plain[position].dtype)
-            plain[position] = plain[position].data_ptr()
         compiled = self._compiled.get(key := (device, warps, *types, *constants.items()))
         if compiled and device == torch.cuda.current_device():
             # Triton's own dispatch takes several times as long as the launch.

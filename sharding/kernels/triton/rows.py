@@ -47,36 +47,13 @@ def mark_dirty(directory: tl.tensor, slot: tl.tensor) -> None:
 
 
 @triton.jit
-def tile_columns(ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr = 1) -> tl.tensor:
-    """Return `[segments, 1, n]`: the columns of a tile, whose values are `[segments, ROWS, n]`.
-
-    A warp spans one segment of every row. So each thread works on a single row, and keeps one set
-    of ids and addresses in its registers. With a `STEP`, so many columns count as one.
-    """
-    WIDEST: tl.constexpr = 128 // ROWS if ROWS < 8 else 16
-    SEGMENT: tl.constexpr = (COLUMNS if COLUMNS < WIDEST else WIDEST) // STEP
-    firsts = tl.arange(0, COLUMNS // STEP // SEGMENT) * SEGMENT
-    return firsts[:, None, None] + tl.arange(0, SEGMENT)[None, None, :]
-
-
-@triton.jit
 def pointers(
     rows: tl.tensor, KIND: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tensor:
-    """Return a tile of pointers from rows' addresses, which are multiples of `VECTOR` elements."""
-    return _pointers(rows, KIND, tile_columns(rows.shape[0], COLUMNS), VECTOR)
-
-
-@triton.jit
-def _pointers(
-    rows: tl.tensor, KIND: tl.constexpr, columns: tl.tensor, VECTOR: tl.constexpr
-) -> tl.tensor:
-    SIZE: tl.constexpr = KIND.primitive_bitwidth // 8
-    tile = rows.to(tl.pointer_type(KIND))[None, :, None] + columns
-    # The 2 makes Triton 3.6 spread a warp over rows before segments, as later versions do. No
-    # access spans two rows, since along them only one element's alignment is promised.
-    tile = tl.max_contiguous(tile, [1, 2, columns.shape[2]])
-    return tl.multiple_of(tile, [SIZE, SIZE, VECTOR * SIZE])
+    """Return `[rows, COLUMNS]` pointers from addresses that are multiples of `VECTOR` elements."""
+    block = rows.to(tl.pointer_type(KIND))[:, None] + tl.arange(0, COLUMNS)[None, :]
+    BYTES: tl.constexpr = VECTOR * KIND.primitive_bitwidth // 8
+    return tl.multiple_of(block, [KIND.primitive_bitwidth // 8, BYTES])
 
 
 @triton.jit
@@ -84,8 +61,7 @@ def within(
     live: tl.tensor, left: tl.tensor, COLUMNS: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tensor:
     """Return the mask of the live rows' first `left` columns, a multiple of `VECTOR`."""
-    fits = tile_columns(live.shape[0], COLUMNS) < left.to(tl.int32) // VECTOR * VECTOR
-    return live[None, :, None] & fits
+    return live[:, None] & (tl.arange(0, COLUMNS) < left.to(tl.int32) // VECTOR * VECTOR)[None, :]
 
 
 @triton.jit
@@ -117,14 +93,13 @@ def load_rows(
         elif VECTOR == 4:
             # Four codes are one load.
             WORD: tl.constexpr = tl.uint16 if BITS == 4 else tl.uint8
-            word = tile_columns(rows.shape[0], COLUMNS, 4)
-            places = _pointers(rows + column * BITS // 8, WORD, word, 1)
-            words = tl.load(places, live[None, :, None] & (word < (left // 4).to(tl.int32)), 0)
-            codes = words.to(tl.int32)[:, :, :, None] >> tl.arange(0, 4) * BITS
-            codes = tl.reshape(codes, mask.shape) & (2**BITS - 1)
+            places = pointers(rows + column * BITS // 8, WORD, COLUMNS // 4, 1)
+            words = tl.load(places, within(live, left // 4, COLUMNS // 4, 1), 0).to(tl.int32)
+            codes = words[:, :, None] >> (tl.arange(0, 4) * BITS)[None, None, :]
+            codes = tl.reshape(codes, (rows.shape[0], COLUMNS)) & (2**BITS - 1)
         else:
-            bit = (column.to(tl.int32) + tile_columns(rows.shape[0], COLUMNS)) * BITS
-            codes = tl.load(rows.to(tl.pointer_type(tl.uint8))[None, :, None] + (bit >> 3), mask, 0)
+            bit = (column.to(tl.int32) + tl.arange(0, COLUMNS))[None, :] * BITS
+            codes = tl.load(rows.to(tl.pointer_type(tl.uint8))[:, None] + (bit >> 3), mask, 0)
             codes = (codes.to(tl.int32) >> (bit & 7)) & (2**BITS - 1)
         values = codes.to(tl.float32) * scale + bias
     return values.to(tl.float32)

@@ -15,7 +15,7 @@ from torch import Tensor
 from sharding.kernels.jobs import record_type, words_of
 from sharding.kernels.triton.entries import Entries
 from sharding.kernels.triton.launch import Fields, Kernel, Tile, ceil_div, programs_for, tile_for
-from sharding.kernels.triton.rows import pointers, tile_columns, within
+from sharding.kernels.triton.rows import pointers, within
 from sharding.kernels.triton.search import owner_of, owner_of_block
 from sharding.kernels.triton.update import (
     GROUP,
@@ -170,10 +170,10 @@ def sum_entries(
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
     """Return the sum of each lane's entries, of which one term covers at most `longest`."""
-    COLUMNS: tl.constexpr = mask.shape[0] * mask.shape[2]
+    COLUMNS: tl.constexpr = mask.shape[1]
     longs = tl.where(longest >= LONG, (end - at) // LONG, 0)
     shorts = tl.where(longest >= _SHORT, (end - at - longs * LONG) // _SHORT, 0)
-    total = tl.zeros(mask.shape, tl.float32)
+    total = tl.zeros((at.shape[0], COLUMNS), tl.float32)
     address, taken = _term(terms, at, end, longest)
     for _ in range(tl.max(end - at - longs * (LONG - 1) - shorts * (_SHORT - 1))):
         places = pointers(address + 4 * done, tl.float32, COLUMNS, VECTOR)
@@ -226,7 +226,7 @@ def _sum_stretches(
         width = tl.where(live, tl.load(group + _GROUP.width), 0).to(tl.int32) // VECTOR * VECTOR
         slot = window.to(tl.int64) + tl.where(stretch == LONG, shorts, 0)
         for done in range(0, tl.minimum(tl.max(width), widest), COLUMNS):
-            mask = tile_columns(ROWS, COLUMNS) < (width - done)[None, :, None]
+            mask = tl.arange(0, COLUMNS)[None, :] < (width - done)[:, None]
             end = first + tl.where(live, stretch, 0)
             total = sum_entries(terms, first, end, stretch // _SHORT, done, mask, WEIGHTED, VECTOR)
             out = terms[2] + slot * stride + 4 * done

@@ -7,7 +7,7 @@ import triton.language as tl
 from sharding.kernels import updates
 from sharding.kernels.jobs import Records, words_of
 from sharding.kernels.triton.launch import Fields
-from sharding.kernels.triton.rows import FP16, FP32, pointers, tile_columns, within
+from sharding.kernels.triton.rows import FP16, FP32, pointers, within
 from sharding.kernels.triton.search import draw
 
 _SUM_FIELDS = (
@@ -76,17 +76,12 @@ def stored_at(
 @triton.jit
 def sum_squares(values: tl.tensor) -> tl.tensor:
     """Return each row's, added in pairs, so that no tile or layout changes a bit of it."""
-    SEGMENTS: tl.constexpr = values.shape[0]
-    ROWS: tl.constexpr = values.shape[1]
-    squares = values * values
-    for _ in tl.static_range(7):
-        if squares.shape[2] > 1:
-            squares = tl.sum(tl.reshape(squares, (SEGMENTS, ROWS, squares.shape[2] // 2, 2)), 3)
-    sums = tl.sum(squares, 2)
-    for _ in tl.static_range(4):
-        if sums.shape[0] > 1:
-            sums = tl.sum(tl.reshape(sums, (sums.shape[0] // 2, 2, ROWS)), 1)
-    return tl.sum(sums, 0)
+    ROWS: tl.constexpr = values.shape[0]
+    sums = values * values
+    for _ in tl.static_range(8):
+        if sums.shape[1] > 1:
+            sums = tl.sum(tl.reshape(sums, (ROWS, sums.shape[1] // 2, 2)), 2)
+    return tl.sum(sums, 1)
 
 
 @triton.jit
@@ -102,7 +97,7 @@ def adapt(
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
     """Advance Adagrad's or Adam's state of some columns, and return their direction."""
-    COLUMNS: tl.constexpr = change.shape[0] * change.shape[2]
+    COLUMNS: tl.constexpr = change.shape[1]
     width, eps = tl.load(group + _GROUP.width), number(group + _GROUP.eps).to(tl.float32)
     mask = within(live, width - done, COLUMNS, VECTOR)
     firsts = stored_at(group + _GROUP.state, row, slot, 4 * width, CACHED) + 4 * done
@@ -136,16 +131,16 @@ def store_rows(
     VECTOR: tl.constexpr,
 ) -> None:
     """Write some columns of rows. In 16 bits a value goes up or down, the nearer the likelier."""
-    COLUMNS: tl.constexpr = values.shape[0] * values.shape[2]
+    COLUMNS: tl.constexpr = values.shape[1]
     width = tl.load(group + _GROUP.width)
     mask = within(live, width - done, COLUMNS, VECTOR)
     if ENCODING == FP32:
         tl.store(pointers(addresses + 4 * done, tl.float32, COLUMNS, VECTOR), values, mask)
     else:
-        at = done + tile_columns(row.shape[0], COLUMNS)
+        at = done + tl.arange(0, COLUMNS)
         columns = tl.load(group + _GROUP.columns).to(tl.pointer_type(tl.int64))
         firsts = (tl.load(group + _GROUP.first_row) + row) * tl.load(group + _GROUP.dim)
-        counters = firsts[None, :, None] + tl.load(columns + at, at < width, 0)
+        counters = firsts[:, None] + tl.load(columns + at, at < width, 0)[None, :]
         noise = (draw(noise_key, counters) >> 40).to(tl.int32).to(tl.float32) * 2.0**-24
         bits = values.to(tl.int32, bitcast=True)
         if ENCODING == FP16:

@@ -51,7 +51,7 @@ def capturing():
     with ExitStack() as stack:
         for name in (
             "stages.error_sync",
-            "stages.deferred",
+            "stages.deferred_errors",
             "optim.tables",
             "kernels.triton.uploads",
         ):

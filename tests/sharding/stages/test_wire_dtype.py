@@ -90,9 +90,9 @@ def test_half_the_bytes_travel(rank):
             source = fused(collection(False, T=torch.ones(200, 64)))
             model = shard(source, "row_wise", wire_dtype=dtype, **options)
 
-        def start(self, sent, out_bytes, *rest, dtype=dtype):
+        def start(self, buffer, out_bytes, *rest, dtype=dtype):
             sent[dtype, rest[-1].split(" of ")[0]] = sum(out_bytes)
-            return real(self, sent, out_bytes, *rest)
+            return real(self, buffer, out_bytes, *rest)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(ProcessGroupTransport, "all_to_all", start)
