@@ -15,6 +15,16 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="cross every option for Triton")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_after_first") and not item.get_closest_marker("slow"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _worker_processes():
     yield

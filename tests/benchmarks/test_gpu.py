@@ -1,5 +1,6 @@
 """The GPU benchmark, as far as it runs on CPU."""
 
+import pytest
 import torch
 
 from benchmarks.gpu import least_bytes, measure
@@ -17,6 +18,7 @@ def test_the_floor_counts_each_distinct_row_of_each_table_once():
     assert least_bytes(workload, batch, DataType.INT8) == ids + outputs + 2 * (4 + 4)
 
 
+@pytest.mark.slow
 @peer.needs_torchrec
 def test_a_dry_run_gives_a_row_for_each_side():
     (rows,) = run(1, lambda: [cells for cells, _ in measure("small", 1, torch.device("cpu"))])

@@ -4,10 +4,13 @@ import re
 import runpy
 from unittest import mock
 
+import pytest
+
 from planner import ShardingPlan
 from tests.support.models import ROOT
 
 
+@pytest.mark.slow
 def test_the_example_plans_compares_and_explains_a_failure(tmp_path, capsys):
     with mock.patch("sys.argv", ["", "--out", str(tmp_path / "plan.json")]):
         runpy.run_path(str(ROOT / "examples/plan.py"), run_name="__main__")

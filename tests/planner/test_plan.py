@@ -82,6 +82,7 @@ def test_the_text_gives_each_layout_its_reason_and_each_rank_its_memory_and_time
     assert "256 samples a rank, RowWiseAdagrad, profile 'cpu'" in text
 
 
+@pytest.mark.slow
 def test_the_plot_shows_the_same(plan, tmp_path):
     plan.plot(tmp_path / "plan.svg")
     drawn = (tmp_path / "plan.svg").read_text()

@@ -51,6 +51,7 @@ def test_the_solver_is_exact_over_many_powers_of_ten(seed):
     assert costs[rows, chosen].sum() == pytest.approx(least[totals <= room].min(), rel=1e-5, abs=0)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 @pytest.mark.parametrize("layouts", [LAYOUTS[2:4], pytest.param(LAYOUTS, marks=pytest.mark.slow)])
 def test_a_sharded_model_and_its_checkpoint_get_the_unsharded_choice(rank, layouts, tmp_path):

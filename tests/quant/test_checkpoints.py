@@ -24,6 +24,7 @@ def command(*arguments):
     main([str(argument) for argument in arguments])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize(
     "source", [DataType.FP32, pytest.param(DataType.BF16, marks=pytest.mark.slow)]
@@ -101,6 +102,7 @@ def is_mapped(weight, folder):
     return False
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize(("layout", "maps"), [(None, 1), ("row_wise", 1), ("column_wise", 0)])
 def test_whole_rows_are_served_from_the_file_and_never_written_back(rank, layout, maps, tmp_path):
@@ -115,7 +117,7 @@ def test_whole_rows_are_served_from_the_file_and_never_written_back(rank, layout
         checkpoint.load(tmp_path, each, mmap=True)
         case.check(each)
     holder = local.embedding_bags["b"]
-    weights = [store.weight for store in getattr(holder, "stores", [holder])]
+    weights = [each.weight for each in getattr(holder, "shards", [holder])]
     for weight in [*weights, model.get_submodule("embedding_bags.b").weight]:
         assert is_mapped(weight, tmp_path) == maps
     model.load_state_dict(case.blank().state_dict())

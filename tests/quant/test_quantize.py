@@ -52,6 +52,7 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
+@pytest.mark.slow_after_first
 @on_ranks(3, *slow(1, 2, 4))
 @pytest.mark.parametrize("width", WIDTHS)
 def test_every_layout_serves_the_unsharded_rows_bit_for_bit(rank, width):
@@ -60,6 +61,7 @@ def test_every_layout_serves_the_unsharded_rows_bit_for_bit(rank, width):
     check_layouts(Case("sequence", width, rank), LAYOUTS[first::4], "rows")
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2, *slow(4))
 @pytest.mark.parametrize(("kind", "route"), KINDS[1:])
 def test_every_layout_pools_tables_of_mixed_widths(rank, kind, route):
@@ -79,6 +81,7 @@ def check_layouts(case, layouts, route):
         case.check(loaded)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 @pytest.mark.parametrize("source", [DataType.FP16, DataType.BF16])
 def test_column_shards_of_16_bit_tables_are_quantized_in_several_exchanges(rank, source):
@@ -89,6 +92,7 @@ def test_column_shards_of_16_bit_tables_are_quantized_in_several_exchanges(rank,
     assert_equal(tables(model)["T"], expected)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("dtype", [torch.float16, *slow(torch.bfloat16)])
 @pytest.mark.parametrize("pooled", [False, True])

@@ -23,6 +23,7 @@ def spread(model, layout, ranks, route="rows"):
     return shard_quant_model(model, sharding_plan=plan_for(model, layout, route, ranks))[0]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "ranks", [3, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 2, 4))]
 )
@@ -46,6 +47,7 @@ def test_row_wise_ids_go_to_their_devices_and_come_back_in_order():
     assert_equal(model.output_dist(results).wait()["T"].values(), [[7], [0], [9], [4]])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "layout", [None, "brick", pytest.param("interleaved", marks=pytest.mark.slow)]
 )

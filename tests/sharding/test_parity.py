@@ -72,6 +72,7 @@ def test_outputs_and_rows_match_plain_pytorch(rank, layout, kind, route):
         check_parity(scenario)
 
 
+@pytest.mark.slow_after_first
 @crossed(
     world_size=(2, 3),
     kind_and_route=KINDS[:3],
@@ -93,6 +94,7 @@ def test_every_optimizer_matches_with_layouts_mixed_in_one_collection(
     check_parity(scenario)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(1)
 @pytest.mark.parametrize(("kind", "route"), KINDS)
 def test_a_group_of_one_matches_too(rank, kind, route):

@@ -81,6 +81,7 @@ def scenarios(draw):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(0)  # Each draw has its own.
 def test_a_few_plans_train_as_plain_pytorch(request):
     check_scenarios(request.config.getoption("--draws") // 5, draw_seed=2)

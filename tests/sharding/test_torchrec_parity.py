@@ -4,6 +4,7 @@ On CPU it is wrong for replicated tables and for row-wise Adagrad under column-w
 equal batch sizes and dims that divide by four.
 """
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
@@ -69,6 +70,7 @@ def step(library, model, kind, seed):
     return found
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2, *slow(1, 3, 4))  # Every worker takes seconds to import TorchRec.
 @crossed(
     together=1,

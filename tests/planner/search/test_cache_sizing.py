@@ -61,6 +61,7 @@ def test_the_cache_goes_where_the_ids_are_spread():
     assert found["b"] > 3 * found["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(15, fast=1))
 def test_a_cached_plan_fits_both_tiers_and_costs_what_it_says(seed):
     rng = random.Random(seed)

@@ -73,6 +73,7 @@ def best_seconds(problem, ranks):
     return best
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("seed", seeds(60, fast=3))
 def test_the_bound_and_the_search_against_every_plan(seed):
     generator = np.random.default_rng(seed)

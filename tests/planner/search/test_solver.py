@@ -88,6 +88,7 @@ def obeys(plan, limits, topology):
     )
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("seed", seeds(100, fast=4))
 def test_a_plan_fits_obeys_and_costs_what_it_says(seed):
     generator = np.random.default_rng(seed)
@@ -136,6 +137,7 @@ def test_no_random_rectangles_beat_the_bound(seed):
         assert loads.free_bytes.min() < 0 or problem.bound_s <= loads.seconds() * (1 + 1e-9)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [

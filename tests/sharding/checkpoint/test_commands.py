@@ -62,6 +62,7 @@ def test_the_program_reports_damage_with_status_1_and_no_traceback(tmp_path):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("target", ["new", "old"])
 def test_converting_gives_the_files_that_a_job_under_that_plan_writes(target, tmp_path):
     state, _ = run(2, save_job, tmp_path / "old", {"T": "column_wise", "U": "table_wise"})[0]

@@ -44,6 +44,7 @@ def test_a_table_held_only_by_rank_1_loads_under_any_plan_or_none(tmp_path):
         assert_equal(table, T)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(3, 4)
 @pytest.mark.parametrize(("rows", "layout"), [(8, "table_wise"), (5, "row_wise"), (1, "row_wise")])
 def test_ranks_that_hold_nothing_take_part(rank, rows, layout, tmp_path):
@@ -254,6 +255,7 @@ class Odd(nn.Module):
         self.note = state
 
 
+@pytest.mark.slow
 def test_tied_empty_and_strided_tensors_and_extra_state_come_back(tmp_path):
     save(tmp_path, torch.compile(saved := Odd(1)))
     load(tmp_path, model := Odd(2))

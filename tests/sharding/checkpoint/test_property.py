@@ -30,6 +30,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", [*seeds[:QUICK_SEEDS], *slow])
 
 
+@pytest.mark.slow_after_first
 def test_a_checkpoint_loads_bit_for_bit_anywhere_and_training_resumes(seed, tmp_path):
     rng = random.Random(seed)
     recipe, first, second = draw_recipe(rng), draw_layouts(rng), draw_layouts(rng)
@@ -59,6 +60,7 @@ def test_a_checkpoint_loads_bit_for_bit_anywhere_and_training_resumes(seed, tmp_
     assert_equal(plain.snapshot(), saved)
 
 
+@pytest.mark.slow_after_first
 def test_a_resharded_job_equals_one_loaded_under_the_new_plan(seed, tmp_path):
     rng = random.Random(seed)
     recipe, first, second = draw_recipe(rng), draw_layouts(rng), draw_layouts(rng)

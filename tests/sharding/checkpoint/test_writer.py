@@ -115,6 +115,7 @@ def test_a_save_changes_the_checkpoint_only_when_it_commits(rank, tmp_path):
     assert folder() == (2, 3)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize(("victim", "room"), [(0, 0), (1, 0), (1, 500), (0, 1000)])
 def test_a_disk_that_fills_up_raises_everywhere_and_keeps_the_old(rank, victim, room, tmp_path):

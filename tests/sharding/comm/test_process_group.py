@@ -30,6 +30,7 @@ def trace_step(count, layouts, route, pooled, kind, **options):
     return [event.name for event in trace.events()]
 
 
+@pytest.mark.slow
 @on_ranks(2, slow(4))
 @pytest.mark.parametrize(
     ("pooled", "route"), [(True, "rows"), slow(True, "bags"), slow(False, "rows")]

@@ -27,6 +27,7 @@ def shared_bytes(model):
     return 512 * os.fstat(model._context.results._segment._file).st_blocks
 
 
+@pytest.mark.slow_after_first
 @on_ranks(3)
 @pytest.mark.parametrize("limits", [[0, 0, 0], [64, 0, 64], [1, 1, 1], [64, 1, 64], [64, 64, 64]])
 def test_results_are_the_same_whatever_fits(rank, limits):

@@ -87,6 +87,7 @@ def test_a_layer_is_placed_by_its_function_and_otherwise_replicated(rank):
     assert_close(model(x), plain(x))
 
 
+@pytest.mark.slow_after_first
 @on_ranks(4)
 @pytest.mark.parametrize("hands_back", [False, True])
 def test_a_layer_that_joins_the_batches_keeps_the_tables_gradient_scale(rank, hands_back):

@@ -37,6 +37,7 @@ from tests.support.ranks import on_ranks
 P = PartitionSpec
 
 
+@pytest.mark.slow_after_first
 @on_ranks(4)
 @pytest.mark.parametrize(("backend", "last"), [(None, [2, 6, 4]), ("neuron", [2, 6, 8])])
 def test_a_feed_forward_block_has_the_local_shapes_of_its_specs(rank, backend, last):
@@ -96,6 +97,7 @@ class Awkward(nn.Module):
         return {"result": self.norm(self.again(total) + x)}
 
 
+@pytest.mark.slow_after_first
 @on_ranks(4)
 @pytest.mark.parametrize("mesh", [FSDP_MODEL, {"seq": 2, "model": 2}], ids=str)
 def test_no_spec_changes_a_result_or_a_gradient(rank, mesh):
@@ -114,6 +116,7 @@ def test_no_spec_changes_a_result_or_a_gradient(rank, mesh):
     assert_same_gradients(model, plain)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(4)
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_loop_of_ones_own_has_the_gradient_scale_and_norm_of_one_process(rank, by_hand):

@@ -33,6 +33,7 @@ EAGER = Strategy(compile_backend=None)
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(4)
 @pytest.mark.parametrize(
     ("mesh", "stage"),
@@ -91,6 +92,7 @@ class OnJagged(nn.Module):
         return rows.tanh().sum() + batch["ids"].values().sum() + self.inputs(batch).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_the_dense_part_is_captured_once_for_any_number_of_ids(is_wrapped):
     def record(graph, _):
@@ -159,6 +161,7 @@ def test_merged_gradients_make_one_step(averages, expected):
     assert model.weight.item() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_fused_tables_and_a_sharded_optimizer_go_through_every_mode(rank):
     plain = recommender(1)
@@ -226,6 +229,7 @@ def test_a_mode_needs_its_parts_and_its_arguments():
             call()
 
 
+@pytest.mark.slow
 @on_ranks(4)
 @pytest.mark.parametrize("dtype", [slow(torch.bfloat16), torch.float16])
 def test_mixed_precision_follows_fp32_and_skips_a_step_that_overflows_anywhere(rank, dtype):
@@ -261,6 +265,7 @@ MANY_MESHES = [
 TWO_MESHES = [(2, {"model": 2}, {}, [3, 8]), (2, {"data": 2}, {"sharding_stage": 1}, [1, 8])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [TWO_MESHES, slow(MANY_MESHES)], ids=["two", "many"])
 def test_a_checkpoint_goes_on_from_mesh_to_mesh(jobs, tmp_path):
     def go_on(number, mesh, strategy):

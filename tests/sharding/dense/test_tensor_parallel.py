@@ -69,6 +69,7 @@ def split(model, axis):
     shard_dense(model, {axis: 2}, specs)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("axis", ["model", "seq"])
 def test_every_operator_gives_the_unsplit_result_and_gradient(rank, axis):

@@ -28,6 +28,7 @@ def numbers_held(optimizer):
     return sum(local(each.detach()).untyped_storage().nbytes() // 4 for each in tensors)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(4)
 @pytest.mark.parametrize(
     ("stage", "numbers", "gradient"), [(0, 48, 16), (1, 32, 16), (2, 32, 8), (3, 24, 8)]
@@ -79,6 +80,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.slow_after_first
 @on_ranks(3)
 @pytest.mark.parametrize("options", [{"stage": 1}, {"shard_fn": by_name}], ids=["stage", "custom"])
 def test_every_elementwise_optimizer_takes_its_unsharded_steps(rank, options):

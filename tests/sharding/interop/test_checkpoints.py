@@ -33,6 +33,7 @@ def save_from_torchrec(folder, kind, **layouts):
     return model, optimizer
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("kind", ["SGD", "Adagrad", "RowWiseAdagrad"])
 def test_training_goes_on_from_torchrecs_checkpoint_to_its_losses(rank, kind, tmp_path):

@@ -31,6 +31,7 @@ from tests.support.ranks import on_ranks
 pytestmark = needs_torchrec
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "RowWiseAdagrad"])
 def test_dlrm_trains_to_torchrecs_losses_with_one_import_changed(rank, optimizer):
@@ -70,6 +71,7 @@ def test_fused_params_of_either_librarys_sharder_train_as_in_torchrec(rank, is_o
     assert_close(train(ours, optimizer, range(4)), expected)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("is_ours", [False, True])
 @pytest.mark.parametrize("route", ["checkpoint", "dcp"])
@@ -115,6 +117,7 @@ def both_kinds():
     return nn.ModuleDict({"bags": dlrm().get_submodule(PATH), "sequences": sequences})
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("route", ["wrapped", "quantized", "both", "one process"])
 def test_results_are_torchrecs_own_types(rank, route):

@@ -29,6 +29,7 @@ def only(**kinds):
     return {name: ParameterConstraints([kind]) for name, kind in kinds.items()}
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2, pytest.param(4, marks=pytest.mark.slow))
 @pytest.mark.parametrize(
     "limits", [None, only(a="column_wise", b="table_wise", c="row_wise")], ids=["free", "each"]

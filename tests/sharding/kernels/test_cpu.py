@@ -21,6 +21,7 @@ from tests.support.ranks import on_ranks
 SHAPES = [(70_000, 20, "a"), (3_000, 149, "b"), (40, 64, "c")]
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @crossed(
     together=1,
@@ -60,6 +61,7 @@ def test_few_bands_and_many_are_routed_as_the_torch_kernel_does(bands, kind):
         assert_equal(ours.words[row, :count], expected.words[row, :count])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 @pytest.mark.parametrize(
     "width", [DataType.INT8, *slow(*(each for each in DataType if each is not DataType.INT8))]

@@ -51,6 +51,7 @@ def train(config, route, kind, fused):
     return {"outputs": seen, "tables": tables(model)}
 
 
+@pytest.mark.slow_after_first
 @crossed(
     world_size=(1, 2),
     lookup=[(EmbeddingConfig, "rows"), (EmbeddingBagConfig, "rows"), (EmbeddingBagConfig, "bags")],

@@ -82,6 +82,7 @@ def test_it_trains_as_embedding_bag_does(seed):
     )
 
 
+@pytest.mark.slow_after_first
 @crossed(together=1, world_size=(1, 2, 4), seed=range(8))
 @on_ranks()
 def test_the_parallel_form_trains_on_the_mean_of_the_ranks_losses(rank, seed):

@@ -58,6 +58,7 @@ def test_an_unweighted_collection_ignores_weights_in_training_and_serving(rank):
         torch.testing.assert_close(served, torch.tensor([[7.0, 70]]), rtol=2**-11, atol=0)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @KINDS
 def test_a_feature_of_two_tables_has_two_outputs(rank, pooled):
@@ -65,6 +66,7 @@ def test_a_feature_of_two_tables_has_two_outputs(rank, pooled):
         assert_equal(outputs(model(batch(f=[[2]]))), {"f@T": T[2:3], "f@U": U[2:3]})
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @KINDS
 def test_features_that_share_a_table_add_their_gradients(rank, pooled):
@@ -74,6 +76,7 @@ def test_features_that_share_a_table_add_their_gradients(rank, pooled):
         assert_equal(tables(model)["T"][2], [1, 28])
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @KINDS
 def test_any_dims_mix_in_one_collection(rank, pooled):
@@ -117,6 +120,7 @@ def test_results_can_carry_their_ids(rank):
         assert model(batch(T=[[7], [0, 2]]))["T"].weights().tolist() == [7, 0, 2]
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @KINDS
 def test_hashed_ids_read_the_same_row_under_every_plan(rank, pooled):
@@ -126,6 +130,7 @@ def test_hashed_ids_read_the_same_row_under_every_plan(rank, pooled):
         assert_equal(outputs(model(batch(T=[[each] for each in ids])))["T"], T[rows])
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @KINDS
 def test_the_padding_row_never_trains(rank, pooled):
@@ -147,6 +152,7 @@ def test_a_mean_leaves_padding_out_of_its_count(rank):
         assert_equal(model(batch(T=[[6, 1, 6], [6]]))["T"], torch.stack([rows[1], rows[6]]))
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @KINDS
 def test_the_stages_can_be_called_one_by_one_and_overlap(rank, pooled):

@@ -37,6 +37,7 @@ def test_the_gradient_is_sparse_and_has_the_local_shape(rank):
     assert_equal(gradient.values(), [[[3, 0]], [[0, 4]]][rank])
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2, 3)
 def test_clipping_uses_the_norm_of_the_whole_model(rank):
     for model in every_form(collection(T=T)):

@@ -37,6 +37,7 @@ def accumulators(model, optimizer):
     return {value for own in everywhere for value in own} - {0}
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @FUSED
 @pytest.mark.parametrize("pooled", [True, False])
@@ -50,6 +51,7 @@ def test_gradients_are_averaged_over_ranks(rank, fused, pooled):
         assert_equal(tables(model)["T"], expected)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @FUSED
 @pytest.mark.parametrize("kind", [Adagrad, RowWiseAdagrad])
@@ -62,6 +64,7 @@ def test_repeated_ids_are_summed_before_the_optimizer_sees_them(rank, fused, kin
         assert accumulators(model, optimizer) == {9}
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @FUSED
 def test_micro_batches_make_one_step(rank, fused):
@@ -77,6 +80,7 @@ def test_micro_batches_make_one_step(rank, fused):
         assert accumulators(model, optimizer) == {4}
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @FUSED
 @pytest.mark.parametrize("resumes", [False, True])
@@ -101,6 +105,7 @@ def test_a_stock_scheduler_drives_the_tables_on_every_rank(rank, fused, resumes)
         assert_equal(tables(model)["T"][7], [6.25, 78.25])
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @FUSED
 @pytest.mark.parametrize("decay", [0, 0.5])
@@ -192,6 +197,7 @@ def test_options_that_tables_cannot_honour_are_refused(kind, options, message):
         apply_optimizer_in_backward(kind, collection(T=T).parameters(), options)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
 def test_stock_optimizers_for_sparse_gradients_work(rank, name):

@@ -83,6 +83,7 @@ def test_rows_need_not_divide_by_the_ranks(rank, rows, held):
     assert_equal(tables(other)["T"], T[:rows])
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("counts", [(3, 1), (0, 2), (0, 0)])
 def test_padding_lets_ranks_with_fewer_batches_finish(rank, counts):

@@ -48,6 +48,7 @@ def bags_of(rank, step):
     return batch(T=[[rank, step], [7]][: 1 + rank % 2], U=[[step], [rank, 5]][: 1 + rank % 2])
 
 
+@pytest.mark.slow_after_first
 @on_ranks(1, 2, pytest.param(3, marks=pytest.mark.slow))
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_a_model_trains_as_one_process_on_the_mean_loss(rank, micro_batches):
@@ -72,6 +73,7 @@ def test_a_model_trains_as_one_process_on_the_mean_loss(rank, micro_batches):
         torch.testing.assert_close(full_state_dict(model), plain.state_dict())
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_a_run_repeats_bit_for_bit(rank):
     def train(plan):
@@ -98,6 +100,7 @@ def test_parameters_keep_their_unsharded_names_on_every_rank(rank):
     assert (model.plan.optimizer, model.plan.batch_size) == ("RowWiseAdagrad", 512)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_whole_tables_load_under_any_plan(rank):
     state = {key: torch.randn_like(value) for key, value in Ranker().state_dict().items()}
@@ -228,6 +231,7 @@ class Scorer(nn.Module):
         return (self.tables(features).values() * self.scale).sum()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_compiled_model_trains_as_the_eager_one(rank):
     for model in (Scorer(), shard(Scorer(), "row_wise")):

@@ -58,6 +58,7 @@ def test_persistent_workers_start_each_epoch_anew(ahead, steps):
         assert [ahead.take(batches)[0].item() for _ in range(steps)] == list(range(steps))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("around", [iter, zip])
 def test_only_an_abandoned_iterator_is_let_go(ahead, around):
     sources = [(n for n in range(9)) for _ in range(2)]

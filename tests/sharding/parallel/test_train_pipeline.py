@@ -104,6 +104,7 @@ def compare(job, layout="row_wise", change=None, **options):
     return late.call_count
 
 
+@pytest.mark.slow_after_first
 @crossed(world_size=(1, 3), layout=("row_wise", "column_wise", "data_parallel"), shared_mib=(0, 64))
 @on_ranks()
 def test_results_are_identical_and_only_the_first_batch_is_late(rank, layout, shared_mib):
@@ -196,6 +197,7 @@ def _always_made(features, step):
     return made if dist.get_rank() == 0 else features
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize(("change", "late"), [(_in_place, 4), (_replaced, 4), (_always_made, 7)])
 def test_features_that_one_rank_changes_are_sent_again(rank, change, late):
@@ -284,6 +286,7 @@ def test_ranks_that_call_different_collections_are_told_at_once(rank):
         loop.progress(batches)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("shared_mib", [0, 64])
 def test_a_rank_that_skips_backward_fails_both_and_changes_no_row(rank, shared_mib):

@@ -52,6 +52,7 @@ def moved(model):
     }
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @FUSED
 def test_a_collection_called_twice_takes_one_step(rank, fused):
@@ -62,6 +63,7 @@ def test_a_collection_called_twice_takes_one_step(rank, fused):
         assert moved(model) == {("T", 3): 1, ("T", 5): 1}
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @FUSED
 @pytest.mark.parametrize(
@@ -83,6 +85,7 @@ def test_ranks_may_leave_different_outputs_unused(rank, fused, used, expected):
         assert moved(model) == expected
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @FUSED
 def test_a_rank_may_leave_one_feature_unused(rank, fused):
@@ -119,6 +122,7 @@ def test_a_retained_graph_can_be_used_again_and_a_freed_one_cannot(rank):
     assert moved(model) == {("T", 2): 2}
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @FUSED
 def test_evaluation_between_forward_and_backward_changes_nothing(rank, fused):
@@ -227,6 +231,7 @@ def test_asking_autograd_for_other_gradients_trains_nothing(rank):
     assert moved(model) == {("T", 0): 1}
 
 
+@pytest.mark.slow_after_first
 @on_ranks(1, 2)
 @pytest.mark.parametrize("fused", [False, True])
 def test_backward_may_name_its_inputs(rank, fused):

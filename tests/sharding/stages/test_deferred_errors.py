@@ -59,6 +59,7 @@ def capturing():
         yield
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("fault", ON_DEVICE)
 def test_a_bad_batch_changes_nothing_and_a_later_call_raises_its_error(fault):
     with sanitized():
@@ -108,6 +109,7 @@ def test_weights_that_need_a_gradient_are_checked_at_once():
         model(batch(torch.ones(1, requires_grad=True), T=[[9]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [(optim.Adam, {"betas": (0, 0.9)}), (optim.RowWiseAdagrad, {"lr_decay": 0.5})],

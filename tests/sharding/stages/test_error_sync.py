@@ -57,6 +57,7 @@ def same_everywhere(error):
     return len(set(messages)) == 1
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @pytest.mark.parametrize("fault", BAD)
 @pytest.mark.parametrize("pooled", [True, False])

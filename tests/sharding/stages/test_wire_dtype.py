@@ -44,6 +44,7 @@ def test_only_what_travels_is_rounded(rank, dtype, pooled, route):
     assert_equal(tables(model)["T"], values)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(3)
 @pytest.mark.parametrize("dtype", NARROW)
 def test_every_layout_carries_exact_values_unchanged(rank, dtype):

@@ -38,6 +38,7 @@ def seeded(seed, device, rows=8, dim=6, **config):
     return EmbeddingBagCollection([EmbeddingBagConfig(rows, dim, "T", **config)], device=device)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2, *slow(1, 3))
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("choice", ["auto", "torch"])
@@ -114,6 +115,7 @@ def test_writing_to_a_meta_table_is_reported():
         DistributedModelParallel(module)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(2)
 @HALVES
 def test_16_bit_tables_give_fp32_sums_of_their_visible_weights(rank, data_type):
@@ -151,6 +153,7 @@ def _trained(layout, data_type, choice, fused, optimizer):
         return tables(model)["T"]
 
 
+@pytest.mark.slow_after_first
 @crossed(
     layout=LAYOUTS,
     data_type=(DataType.FP16, DataType.BF16),
@@ -164,6 +167,7 @@ def test_stochastic_rounding_does_not_depend_on_the_plan(layout, data_type, opti
     assert_equal(run(4, _trained, layout, data_type, choice, fused, optimizer)[0], expected)
 
 
+@pytest.mark.slow_after_first
 @HALVES
 @pytest.mark.parametrize("choice", ["auto", "torch"])
 def test_stochastic_rounding_keeps_steps_too_small_for_the_type(data_type, choice):

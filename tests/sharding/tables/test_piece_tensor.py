@@ -33,6 +33,7 @@ def restore(job, state):
     return job
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("recipe", "first", "second"),
     [

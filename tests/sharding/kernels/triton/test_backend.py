@@ -71,6 +71,7 @@ def test_training_matches_plain_pytorch(rank, training):
     check_parity(scenario)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_serving_matches_plain_pytorch(rank, serving):
     layout, (kind, route), width = serving

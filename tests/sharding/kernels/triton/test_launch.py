@@ -26,7 +26,6 @@ from sharding import (
 )
 from tests.support.launches import compile_launches, gpu_tiles, interpreted, recorded_launches
 from tests.support.models import cached, kernels, outputs, shard, total, trainer, world_size
-from tests.support.options import slow
 from tests.support.parity import random_batch
 from tests.support.ranks import on_ranks, run
 
@@ -240,8 +239,9 @@ def check_counts(layout, kind, most_launches, **options):
     assert many == few
 
 
-@pytest.mark.parametrize("kind", ["sum", *slow("sequence")])
-@pytest.mark.parametrize("options", [{}, *slow({"deferred_errors": True})], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sum", "sequence"])
+@pytest.mark.parametrize("options", [{}, {"deferred_errors": True}], ids=["checked", "deferred"])
 def test_a_step_in_a_world_of_one_is_a_few_launches_whatever_the_tables(kind, options):
     check_counts("table_wise", kind, 40, **options)
 

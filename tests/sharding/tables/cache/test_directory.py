@@ -4,6 +4,7 @@ import pytest
 from sharding.tables.cache.directory import Directory
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("seed", range(12))
 def test_every_row_gets_its_own_slot_and_the_lowest_scores_go_first(seed):
     rng, is_static = np.random.default_rng(seed), seed % 2 == 1

@@ -4,6 +4,7 @@ import random
 from contextlib import nullcontext
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -71,6 +72,7 @@ def train(seed, is_cached, steps=5):
     return {"outputs": seen, "tables": tables(model), "state": state}
 
 
+@pytest.mark.slow_after_first
 def test_a_cache_changes_no_bit(seed):
     def compare():
         mapped_bytes = [0, backing.MAPPED_BYTES][seed % 5 < 3]

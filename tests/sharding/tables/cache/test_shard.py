@@ -49,6 +49,7 @@ def only_cache(model):
     return found
 
 
+@pytest.mark.slow_after_first
 @on_ranks(1, 2)
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_prefetch_never_evicts_rows_in_use_and_nothing_stays_pinned(rank, fused):
@@ -123,6 +124,7 @@ def test_host_memory_serves_as_the_slow_tier_too():
     assert_equal(job.train(0, 1).snapshot(), Job("row_wise").train(0, 1).snapshot())
 
 
+@pytest.mark.slow_after_first
 @on_ranks(3)
 @crossed(
     together=1, optimizer=("RowWiseAdagrad", "Adam"), way=("ours", "dcp", "async", "state dict")
@@ -177,6 +179,7 @@ def test_saving_loading_and_quantizing_read_a_few_blocks_at_a_time(rank, tmp_pat
     assert_equal(tables(model), expected)
 
 
+@pytest.mark.slow_after_first
 @on_ranks(3)
 @pytest.mark.parametrize("kind", ["sequence", "mean"])
 def test_quantized_tables_of_every_width_serve_from_a_cache(rank, kind):
