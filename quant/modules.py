@@ -78,7 +78,7 @@ class QuantCollection(Collection):
 
     def _by_kernels(self, features: Any) -> tuple[Batch, Sequence[Tensor]] | None:
         """Return what `_look_up` does, or `None` where it takes plain torch operators."""
-        if (state := self._tuned_site()) is None:
+        if (state := self._tuned_state()) is None:
             return None
         options = {"pooled": state.pooled, "weighted": state.weighted}
         batch = view_batch(features, self._lookups, state.context.device, **options)
@@ -86,7 +86,7 @@ class QuantCollection(Collection):
             return None
         return batch, look_up_alone(state, batch)
 
-    def _tuned_site(self) -> CollectionState | None:
+    def _tuned_state(self) -> CollectionState | None:
         """Return the tables as a world of one, if they lie as the tuned kernels need."""
         state, weights = self._state, self._weights()
         is_current = state and state.context.device == weights[0].device
@@ -94,14 +94,14 @@ class QuantCollection(Collection):
             if select_backend(weights[0].device) is ReferenceBackend:
                 self._state = None
                 return None
-            state = self._state = self._build_site()
+            state = self._state = self._build_state()
         try:
             state.tables()
         except ValueError:
             return None
         return state
 
-    def _build_site(self) -> CollectionState:
+    def _build_state(self) -> CollectionState:
         self._attach_infos()
         return CollectionState(
             path="",

@@ -1,4 +1,4 @@
-"""The result of a pooled lookup."""
+"""The results of lookups, as our containers or as TorchRec's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

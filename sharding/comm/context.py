@@ -173,8 +173,10 @@ class ShardingContext:
 
     def broadcast(self, tensor: Tensor, source: int, what: str) -> None:
         """Overwrite a tensor with that of rank `source`. Collective."""
-        if self.results.group is None or not tensor.numel():
+        if self.world_size == 1 or not tensor.numel():
             return
+        if self.results.group is None:
+            raise RuntimeError(f"{what} needs a process group, and these ranks have none")
         packed = tensor.contiguous()
         try:
             dist.broadcast(as_bytes(packed), group=self.results.group, group_src=source)

@@ -98,7 +98,7 @@ class CommBuffer:
 
 
 class Transport(ABC):
-    """Moves bytes among the ranks. A new form needs only `all_to_all`.
+    """Moves bytes among the ranks. A new form needs `all_to_all`, and for broadcasts a `group`.
 
     For a large payload, fill a `new_buffer` and `send` it, which lets a transport avoid the copy.
     A caller that is about to exchange a header anyway can save a round trip: `offer` the buffer,

@@ -132,11 +132,11 @@ class HostBackend(Backend[HostCall, HostJobs]):
         jobs = np.zeros(len(routing.served) + len(routing.local), JOB)
         memory = [*tables.tensors, routed.words, *outputs.tensors]
         if send_buffer is not None:
-            served, boxes = (
+            served, buffers = (
                 (routing.served, call.served_tiles),
                 (call.requests.places, send_buffer.places),
             )
-            build_jobs.answer_jobs(jobs, *served, tables.places, routing.weighted, *boxes)
+            build_jobs.answer_jobs(jobs, *served, tables.places, routing.weighted, *buffers)
             memory += [*call.requests.tensors, send_buffer.tensors[0]]
         adds = np.zeros(len(routing.lookup_table), bool) if call.adds is None else call.adds
         build_jobs.own_jobs(
@@ -177,10 +177,12 @@ class HostBackend(Backend[HostCall, HostJobs]):
         if routing.has_replicas:
             asked = (routing.asked, call.asked_tiles)
             build_jobs.own_replica_jobs(jobs, *asked, routed.summary, send_buffer.places + skipped)
-        boxes = (
-            tensor for box in (send_buffer, recv_buffer, call.requests) for tensor in box.tensors
+        buffers = (
+            tensor
+            for buffer in (send_buffer, recv_buffer, call.requests)
+            for tensor in buffer.tensors
         )
-        return HostJobs(jobs, [routed.words, *gradients.tensors, *boxes], call.trained)
+        return HostJobs(jobs, [routed.words, *gradients.tensors, *buffers], call.trained)
 
     def gather(self, jobs: HostJobs) -> None:
         self.kernels.gather(Jobs(jobs.records, jobs.buffers))

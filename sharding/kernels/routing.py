@@ -54,7 +54,7 @@ DELIVERY = record_type(
     "out_column",  # Within the table.
     "slot",  # Its job's position in the lookup or the update.
 )
-# One record a tile. `request`, `result` and `gradient` count from its rank's part of each box.
+# One record a tile. `request`, `result` and `gradient` count from its rank's part of each buffer.
 TRAFFIC = record_type("ids", "bags", "rows", "request", "result", "result_stride", "gradient")
 
 # Why a device refused a batch, in the order of the checks. `index` is the key, or for an id the

@@ -102,7 +102,7 @@ class FusedUpdate:
         method, lr = METHODS[group["optimizer"]], group["lr"]
         if not self._on_device:
             return method.rule(group, step)
-        schedule: dict[str, Any] = {"lr_decay": group.get("lr_decay", 0.0)}
+        schedule: dict[str, Any] = {"lr_decay": float(group.get("lr_decay", 0.0))}
         if isinstance(lr, Tensor) and lr.device == weight.device:
             rates.append(lr.detach().double())
             schedule["lr_address"] = rates[-1].data_ptr()

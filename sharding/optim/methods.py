@@ -42,13 +42,13 @@ class Method:
 
 
 def _rule(kind: int, group: Group, step_size: float) -> Rule:
-    decay, eps = group["weight_decay"], group.get("eps", 0.0)
+    decay, eps = float(group["weight_decay"]), float(group.get("eps", 0.0))
     beta1, beta2 = map(float, group.get("betas", (0, 0)))
     return Rule(kind, step_size, decay, eps, beta1, beta2, -1.0 if group["maximize"] else 1.0)
 
 
 def _adagrad_rule(group: Group, step: int, kind: int = ADAGRAD) -> Rule:
-    return _rule(kind, group, float(group["lr"]) / (1 + (step - 1) * group["lr_decay"]))
+    return _rule(kind, group, float(group["lr"]) / (1 + (step - 1) * float(group["lr_decay"])))
 
 
 def _adam_rule(group: Group, step: int) -> Rule:

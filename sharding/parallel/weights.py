@@ -1,4 +1,4 @@
-"""Giving a sharded model its values: rank 0's where it has any, and initial ones elsewhere."""
+"""Giving a sharded model its values, rank 0's or initial ones, and gathering them whole again."""
 
 import warnings
 from collections import OrderedDict

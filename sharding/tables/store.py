@@ -27,6 +27,9 @@ class Store:
     def resolve(self, weight: Tensor, rows: Any, call: object | None) -> Any:
         """Return the slots of the rows that `Backend.rows_read` gave, for `Backend.use_slots`.
 
+        On the host that is the slots' values and each row's int32 slot. The Triton back end takes
+        the values, each row's int64 slot or -1, and the tensor that holds the rows without one.
+
         Args:
             call: Lives for as long as a backward pass may update these rows, if one may.
         """

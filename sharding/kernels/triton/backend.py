@@ -167,8 +167,8 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
     def build_lookup_jobs(
         self, call: DeviceCall, tables: Matrices, outputs: Matrices, send_buffer: Parts | None
     ) -> DeviceJobs:
-        boxes = (call.requests, send_buffer, None) if send_buffer else (None, None, None)
-        inputs, plan = self._inputs(call, outputs, boxes, 0, tables.places), self._plan
+        buffers = (call.requests, send_buffer, None) if send_buffer else (None, None, None)
+        inputs, plan = self._inputs(call, outputs, buffers, 0, tables.places), self._plan
         aligned = is_aligned(tables.places)
         jobs = self._forward_jobs(call, plan.lookup_jobs, inputs, aligned, call.served_ids)
         jobs.encodings = plan.lookup_encodings
@@ -293,15 +293,15 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         self,
         call: DeviceCall,
         matrices: Matrices,
-        boxes: Sequence[Parts | None],
+        buffers: Sequence[Parts | None],
         skipped: int,
         tables: Ints | Flags,
     ) -> Inputs:
         """Return a stage's inputs. Addresses count from the first, so that they repeat."""
         first, batch, alone = int(matrices.places[0, 0]), call.batch, self.routing.world_size == 1
         places = [
-            self._nobody if box is None or alone else box.places + skipped * (index > 0)
-            for index, box in enumerate(boxes)
+            self._nobody if buffer is None or alone else buffer.places + skipped * (index > 0)
+            for index, buffer in enumerate(buffers)
         ]
         given = np.concatenate([matrices.places[0] - first, matrices.places[1], *places, tables])
         return Inputs(

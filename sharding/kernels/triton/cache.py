@@ -46,13 +46,13 @@ class DeviceDirectory:
         self.capacity, self._rows = capacity, rows
         self._sets = max(ceil_div(capacity, WAYS.value), 1)
         with torch.inference_mode(False):
-            self._infos = torch.full((self._sets * WAYS.value,), -1, device=device)
-            self._scores = torch.zeros_like(self._infos, dtype=torch.float32)
-            self._stamps = torch.zeros_like(self._infos)
-            self._dirty = torch.zeros_like(self._infos, dtype=torch.bool)
-            self._counters = self._infos.new_zeros(len(_COUNTERS))
-            where = [self._infos.data_ptr(), self._dirty.data_ptr(), capacity, self._sets]
-            self._record = self._infos.new_tensor(where)
+            self._tags = torch.full((self._sets * WAYS.value,), -1, device=device)
+            self._scores = torch.zeros_like(self._tags, dtype=torch.float32)
+            self._stamps = torch.zeros_like(self._tags)
+            self._dirty = torch.zeros_like(self._tags, dtype=torch.bool)
+            self._counters = self._tags.new_zeros(len(_COUNTERS))
+            where = [self._tags.data_ptr(), self._dirty.data_ptr(), capacity, self._sets]
+            self._record = self._tags.new_tensor(where)
         self.address = self._record.data_ptr()
 
     def admit(
@@ -85,7 +85,7 @@ class DeviceDirectory:
         _touch.launch(blocks, *runs, self.address, BLOCK=_LANES)
         _replace.launch(
             blocks,
-            *(*runs, self._infos, self._dirty.view(torch.int8), self.capacity, stamps[0]),
+            *(*runs, self._tags, self._dirty.view(torch.int8), self.capacity, stamps[0]),
             *(scores, int(by_row), moves.old_rows, moves.new_rows),
             BLOCK=_LANES,
         )
@@ -99,18 +99,18 @@ class DeviceDirectory:
 
     def fill(self) -> Moves:
         """Return the moves that load every row that has a slot."""
-        return self._for_all(torch.full_like(self._infos, -1), self._infos)
+        return self._for_all(torch.full_like(self._tags, -1), self._tags)
 
     def flush(self) -> Moves:
         """Return the moves that write back every changed row, which then counts as unchanged."""
-        moves = self._for_all(self._infos.where(self._dirty, -1), torch.full_like(self._infos, -1))
+        moves = self._for_all(self._tags.where(self._dirty, -1), torch.full_like(self._tags, -1))
         self._counters[_WRITTEN_BACK.value].add_(self._dirty.sum())
         self._dirty.zero_()
         return moves
 
     def clear(self) -> None:
         """Forget every row. None may be changed."""
-        self._infos.fill_(-1)
+        self._tags.fill_(-1)
         self._stamps.zero_()
 
     def age(self) -> None:
@@ -120,7 +120,7 @@ class DeviceDirectory:
     def counts(self) -> dict[str, int]:
         """Return the counters, and the rows resident. It waits for the device."""
         counters = dict(zip(_COUNTERS, self._counters.tolist(), strict=True))
-        return counters | {"resident": int((self._infos >= 0).sum())}
+        return counters | {"resident": int((self._tags >= 0).sum())}
 
     @staticmethod
     def move(moves: Moves, slots: Tensor, backing: Tensor) -> None:
@@ -133,7 +133,7 @@ class DeviceDirectory:
         _move.launch(programs, *arguments, UNIT=unit, warps=1, **tile._asdict())
 
     def _for_all(self, old_rows: Tensor, new_rows: Tensor) -> Moves:
-        slots = torch.arange(self.capacity, device=self._infos.device)
+        slots = torch.arange(self.capacity, device=self._tags.device)
         return Moves(
             slots, old_rows, new_rows, slots.new_full((1,), self.capacity, dtype=torch.int32)
         )

@@ -73,6 +73,17 @@ def test_rounding_follows_the_key_and_the_step_of_a_loaded_checkpoint(backend, t
             assert_equal(step(loading), step(saved))
 
 
+@pytest.mark.parametrize("option", ["lr", "weight_decay", "eps", "lr_decay"])
+def test_an_option_that_is_a_tensor_may_change_in_place(option):
+    models = build(), build()
+    groups = [model.fused_optimizer.param_groups[0] for model in models]
+    groups[0][option] = torch.tensor(0.0)
+    for value in (0.25, 0.5):
+        groups[0][option].fill_(value)
+        groups[1][option] = value
+        assert_equal(*map(step, models))
+
+
 def test_state_of_another_shape_is_refused_after_a_step_too():
     step(model := build())
     state = next(iter(model.fused_optimizer.state.values()))
