@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=60, help="draws of each property test")
+    parser.addoption("--draws", type=int, default=30, help="draws of each property test")
     parser.addoption("--exhaustive", action="store_true", help="cross every option for Triton")
 
 

@@ -55,8 +55,12 @@ def gpu_tiles():
 
 
 @contextmanager
-def recorded_launches():
-    """Yield a list of launches. The interpreter's own copying is hidden from dispatch modes."""
+def recorded_launches(*, moves_rows=False):
+    """Yield a list of launches. The interpreter's own copying is hidden from dispatch modes.
+
+    Unless `moves_rows`, the kernels that do so are only recorded. They take most of the
+    interpreter's time, and no other launch depends on what they write.
+    """
     from triton.runtime.interpreter import InterpretedFunction
 
     launches, run = [], InterpretedFunction.run
@@ -70,6 +74,8 @@ def recorded_launches():
             for each in args
         ]
         launches.append([self.fn.__module__, self.fn.__name__, arguments, constants])
+        if not moves_rows and self.fn.__name__ in ("_gather", "_sum_stretches", "_apply_sums"):
+            return None
         with _disable_current_modes():
             return run(self, *args, grid=grid, warmup=warmup, **options)
 

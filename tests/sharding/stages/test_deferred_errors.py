@@ -177,7 +177,7 @@ def test_the_launches_of_one_step_can_be_replayed_for_other_batches():
     step(model, features), step(expected, features)
     with (
         mock.patch.object(InterpretedFunction, "run", record),
-        recorded_launches(),
+        recorded_launches(moves_rows=True),
         capturing(),
         Operators(),
     ):
