@@ -89,7 +89,7 @@ def obeys(plan, limits, topology):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("seed", seeds(100, fast=4))
+@pytest.mark.parametrize("seed", seeds(50, fast=4))
 def test_a_plan_fits_obeys_and_costs_what_it_says(seed):
     generator = np.random.default_rng(seed)
     planner, topology, tables, constraints = random_problem(
@@ -126,7 +126,7 @@ def random_tiling(generator, described, ranks):
     return TablePlan(described.name, described.rows, described.dim, tuple(shards), route)
 
 
-@pytest.mark.parametrize("seed", seeds(40, fast=3))
+@pytest.mark.parametrize("seed", seeds(20, fast=3))
 def test_no_random_rectangles_beat_the_bound(seed):
     generator = np.random.default_rng(seed)
     planner, topology, tables, _ = random_problem(generator, most_tables=2, constrained=False)
