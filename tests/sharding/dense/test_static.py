@@ -104,9 +104,9 @@ def test_the_dense_part_is_captured_once_for_any_number_of_ids(is_wrapped):
     model = wrap(plain, 1) if is_wrapped else copy.deepcopy(plain)
     strategy = Strategy(compile_backend=record)
     static = to_static(model, None, lambda out, _: out, SGD(model.parameters(), lr=0), strategy)
-    for items, infos in [(2, 2), (5, 3), (1, 0), (0, 0), (0, 1)]:
-        lengths = torch.tensor([items, 0, 0, infos])
-        ids = KeyedJaggedTensor(["item", "tag"], torch.arange(items + infos) % 7, lengths=lengths)
+    for items, tags in [(2, 2), (5, 3), (1, 0), (0, 0), (0, 1)]:
+        lengths = torch.tensor([items, 0, 0, tags])
+        ids = KeyedJaggedTensor(["item", "tag"], torch.arange(items + tags) % 7, lengths=lengths)
         batch = {"ids": ids, "age": torch.ones(2, 1)}
         with torch.compiler.set_stance("fail_on_recompile" if captured else "default"):
             assert_close(static(batch, None), plain(batch))
