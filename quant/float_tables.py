@@ -12,9 +12,9 @@ from planner.spec.discovery import find_collections
 from planner.spec.tables import DataType, row_bytes
 from quant.codec import row_bounds
 from quant.widths import TableName
+from sharding.adapters.collections import convert_collection
 from sharding.checkpoint.format import Key
 from sharding.checkpoint.reader import Checkpoint
-from sharding.interop.collections import convert_collection
 from sharding.modules.sharded import ShardedCollection
 from sharding.parallel.checks import check_collection
 from sharding.tables.columns import RowValues, reduce_over_columns

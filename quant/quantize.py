@@ -19,8 +19,8 @@ from quant.modules import (
     check_output_dtype,
 )
 from quant.widths import TableName, Width, resolve_widths
+from sharding.adapters.collections import replace_torchrec_collections
 from sharding.comm.objects import gather, run_and_sync_errors
-from sharding.interop.collections import replace_torchrec_collections
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
 from sharding.parallel.checks import refuse_differences

@@ -15,7 +15,7 @@ from planner.spec.options import IGNORED, torchrec_options
 from planner.torchrec import is_torchrec
 from quant.local import LocalEmbeddingBagCollection, LocalEmbeddingCollection
 from quant.modules import QuantCollection
-from sharding.interop.plans import convert_plan
+from sharding.adapters.plans import convert_plan
 from sharding.modules.replacing import replace_modules
 from sharding.parallel.checks import check_model
 from sharding.parallel.planning import device_memory_bytes, refuse_overflow

@@ -1,6 +1,12 @@
 """Embedding tables sharded over ranks. The plan changes speed and memory, never the result."""
 
 from planner import DataType, PoolingType
+from sharding.adapters import options as _options
+from sharding.adapters.options import (
+    EmbeddingBagCollectionSharder,
+    EmbeddingCollectionSharder,
+    ShardingEnv,
+)
 from sharding.base import errors as _errors
 from sharding.base import jagged as _jagged
 from sharding.base import keyed as _keyed
@@ -8,12 +14,6 @@ from sharding.base.errors import CacheError, CheckpointError, ExchangeError, Inp
 from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.base.keyed import KeyedTensor
 from sharding.base.pickle_aliases import alias_module as _alias_module
-from sharding.interop import options as _options
-from sharding.interop.options import (
-    EmbeddingBagCollectionSharder,
-    EmbeddingCollectionSharder,
-    ShardingEnv,
-)
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.modules.freq_aware import FreqAwareEmbeddingBag

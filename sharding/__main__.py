@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from planner.arguments import one_line_errors
 from planner.spec.errors import format_bytes
+from sharding.adapters.installation import fbgemm_problem, version_of_package
 from sharding.check import run_check
-from sharding.interop.installation import fbgemm_problem, version_of_package
 from sharding.kernels import is_device_path, select_backend
 from sharding.parallel.planning import device_memory_bytes
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from sharding.base.torch_compat import gradient_hooks
-from sharding.optim.fused import FusedOptimizer, fused_options
+from sharding.optim.fused import FusedOptimizer
+from sharding.optim.fused_options import fused_options
 from sharding.tables.info import TableInfo, attach_info, table_info
 
 

@@ -13,7 +13,7 @@ from planner.spec.discovery import find_collections
 from sharding.base.torch_compat import gradient_hooks, has_forward_hooks
 from sharding.modules.collection import Collection
 from sharding.modules.replacing import refuse_aliases
-from sharding.optim.fused import fused_options
+from sharding.optim.fused_options import fused_options
 from sharding.optim.in_backward import step_after_gradient
 from sharding.tables.cache.shard import CachedShard
 from sharding.tables.cache.tensor import CachedTensor

@@ -15,14 +15,14 @@ from torch.optim import Optimizer
 from planner import ShardingPlan
 from planner.spec.options import FEATURE_OMITTED, torchrec_options
 from planner.spec.tables import optimizer_name
+from sharding.adapters.collections import replace_torchrec_collections
+from sharding.adapters.installation import warn_of_broken_fbgemm
+from sharding.adapters.options import divides_gradients, group_of_env
+from sharding.adapters.plans import convert_plan
 from sharding.base.eager import run_eagerly
 from sharding.base.pytrees import find_tensors
 from sharding.base.torch_compat import detach_ddp, new_ddp
 from sharding.comm.failures import group_error, is_gloo_error
-from sharding.interop.collections import replace_torchrec_collections
-from sharding.interop.installation import warn_of_broken_fbgemm
-from sharding.interop.options import divides_gradients, group_of_env
-from sharding.interop.plans import convert_plan
 from sharding.modules.freq_aware import lone_bags
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
