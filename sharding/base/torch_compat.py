@@ -374,6 +374,57 @@ def dtensor_boxes(tensor: Any) -> list[tuple[range, ...]]:
     ]
 
 
+def is_sharded_tensor(value: object) -> bool:
+    """Whether a value is a `ShardedTensor`, whose module this does not import."""
+    return any(kind.__name__ == "ShardedTensorBase" for kind in type(value).__mro__)
+
+
+def _shard_metadata(box: Sequence[range], placement: str) -> Any:
+    from torch.distributed._shard.metadata import ShardMetadata
+
+    return ShardMetadata([span.start for span in box], list(map(len, box)), placement)
+
+
+def new_shard(values: Tensor, box: Sequence[range], placement: str) -> Any:
+    """Return what `ShardedTensor.local_shards` lists. `placement` is such as "rank:0/cpu"."""
+    from torch.distributed._shard.sharded_tensor import Shard
+
+    return Shard(values, _shard_metadata(box, placement))
+
+
+def new_sharded_metadata(
+    boxes: Iterable[tuple[Sequence[range], str]], shape: Sequence[int], dtype: torch.dtype
+) -> Any:
+    """Return what `ShardedTensor.metadata` does, for boxes and their placements."""
+    from torch.distributed._shard.sharded_tensor import ShardedTensorMetadata, TensorProperties
+
+    shards = [_shard_metadata(*each) for each in boxes]
+    return ShardedTensorMetadata(shards, torch.Size(shape), TensorProperties(dtype=dtype))
+
+
+def new_sharded_tensor(shards: list[Any], metadata: Any, group: dist.ProcessGroup) -> Tensor:
+    """Return a `ShardedTensor`, with no collective.
+
+    torch's own constructors refuse a shard that is not contiguous, as a view of some columns is.
+    """
+    from torch.distributed._shard.sharded_tensor import ShardedTensor
+    from torch.distributed._shard.sharding_spec import EnumerableShardingSpec
+
+    tensor = ShardedTensor.__new__(
+        ShardedTensor,
+        EnumerableShardingSpec(metadata.shards_metadata),
+        metadata.size,
+        dtype=metadata.tensor_properties.dtype,
+        layout=torch.strided,
+        pin_memory=False,
+        requires_grad=False,
+    )
+    tensor._local_shards = shards
+    tensor._prepare_init(process_group=group)
+    tensor._post_init()
+    return tensor
+
+
 # The two ways in which torch's `clip_grad_norm_` takes a gradient's norm.
 NORMS = torch.linalg.vector_norm, torch._foreach_norm
 # As a subclass's `__torch_function__`, leaves all operations to its `__torch_dispatch__`.

@@ -25,6 +25,7 @@ from sharding.dense.dtensors import (
 )
 from sharding.dense.layout import DenseLayout, layout_of
 from sharding.dense.mesh import BATCH_AXES, build_mesh, require_axis, require_mesh, sizes_of
+from sharding.optim.combined import KeyedOptimizerWrapper
 from sharding.optim.torch_optim_checks import replacement_of
 from sharding.parallel.averaging import buckets, unflatten_into
 from sharding.parallel.checks import refuse_differences
@@ -57,6 +58,9 @@ def shard_optimizer(
         axis: Defaults to the mesh's last batch axis that has several ranks.
         mesh: Defaults to that of the parameters, or else to all ranks on one axis.
     """
+    if isinstance(optimizer, KeyedOptimizerWrapper):
+        shard_optimizer(optimizer._optimizer, shard_fn, stage=stage, axis=axis, mesh=mesh)
+        return optimizer
     group = find_group(None)
 
     def check() -> dict[str, str]:

@@ -11,13 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from planner.spec.discovery import find_collections
-from sharding.base.torch_compat import uncompiled
+from planner.torchrec import is_torchrec
+from sharding.base.torch_compat import is_sharded_tensor, uncompiled
 from sharding.comm.context import ShardingContext
 from sharding.modules.sharded import ShardedCollection
 from sharding.optim.base import TableOptimizer
-from sharding.optim.combined import plain_optimizers
+from sharding.optim.combined import plain_optimizers, walk_optimizers
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.in_backward import own_optimizer
+from sharding.optim.warmup import STEP_OPTION, WarmupOptimizer
+from sharding.optim.wrappers import OptimizerWrapper
 from sharding.tables.info import TableInfo, table_info
 from sharding.tables.piece_tensor import is_in_parts
 
@@ -51,6 +54,7 @@ class NamedParamGroup(NamedTuple):
     optimizer: Optimizer
     group: dict[str, Any]
     params: dict[str, Tensor]
+    warmup_step: int | None = None
 
     @property
     def kind(self) -> str:
@@ -63,7 +67,8 @@ class NamedParamGroup(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         """The learning rate and the other hyperparameters."""
-        return {name: value for name, value in self.group.items() if name not in _NOT_OPTIONS}
+        own = {name: value for name, value in self.group.items() if name not in _NOT_OPTIONS}
+        return own if self.warmup_step is None else own | {STEP_OPTION: self.warmup_step}
 
 
 class ModelState:
@@ -83,6 +88,9 @@ class ModelState:
         # Listing the parameters gives its info back to any table that was moved or copied.
         list(self.model.parameters())
         self.state_dict = self.model.state_dict()
+        for name, value in self.state_dict.items():
+            if is_sharded_tensor(value):
+                self.state_dict[name] = getattr(value, "_piece", value)
         self.variables = self.model.state_dict(keep_vars=True)
         self.tables: dict[str, TableInfo] = {}
         self._names: dict[int, str] = {}
@@ -106,7 +114,7 @@ class ModelState:
     def _param_groups(
         self, given: Optimizer | Sequence[Optimizer] | None
     ) -> Iterator[NamedParamGroup]:
-        listed = plain_optimizers(given)
+        listed, steps = plain_optimizers(given), _warmup_steps(given)
         seen: set[str] = set()
         for optimizer in dict.fromkeys([*map(_check_optimizer, listed), *self._fused_optimizers()]):
             is_fused = isinstance(optimizer, FusedOptimizer)
@@ -121,7 +129,7 @@ class ModelState:
                     raise ValueError(f"two optimizers hold {twice[0]!r}; give only one of them")
                 seen.update(params)
                 if params:
-                    yield NamedParamGroup(optimizer, group, params)
+                    yield NamedParamGroup(optimizer, group, params, steps.get(id(group)))
 
     def _fused_optimizers(self) -> Iterator[Optimizer]:
         for collection in find_collections(self.model).values():
@@ -138,6 +146,22 @@ class ModelState:
                 f"give a module, such as an nn.ModuleDict, that holds all their parameters"
             )
         return self._names[id(param)]
+
+
+def _warmup_steps(given: Any) -> dict[int, int]:
+    """Return each warmup's count by the ids of its groups, or raise for other wrappers' state."""
+    steps: dict[int, int] = {}
+    for each in walk_optimizers(given):
+        if isinstance(each, WarmupOptimizer):
+            steps |= dict.fromkeys(map(id, each.param_groups), each._step())
+        elif isinstance(each, OptimizerWrapper) or is_torchrec(each, "OptimizerWrapper"):
+            kind = type(each).__name__
+            if kind not in ("OptimizerWrapper", "GradientClippingOptimizer"):
+                raise TypeError(
+                    f"a checkpoint would lose what this {kind} keeps; give the optimizer that it "
+                    f"wraps, or use WarmupOptimizer from sharding.optim"
+                )
+    return steps
 
 
 def check_tensor(name: object, tensor: Tensor) -> None:

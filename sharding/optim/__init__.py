@@ -7,15 +7,25 @@ from sharding.optim.combined import (
     in_backward_optimizer_filter,
 )
 from sharding.optim.in_backward import apply_optimizer_in_backward
+from sharding.optim.keyed import KeyedOptimizer
 from sharding.optim.optimizers import SGD, Adagrad, Adam, RowWiseAdagrad
+from sharding.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
+from sharding.optim.wrappers import GradientClipping, GradientClippingOptimizer, OptimizerWrapper
 
 __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
     "CombinedOptimizer",
+    "GradientClipping",
+    "GradientClippingOptimizer",
+    "KeyedOptimizer",
     "KeyedOptimizerWrapper",
+    "OptimizerWrapper",
     "RowWiseAdagrad",
+    "WarmupOptimizer",
+    "WarmupPolicy",
+    "WarmupStage",
     "apply_optimizer_in_backward",
     "clip_grad_norm_",
     "clip_grad_value_",

@@ -1,7 +1,7 @@
 """Clipping gradients by their norm or by value, wherever their shards are."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,21 @@ def clip_grad_norm_(
 
     Collective. The norm is the unsharded model's: whatever is replicated counts once.
     """
-    params, order = _clippable(parameters), float(norm_type)
+    params = clippable(parameters)
+    total = total_norm(params, norm_type)
+    if error_if_nonfinite and not math.isfinite(total):
+        raise RuntimeError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
+    factor = (max_norm / (total + 1e-6)).clamp(max=1)
+    for param in params:
+        if param.grad is not None:
+            _values(param.grad).mul_(factor.to(param.device))
+    return total
+
+
+@torch.no_grad()
+def total_norm(params: Sequence[Tensor], norm_type: float) -> Tensor:
+    """Return the norm of the unsharded model's gradients, the same on every rank. Collective."""
+    order = float(norm_type)
     if not order > 0:
         raise ValueError(f"norm_type must be above 0, got {norm_type}")
     shared: list[Tensor] = []
@@ -54,14 +68,7 @@ def clip_grad_norm_(
         (staged if stages & set(groups) else shared).append(norm)
     for group in stages:
         shared.extend(_gather_over(group, _combined(staged, order, device)))
-    total = _combined(shared, order, device).float()
-    if error_if_nonfinite and not math.isfinite(total):
-        raise RuntimeError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
-    factor = (max_norm / (total + 1e-6)).clamp(max=1)
-    for param in params:
-        if param.grad is not None:
-            _values(param.grad).mul_(factor.to(param.device))
-    return total
+    return _combined(shared, order, device).float()
 
 
 @torch.no_grad()
@@ -70,7 +77,7 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
 
     A table's row is clamped after its gradients from all ranks, passes and repeats are summed.
     """
-    params, bound = _clippable(parameters), float(clip_value)
+    params, bound = clippable(parameters), float(clip_value)
     if not bound >= 0:
         raise ValueError(f"clip_value must be at least 0, got {clip_value}")
     for param in params:
@@ -79,7 +86,8 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
             _values(param.grad).clamp_(-bound, bound)
 
 
-def _clippable(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+def clippable(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """Return the parameters as a list, or raise if any is updated in backward."""
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     for param in params:
         if (info := table_info(param)) and info.fused and param.requires_grad:

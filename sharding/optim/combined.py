@@ -1,5 +1,11 @@
-"""TorchRec's interface to optimizers: combining several, and keying their state by name."""
+"""Naming an optimizer's parameters, and combining several optimizers into one.
 
+Both classes save by position until `save_param_groups` is called, because stored checkpoints have
+those keys. They load either form.
+"""
+
+import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,19 +14,48 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from planner.torchrec import is_torchrec
-from sharding.optim.keyed_view import KeyedView
+from sharding.optim.base import unscale_or_skip
+from sharding.optim.keyed import SAVES_GROUPS, KeyedOptimizer
+from sharding.optim.keyed_view import KeyedView, as_keyed
+from sharding.optim.wrappers import OptimizerWrapper, call_if_present
 
 
-class CombinedOptimizer(Optimizer):
-    """Steps, schedules and saves several optimizers, each given alone or as `(name, optimizer)`."""
+class CombinedOptimizer(KeyedOptimizer):
+    """Steps, schedules and saves several optimizers, each given alone or as `(name, optimizer)`.
+
+    A name goes before the names of that optimizer's parameters.
+    """
+
+    _step_supports_amp_scaling = True
+    _has_chosen_names = False
 
     def __init__(self, optims: Sequence[Optimizer | tuple[str, Optimizer]]) -> None:
         self.optimizers = [each if isinstance(each, tuple) else ("", each) for each in optims]
         for _, each in self.optimizers:
             if not isinstance(each, Optimizer):
                 raise TypeError(f"CombinedOptimizer takes optimizers, got {type(each).__name__}")
-        # This makes the hooks that every optimizer has, and no groups of its own.
-        self.__setstate__({"defaults": {}})
+        self._set_up()
+        self.defaults[SAVES_GROUPS] = any(
+            each.defaults.get(SAVES_GROUPS) for _, each in self._keyed()
+        )
+
+    @staticmethod
+    def prepend_opt_key(name: str, opt_key: str) -> str:
+        """Return a parameter's name after its optimizer's, either of which may be empty."""
+        return ".".join(filter(None, (opt_key, name)))
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """The parameters of all the optimizers, by name."""
+        named: dict[str, Tensor] = {}
+        for prefix, each in self._keyed():
+            for own, param in each.params.items():
+                if named.setdefault(name := self.prepend_opt_key(own, prefix), param) is not param:
+                    raise ValueError(
+                        f"two of the optimizers have a parameter named {name!r}; give each as "
+                        f"(name, optimizer)"
+                    )
+        return named
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -30,14 +65,17 @@ class CombinedOptimizer(Optimizer):
     @property
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
         """The state of all the optimizers, by parameter."""
-        return {param: own for _, each in self.optimizers for param, own in each.state.items()}
+        # A fused table may also be in a dense optimizer, whose state for it is never used.
+        members = sorted(self._keyed(), key=lambda each: hasattr(each[1], "refuse_clipping"))
+        return {param: own for _, each in members for param, own in each.state.items()}
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Run the closure once, and step each optimizer."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        for _, each in self.optimizers:
-            each.step()
+        if unscale_or_skip(self):
+            for _, each in self.optimizers:
+                each.step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -49,31 +87,149 @@ class CombinedOptimizer(Optimizer):
         """Raise: a group belongs to one of the optimizers."""
         raise TypeError("add the group to one of the optimizers that this one combines")
 
+    def save_param_groups(self, save: bool) -> None:
+        """Save by name from now on, with or without the groups."""
+        self.defaults[SAVES_GROUPS], self._has_chosen_names = save, True
+        for _, each in self._keyed():
+            each.save_param_groups(save)
+
     def state_dict(self) -> dict[str, Any]:
-        """Return each optimizer's state dict, under its position."""
-        return {str(place): each.state_dict() for place, (_, each) in enumerate(self.optimizers)}
+        """Return the state by name, or each optimizer's state dict under its position.
+
+        In both forms, `["state"]` is the state by name.
+        """
+        if not _saves_by_position(self):
+            return super().state_dict()
+        self._refuse_get_state_dict()
+        saved = {str(place): each.state_dict() for place, (_, each) in enumerate(self.optimizers)}
+        return _WithNames(saved, lambda: self._by_name())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what `state_dict` returned."""
+        if "state" in state_dict:
+            return super().load_state_dict(state_dict)
         if set(state_dict) != (places := set(map(str, range(len(self.optimizers))))):
             raise ValueError(
                 f"the state dict has {list(state_dict)}, but this one saves {sorted(places)}; "
-                f"for TorchRec's, use sharding.interop.load_torchrec_checkpoint"
+                f"combine the same optimizers that saved it"
             )
         for place, (_, each) in enumerate(self.optimizers):
             each.load_state_dict(state_dict[str(place)])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"defaults": self.defaults, "optimizers": self.optimizers}
+    def post_load_state_dict(self) -> None:
+        """Tell each optimizer that its state has been loaded."""
+        call_if_present(self._members(), "post_load_state_dict")
+
+    def set_optimizer_step(self, step: int) -> None:
+        """Set the step count of those optimizers that have such a method."""
+        call_if_present(self._members(), "set_optimizer_step", step)
+
+    def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
+        """Pass options to those optimizers that have such a method."""
+        call_if_present(self._members(), "update_hyper_parameters", params_dict)
+
+    def _members(self) -> list[Optimizer]:
+        return [each for _, each in self.optimizers]
+
+    def _keyed(self) -> list[tuple[str, Any]]:
+        return [(name, as_keyed(each)) for name, each in self.optimizers]
 
 
-def KeyedOptimizerWrapper(
-    params: Mapping[str, Tensor],
-    optim_factory: Callable[[Any], Optimizer],
-    pass_params_dict: bool = False,
-) -> Optimizer:
-    """Return the optimizer that a factory makes of named parameters. It needs no wrapping here."""
-    return optim_factory(params if pass_params_dict else list(params.values()))
+class KeyedOptimizerWrapper(KeyedView):
+    """The optimizer that a factory makes of named parameters, as a `KeyedOptimizer`.
+
+    Args:
+        pass_params_dict: Give the factory the mapping, rather than a list of its parameters.
+    """
+
+    _step_supports_amp_scaling = True
+    _has_chosen_names = False
+
+    def __init__(
+        self,
+        params: Mapping[str, Tensor],
+        optim_factory: Callable[[Any], Optimizer],
+        pass_params_dict: bool = False,
+    ) -> None:
+        given = params if pass_params_dict else list(params.values())
+        super().__init__(optim_factory(given), params)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To `isinstance`, it is also of the optimizer's own class."""
+        return type(vars(self).get("_optimizer", self))
+
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        """Step the optimizer."""
+        return super().step(closure) if unscale_or_skip(self) else None
+
+    def save_param_groups(self, save: bool) -> None:
+        """Save by name from now on, with or without the groups."""
+        super().save_param_groups(save)
+        self._has_chosen_names = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state by name, or the optimizer's own state dict.
+
+        In both forms, `["state"][name]` is a parameter's state.
+        """
+        if not _saves_by_position(self):
+            return super().state_dict()
+        saved = self._optimizer.state_dict()
+        if type(saved.get("state")) is dict:
+            saved["state"] = _WithNames(saved["state"], lambda: self._by_name()["state"])
+        return saved
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned, or the optimizer's own state dict."""
+        groups = state_dict.get("param_groups")
+        is_by_name = groups is None or (
+            not _saves_by_position(self)
+            and all(isinstance(key, str) for group in groups for key in group["params"])
+        )
+        if is_by_name:
+            super().load_state_dict(state_dict)
+        else:
+            self._optimizer.load_state_dict(state_dict)
+
+    def set_optimizer_step(self, step: int) -> None:
+        """Set the optimizer's step count, if it has such a method."""
+        call_if_present([self._optimizer], "set_optimizer_step", step)
+
+    def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
+        """Pass options to the optimizer, if it has such a method."""
+        call_if_present([self._optimizer], "update_hyper_parameters", params_dict)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (type(self),), self.__getstate__()
+
+
+def _saves_by_position(optimizer: Any) -> bool:
+    """Whether an optimizer is put together only of parts that stored checkpoints can have."""
+    if isinstance(optimizer, CombinedOptimizer):
+        return not optimizer._has_chosen_names and all(
+            map(_saves_by_position, optimizer._members())
+        )
+    if isinstance(optimizer, KeyedOptimizerWrapper):
+        return not optimizer._has_chosen_names and not optimizer._added_state
+    return not isinstance(optimizer, KeyedOptimizer)
+
+
+class _WithNames(dict[Any, Any]):
+    """A state dict's entries by position, which also answers to the keys of its form by name."""
+
+    def __init__(self, entries: Any = (), by_name: Callable[[], Mapping[str, Any]] = dict) -> None:
+        super().__init__(entries)
+        self._by_name = by_name
+
+    def __missing__(self, key: Any) -> Any:
+        return self._by_name()[key]
+
+    def __deepcopy__(self, memo: Any) -> dict[Any, Any]:
+        return copy.deepcopy(dict(self), memo)
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 def in_backward_optimizer_filter(
@@ -83,17 +239,26 @@ def in_backward_optimizer_filter(
     return (each for each in named_parameters if hasattr(each[1], "_optimizer_classes") == include)
 
 
-def _unpacked(entry: Any) -> Any:
-    # TorchRec keeps our fused optimizer as it was given, because that unpacks as a pair.
-    return entry if isinstance(entry, Optimizer) else entry[1]
+def walk_optimizers(given: Any) -> Iterator[Any]:
+    """Yield the optimizers of a list, and all that they combine or wrap, outermost first."""
+    if not isinstance(given, list | tuple | None):
+        yield given
+    for part in _parts(given) or ():
+        yield from walk_optimizers(part)
 
 
 def plain_optimizers(given: Any) -> list[Any]:
-    """Return the optimizers within a list, or within a combined or keyed one of either library."""
+    """Return the innermost optimizers of a list, or of a keyed optimizer of either library."""
+    return [each for each in walk_optimizers(given) if _parts(each) is None]
+
+
+def _parts(given: Any) -> Sequence[Any] | None:
     if isinstance(given, list | tuple):
-        return [each for part in given for each in plain_optimizers(part)]
+        return given
     if isinstance(given, CombinedOptimizer) or is_torchrec(given, "CombinedOptimizer"):
-        return plain_optimizers([_unpacked(each) for each in given.optimizers])
-    if isinstance(given, KeyedView) or is_torchrec(given, "KeyedOptimizerWrapper"):
-        return plain_optimizers(given._optimizer)
-    return [] if given is None else [given]
+        # TorchRec keeps an optimizer of ours as it was given, because that unpacks as a pair.
+        return [each[1] for each in given.optimizers]
+    is_theirs = is_torchrec(given, "KeyedOptimizerWrapper", "OptimizerWrapper")
+    return (
+        [given._optimizer] if is_theirs or isinstance(given, KeyedView | OptimizerWrapper) else None
+    )

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from sharding.base.torch_compat import is_called_by
 from sharding.optim.base import TableOptimizer, unscale_or_skip
 from sharding.optim.fused_options import fused_options
-from sharding.optim.keyed_view import TORCHREC_KEYED, KeyedView
+from sharding.optim.keyed_view import TORCHREC_KEYED, FusedView
 from sharding.optim.methods import METHODS, Group, Method
 from sharding.optim.registry import IdleWatch
 from sharding.tables.info import TableInfo
@@ -47,6 +47,7 @@ class FusedOptimizer(TableOptimizer):
 
     Attributes:
         keyed: This optimizer as TorchRec's wrappers of optimizers see it.
+        dense_tables: Tables of the model, not fused, whose gradients are made dense after backward.
         has_deferred: Whether `deferring` has ever been entered.
     """
 
@@ -59,8 +60,9 @@ class FusedOptimizer(TableOptimizer):
         super().__init__([{"params": []}], {"lr": 0.0, "optimizer": "SGD"})
         self.is_deferring = self.has_deferred = self._is_due = False
         self.idle_watch: IdleWatch | None = None
+        self.dense_tables: list[Tensor] = []
         self._group_numbers: dict[Tensor, int] = {}
-        self.keyed = KeyedView(self)
+        self.keyed = FusedView(self)
         self.add_tables(tables)
 
     def add_tables(self, tables: Sequence[tuple[Tensor, TableInfo]]) -> None:
@@ -124,8 +126,26 @@ class FusedOptimizer(TableOptimizer):
                 self.end_backward(defers=False)
         super().zero_grad(set_to_none)
 
+    def set_optimizer_step(self, step: int) -> None:
+        """Set the number of steps that every table has taken, which Adam and `lr_decay` read."""
+        for state in self.state.values():
+            if isinstance(state["step"], Tensor):
+                state["step"].fill_(step)
+            else:
+                state["step"] = int(step)
+
+    def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
+        """Set "lr", "eps", "weight_decay", "beta1" or "beta2" in the groups that have them."""
+        known = ("lr", "eps", "weight_decay", "beta1", "beta2")
+        if unknown := [name for name in params_dict if name not in known]:
+            raise ValueError(f"fused tables cannot update {unknown[0]!r}; the choices are {known}")
+        for group in self.param_groups:
+            group |= {name: value for name, value in params_dict.items() if name in group}
+            if "betas" in group:
+                group["betas"] = tuple(map(params_dict.get, ("beta1", "beta2"), group["betas"]))
+
     def __getattr__(self, name: str) -> Any:
-        if name not in ("params", "post_load_state_dict", "save_param_groups"):
+        if name not in ("params", "init_state", "post_load_state_dict", "save_param_groups"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.keyed, name)
 
@@ -158,6 +178,9 @@ class FusedOptimizer(TableOptimizer):
         if self.idle_watch and not self.idle_watch.keeps_watching():
             self.idle_watch = None
         self._is_due = False
+        for weight in self.dense_tables:
+            if weight.grad is not None:
+                weight.grad = weight.grad.to_dense()
         if not defers and (waiting := [w for w in self._group_numbers if w.grad is not None]):
             self._step_tables()
             for weight in waiting:

@@ -1,126 +1,182 @@
-"""The fused optimizer as TorchRec's wrappers of optimizers expect it: a `KeyedOptimizer`."""
+"""Any optimizer as a `KeyedOptimizer`."""
 
 import weakref
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from planner.torchrec import is_torchrec
 from sharding.base.torch_compat import locals_of_caller
+from sharding.optim.keyed import SAVES_GROUPS, KeyedOptimizer
 from sharding.optim.state_dicts import whole_state
+from sharding.optim.torch_optim_checks import replacement_of
 from sharding.tables.info import table_info
 
 TORCHREC_KEYED = "torchrec.optim.keyed"
 _TORCHREC_CLIPPING = "torchrec.optim.clipping"
 
 
-class KeyedView:
-    """Shows an optimizer's tables by name, and their state with its place in each table.
+class KeyedView(KeyedOptimizer):
+    """Shows an optimizer's parameters by name, and tables' state with its place in each table.
 
-    A wrapper may add a parameter and a state of its own, as `WarmupOptimizer` does for its count.
+    TorchRec's wrappers may add a parameter and a state of their own, as `WarmupOptimizer` does.
+
+    Args:
+        params: Names for the parameters. The others keep their model's, or get their position.
     """
 
+    def __init__(self, optimizer: Optimizer, params: Mapping[str, Tensor] | None = None) -> None:
+        self._optimizer: Any = optimizer
+        self._given, self._options = dict(params or {}), {SAVES_GROUPS: False}
+        self._params, self._added_state = dict[str, Tensor](), dict[Tensor, Any]()
+        self._own_names: list[str] = []
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """The parameters by name, and what wrappers have added."""
+        given = {replacement_of(param): name for name, param in self._given.items()}
+        own = {name: param for param, name in given.items()}
+        for position, param in enumerate(self._held()):
+            if param not in given:
+                name = getattr(param, "_unsharded_name", None)
+                own[str(position) if name is None or name in own else name] = param
+        # Wrappers keep this dict, and add to it.
+        added = {n: param for n, param in self._params.items() if n not in self._own_names}
+        self._params.clear()
+        self._params |= own | added
+        self._own_names = list(own)
+        return self._params
+
+    @property
+    def state(self) -> Any:
+        """Each parameter's state."""
+        return _State(self._optimizer, self._added_state)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._optimizer.state = state
+
+    @property
+    def param_groups(self) -> Any:
+        """The optimizer's own groups."""
+        return self._optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: Any) -> None:
+        self._optimizer.param_groups = groups
+
+    @property
+    def defaults(self) -> Any:  # type: ignore[override]
+        """The optimizer's defaults, and whether the groups are saved."""
+        return ChainMap(self._options, self._optimizer.defaults)
+
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        """Step the optimizer."""
+        return self._optimizer.step() if closure is None else self._optimizer.step(closure)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the optimizer's gradients."""
+        self._optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group to the optimizer."""
+        self._optimizer.add_param_group(param_group)
+
+    def __getattr__(self, name: str) -> Any:
+        # Such as the hooks. `GradScaler` asks for the last, and would leave its scale on the view.
+        if name.startswith("__") or name in ("_optimizer", "_step_supports_amp_scaling"):
+            raise AttributeError(name)
+        return getattr(self._optimizer, name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def _held(self) -> Iterator[Any]:
+        return (param for group in self._optimizer.param_groups for param in group["params"])
+
+
+class FusedView(KeyedView):
+    """The view that a fused optimizer keeps of itself, for as long as that optimizer lives."""
+
     def __init__(self, optimizer: Optimizer) -> None:
-        self._owner, self._params = weakref.ref(optimizer), dict[str, Tensor]()
-        self.state = _State(self._owner)
-        self.defaults = {"_save_param_groups": False}
+        self._owner = weakref.ref(optimizer)
+        super().__init__(optimizer)
 
     @property
     def _optimizer(self) -> Any:
         return self._owner()
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("step", "zero_grad", "param_groups"):
-            raise AttributeError(name)
-        return getattr(self._optimizer, name)
-
-    def __getitem__(self, place: int) -> Any:
-        """Unpack as `(name, optimizer)`, the one form in which TorchRec combines another's."""
-        return ("", self)[place]
+    @_optimizer.setter
+    def _optimizer(self, _: Any) -> None:
+        pass
 
     @property
     def params(self) -> dict[str, Tensor]:
         """The tables by name, and what wrappers have added."""
         self.refuse_clipping()
-        for name in [name for name, each in self._params.items() if table_info(each)]:
-            del self._params[name]
-        self._params |= {param._unsharded_name: param for param in self._tables()}
-        return self._params
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state by name, and after `save_param_groups(True)` the groups."""
-        saved = self._optimizer.state_dict()
-        added = {n: dict(self.state[p]) for n, p in self.params.items() if p in self.state.added}
-        result = {"state": dict(saved["state"]) | added}
-        if self.defaults["_save_param_groups"]:
-            result["param_groups"] = saved["param_groups"]
-        return result
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load what `state_dict` returned."""
-        own, given, params = self._optimizer.state_dict(), state_dict["state"], self.params
-        if wrong := [*(own["state"].keys() - given.keys()), *(given.keys() - params.keys())]:
-            raise ValueError(
-                f"only one of the saved state and this optimizer has {wrong[0]!r}; load it into "
-                f"the same tables and wrappers that saved it"
-            )
-        source = state_dict if self.defaults["_save_param_groups"] else own
-        tables = {name: given[name] for name in own["state"]}
-        self._optimizer.load_state_dict({"state": tables, "param_groups": source["param_groups"]})
-        for name in given.keys() - tables.keys():
-            if not table_info(params[name]):
-                self.state[params[name]] = dict(given[name])
-
-    def post_load_state_dict(self) -> None:
-        """Do nothing: what TorchRec writes to `state` is already the optimizer's."""
-
-    def save_param_groups(self, save: bool) -> None:
-        """Set whether the learning rates are saved."""
-        self.defaults["_save_param_groups"] = save
+        return super().params
 
     def refuse_clipping(self) -> None:
-        """Raise if a `GradientClippingOptimizer` is calling, and would leave the tables out."""
+        """Raise if TorchRec's `GradientClippingOptimizer` is calling, and would skip the tables."""
         caller = locals_of_caller(_TORCHREC_CLIPPING)
         kind = caller.get("clipping") or getattr(caller.get("self"), "_clipping", None)
-        trained = (each for each in self._tables() if each.requires_grad)
+        trained = (each for each in self._held() if each.requires_grad)
         if kind and kind.name != "NONE" and (table := next(trained, None)) is not None:
             raise ValueError(
                 f"table {table._unsharded_name!r} is updated in backward, before "
-                f"GradientClippingOptimizer could clip it; wrap only the dense optimizer, or give "
-                f"the tables to an ordinary optimizer and call sharding.optim.clip_grad_norm_"
+                f"GradientClippingOptimizer could clip it; wrap only the dense optimizer, and clip "
+                f"the tables with gradient_clipping and max_gradient in their fused options"
             )
 
-    def _tables(self) -> Iterator[Any]:
-        return (param for group in self._optimizer.param_groups for param in group["params"])
+
+def as_keyed(optimizer: Any) -> Any:
+    """Return a keyed optimizer of either library as it is, and any other through a view."""
+    if isinstance(optimizer, KeyedOptimizer) or is_torchrec(optimizer, "KeyedOptimizer"):
+        return optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected an optimizer, got {type(optimizer).__name__}")
+    own = getattr(optimizer, "keyed", None)
+    return own if isinstance(own, KeyedView) else KeyedView(optimizer)
 
 
 class _State(MutableMapping[Tensor, Any]):
-    """Each parameter's state. Wrappers keep this object, so it never holds a copy."""
+    """An optimizer's state, as it is now. Wrappers keep this object, so it never holds a copy."""
 
-    def __init__(self, owner: "weakref.ref[Any]") -> None:
-        self._owner: Any = owner
-        self.added: dict[Tensor, Any] = {}
+    def __init__(self, optimizer: Optimizer, added: dict[Tensor, Any]) -> None:
+        self._optimizer, self._added = optimizer, added
 
     def __getitem__(self, param: Tensor) -> Any:
-        own = self._owner().state
-        return _TableState(param, own[param]) if param in own else self.added[param]
+        if param in self._added:
+            return self._added[param]
+        state, info = self._optimizer.state[param], table_info(param)
+        return _TableState(param, state) if info and info.placement else state
 
     def __setitem__(self, param: Tensor, state: Any) -> None:
-        self.added[param] = state
+        groups = self._optimizer.param_groups
+        is_held = any(each is param for group in groups for each in group["params"])
+        (self._optimizer.state if is_held else self._added)[param] = state
 
     def __delitem__(self, param: Tensor) -> None:
-        del self.added[param]
+        del (self._added if param in self._added else self._optimizer.state)[param]
+
+    def __contains__(self, param: object) -> bool:
+        return param in self._added or param in self._optimizer.state
+
+    def get(self, param: Tensor, default: Any = None) -> Any:
+        return self[param] if param in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter([*self._owner().state, *self.added])
+        return iter([*self._optimizer.state, *self._added])
 
     def __len__(self) -> int:
-        return len(self._owner().state) + len(self.added)
+        return len(self._optimizer.state) + len(self._added)
 
 
-class _TableState(Mapping[str, Any]):
-    """One table's state. TorchRec loads tensors in place, and assigns the step count."""
+class _TableState(MutableMapping[str, Any]):
+    """A sharded table's state, whose tensors know their place in the table."""
 
     def __init__(self, weight: Tensor, state: dict[str, Any]) -> None:
         self._weight, self._state = weight, state
@@ -128,8 +184,11 @@ class _TableState(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         return whole_state(self._weight, self._state[name])
 
-    def __setitem__(self, name: str, count: Any) -> None:
-        self._state[name] = int(count)
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._state[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._state[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._state)

@@ -29,6 +29,9 @@ def register_optimizer(optimizer: Optimizer) -> None:
 
     torch does not tell a parameter its optimizers, so call this as one is built, loaded or stepped.
     """
+    if hasattr(optimizer, "_optimizer") or hasattr(optimizer, "optimizers"):
+        # It only wraps others, which are recorded themselves.
+        return
     for param in (param for group in optimizer.param_groups for param in group["params"]):
         if (info := table_info(param)) and info.placement:
             registry = _registry_of(param)

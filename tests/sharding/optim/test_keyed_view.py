@@ -72,7 +72,7 @@ def test_the_state_of_other_tables_or_wrappers_is_refused():
     train(model, optimizer, 3)
     state, (other, _) = optimizer.state_dict(), wrapped("named", True)
     for given, name in [(state, "__warmup"), ({"state": {}}, "sparse.embedding_bags.T.weight")]:
-        with pytest.raises(ValueError, match=f"this optimizer has '{name}'"):
+        with pytest.raises(ValueError, match=f"this optimizer has (no state for )?'{name}'"):
             other.fused_optimizer.keyed.load_state_dict(given)
 
 
