@@ -20,6 +20,10 @@ from planner.spec.layouts import (
 )
 from planner.spec.placement import Shard
 from planner.spec.profiles import Profile
+from planner.spec.reservations import (
+    FixedPercentageStorageReservation,
+    HeuristicalStorageReservation,
+)
 from planner.spec.table_files import read_tables
 from planner.spec.tables import DataType, PoolingType
 from planner.spec.topology import Topology
@@ -27,6 +31,8 @@ from planner.spec.topology import Topology
 __all__ = [
     "DataType",
     "EmbeddingShardingPlanner",
+    "FixedPercentageStorageReservation",
+    "HeuristicalStorageReservation",
     "IdStatistics",
     "ParameterConstraints",
     "PlannerError",

@@ -19,6 +19,7 @@ from planner.spec.ids import IdStatistics
 from planner.spec.options import IGNORED, torchrec_options
 from planner.spec.placement import ModulePlan, TablePlan
 from planner.spec.profiles import Profile, default_profile
+from planner.spec.reservations import read_reservation
 from planner.spec.tables import DEFAULT_OPTIMIZER, MAX_TABLES, Table, optimizer_name
 from planner.spec.topology import MAX_RANKS, Topology, max_ranks, running_topology
 from planner.torchrec import fused_optimizer_name, fused_params, is_torchrec, read_topology
@@ -30,7 +31,6 @@ _RUNTIMES = ("shardwise", "torchrec")
 
 @torchrec_options(
     "enumerator storage_reservation proposer partitioner performance_model stats constraints debug",
-    storage_reservation="give reserve, a share of each rank's memory",
     performance_model="give a profile",
     plan_loader="use ShardingPlan.from_json",
     **dict.fromkeys(["enumerator", "proposer", "partitioner"], "limit the search by constraints"),
@@ -52,6 +52,8 @@ class EmbeddingShardingPlanner:
         reserve: The share of each rank's memory left for activations and the interpreter.
         dense_bytes: What each rank spends on other parameters. Defaults to what the model shows.
         buffer_bytes: What to count for each rank's buffers. Defaults to what the plan needs.
+        storage_reservation: TorchRec's way to give `reserve` and `dense_bytes`, as one of its
+            fixed-percentage or heuristical reservations, or ours of those names.
         runtime: "torchrec" keeps to the layouts that TorchRec runs, for `to_torchrec_plan`.
     """
 
@@ -69,7 +71,12 @@ class EmbeddingShardingPlanner:
         dense_bytes: int | None = None,
         buffer_bytes: int | None = None,
         runtime: str = "shardwise",
+        storage_reservation: Any = None,
     ) -> None:
+        self._dense_multiplier: float | None = None
+        if storage_reservation is not None:
+            reserve, self._dense_multiplier, estimate = read_reservation(storage_reservation)
+            dense_bytes = estimate or dense_bytes
         if runtime not in _RUNTIMES:
             raise PlannerError(f"runtime must be one of {_RUNTIMES}, got {runtime!r}")
         self._runtime = runtime
@@ -162,6 +169,8 @@ class EmbeddingShardingPlanner:
     def _problem(self, module: Any, sharders: Sequence[Any] | None = None) -> Problem:
         if hasattr(module, "named_modules"):
             tables, dense = describe_model(module), dense_bytes(module, training=self._training)
+            if self._dense_multiplier is not None:
+                dense = round(self._dense_multiplier * dense_bytes(module, training=False))
         elif isinstance(module, Sequence) and all(isinstance(each, Table) for each in module):
             tables, dense = tuple(module), 0
         else:

@@ -6,6 +6,7 @@ from sharding.adapters.options import (
     EmbeddingBagCollectionSharder,
     EmbeddingCollectionSharder,
     ShardingEnv,
+    get_default_sharders,
 )
 from sharding.base import errors as _errors
 from sharding.base import jagged as _jagged
@@ -20,7 +21,7 @@ from sharding.modules.freq_aware import FreqAwareEmbeddingBag
 from sharding.parallel.batches import pad_batches
 from sharding.parallel.freq_aware import ParallelFreqAwareEmbeddingBag
 from sharding.parallel.model_parallel import DistributedModelParallel
-from sharding.parallel.train_pipeline import TrainPipelineSparseDist
+from sharding.parallel.train_pipeline import TrainPipelineBase, TrainPipelineSparseDist
 from sharding.parallel.weights import full_state_dict
 from sharding.tables import configs as _configs
 from sharding.tables import info as _info
@@ -49,9 +50,11 @@ __all__ = [
     "ParallelFreqAwareEmbeddingBag",
     "PoolingType",
     "ShardingEnv",
+    "TrainPipelineBase",
     "TrainPipelineSparseDist",
     "find_caches",
     "full_state_dict",
+    "get_default_sharders",
     "pad_batches",
 ]
 

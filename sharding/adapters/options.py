@@ -71,3 +71,8 @@ def divides_gradients() -> bool:
     """Return what TorchRec's `set_gradient_division` has set, without importing TorchRec."""
     switches = sys.modules.get("torchrec.distributed.comm_ops")
     return switches is None or switches.get_gradient_division()
+
+
+def get_default_sharders() -> list[EmbeddingBagCollectionSharder | EmbeddingCollectionSharder]:
+    """Return a sharder for each kind of collection, with no options. Giving none is the same."""
+    return [EmbeddingBagCollectionSharder(), EmbeddingCollectionSharder()]

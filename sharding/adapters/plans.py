@@ -1,5 +1,6 @@
 """Converting sharding plans from and to TorchRec's."""
 
+import warnings
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,7 @@ from planner.spec.placement import ModulePlan, Shard, TablePlan, check_names
 from planner.spec.tables import Table
 from planner.spec.topology import running_topology
 from planner.torchrec import is_torchrec
+from sharding.tables.info import table_info
 
 # TorchRec's default, where a plan asks for a cache and gives no size.
 _DEFAULT_CACHE_RATIO = 0.2
@@ -81,6 +83,19 @@ def convert_plan(plan: Any, model: nn.Module, world_size: int | None) -> Any:
         )
         world_size = 1 + max((rank for table in tables for rank in table.ranks or ()), default=0)
     return _read_plan(plan, model, world_size)
+
+
+def warn_of_fused_replicas(plan: Any, model: nn.Module) -> None:
+    """Warn if a TorchRec plan has replicated tables that TorchRec would train otherwise."""
+    infos = filter(None, map(table_info, model.parameters())) if is_torchrec(plan) else ()
+    if names := [
+        i.config.name for i in infos if i.fused and i.placement and i.placement.replicated
+    ]:
+        warnings.warn(
+            f"the data_parallel tables {names} follow their optimizer in backward, as under any "
+            f"plan. TorchRec leaves such tables to the dense optimizer; for that, give them none",
+            stacklevel=1,
+        )
 
 
 def _read_plan(plan: Any, model: nn.Module, world_size: int) -> ShardingPlan:

@@ -12,6 +12,7 @@ from sharding.base.torch_compat import is_in_get_state_dict, is_in_torch_save
 from sharding.optim.methods import Group, Method, State
 from sharding.optim.tables import allocate_state, make_state, state_shape
 from sharding.tables.info import TableInfo, table_info
+from sharding.tables.local_shards import with_layout
 from sharding.tables.piece_tensor import (
     PieceTensor,
     as_table_tensor,
@@ -79,7 +80,8 @@ def whole_state(weight: Tensor, value: Any) -> Any:
             f"optimizer from sharding.optim, built after wrapping"
         )
     shape = (config.num_embeddings, config.embedding_dim)[: value.dim()]
-    return as_table_tensor(value, info.placement.piece, config.embedding_dim, shape)
+    placed = as_table_tensor(value, info.placement.piece, config.embedding_dim, shape)
+    return with_layout(placed, info)
 
 
 def export_state(

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from sharding.base.torch_compat import before_every_optimizer_step
 from sharding.optim.base import TableOptimizer
+from sharding.optim.dense_gradients import densify
 from sharding.optim.registry import register_optimizer
 from sharding.tables.info import table_info
 from sharding.tables.store import store_of
 
 
 def install_step_checks() -> None:
-    """Check every optimizer's step from now on. No optimizer is changed.
+    """Check every optimizer's step from now on.
 
     Call it once a table can have a `.grad`, or a dense parameter has been replaced.
     """
@@ -48,6 +49,8 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for param in group["params"]:
             info = table_info(param)
             if not info or param.grad is None or (not info.placement and store_of(param).is_direct):
+                continue
+            if densify(optimizer, group, param):
                 continue
             if kind.__name__ in ("Adam", "AdamW", "RMSprop") and param.grad.is_sparse:
                 raise RuntimeError(

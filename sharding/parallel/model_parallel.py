@@ -9,23 +9,27 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from planner import ShardingPlan
+from planner.spec.discovery import find_collections
 from planner.spec.options import FEATURE_OMITTED, torchrec_options
 from planner.spec.tables import optimizer_name
 from sharding.adapters.collections import replace_torchrec_collections
 from sharding.adapters.installation import warn_of_broken_fbgemm
 from sharding.adapters.options import divides_gradients, group_of_env
-from sharding.adapters.plans import convert_plan
+from sharding.adapters.plans import convert_plan, warn_of_fused_replicas
 from sharding.base.eager import run_eagerly
 from sharding.base.pytrees import find_tensors
 from sharding.base.torch_compat import detach_ddp, new_ddp
+from sharding.base.tracing import LeafModule
 from sharding.comm.failures import group_error, is_gloo_error
 from sharding.modules.freq_aware import lone_bags
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
+from sharding.optim.dense_gradients import allow_dense_gradients
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.registry import IdleWatch
 from sharding.optim.state_dicts import name_parameters
@@ -45,7 +49,7 @@ from sharding.tables.info import table_info
     data_parallel_wrapper="give find_unused_parameters, or init_data_parallel=False",
     model_tracker_configs=FEATURE_OMITTED,
 )
-class DistributedModelParallel(nn.Module):
+class DistributedModelParallel(LeafModule):
     """Shards every collection in `module`, in place, and puts its other parameters under DDP.
 
     Collective. Parameters keep their unsharded names, and values that rank 0 has are kept. Build
@@ -111,21 +115,22 @@ class DistributedModelParallel(nn.Module):
                 "init_data_parallel": init_data_parallel,
                 "find_unused_parameters": find_unused_parameters,
             }
-            own, plan = context.run_and_sync_errors(adopt, "wrapping")
-            self._shard(own, plan, dense, wire_dtype, deferred_errors, **options)
+            own, own_plan = context.run_and_sync_errors(adopt, "wrapping")
+            self._shard(own, own_plan, dense, wire_dtype, deferred_errors, **options)
+        warn_of_fused_replicas(plan, self.module)
         name_parameters(dict(self.module.named_parameters()))
         self._watch_tables()
         # In a list, so that the model's parameters are not registered a second time.
         self._data_parallel = list[DistributedDataParallel]()
         self._dense_no_sync: Callable[[], Any] = nullcontext
-        self._finds_unused = find_unused_parameters
+        self._ddp_options: dict[str, Any] = {"find_unused_parameters": find_unused_parameters}
         if init_data_parallel:
             self.init_data_parallel()
 
     def init_data_parallel(self) -> None:
         """Put the dense parameters under DDP, unless they are, or are on a mesh. Collective."""
         if not self._data_parallel and self._dense_no_sync is nullcontext:
-            self._data_parallel = self._replicate(self._finds_unused)
+            self._data_parallel = self._replicate()
 
     def _shard(
         self,
@@ -173,7 +178,7 @@ class DistributedModelParallel(nn.Module):
             context.gather(context.run_and_sync_errors(inspect, "wrapping"), "wrapping")
         )
         self.plan = resolve_plan(module, plan, context, **options)
-        self.fused_optimizer = FusedOptimizer()
+        self._fused = self.fused_optimizer = FusedOptimizer()
         shared = {"cache_dir": cache_dir, "wire_dtype": narrow, "deferred_errors": deferred_errors}
         sharded = context.run_and_sync_errors(
             lambda: self._build(module, collections, **shared), "wrapping"
@@ -191,9 +196,28 @@ class DistributedModelParallel(nn.Module):
         """The device of this rank's tables and dense parameters."""
         return self._context.device
 
+    @property
+    def _plan(self) -> Any:
+        """`plan`, under the name by which TorchRec's programs read it."""
+        return self.plan
+
+    def sparse_grad_parameter_names(
+        self, destination: list[str] | None = None, prefix: str = ""
+    ) -> list[str]:
+        """Return the names of the weights outside collections that get sparse gradients."""
+        names = [] if destination is None else destination
+        for path, module in self.module.named_modules(prefix=prefix):
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+                names.append(f"{path}.weight".lstrip("."))
+        return names
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return the model's output. Collective."""
-        context, optimizer = self._context, self.fused_optimizer
+        if isinstance(args, Proxy):
+            # TorchRec's pipelines trace the model for its own sharded modules, and must find none.
+            root = args.tracer.create_proxy("get_attr", "_leaf", (), {})
+            return args.tracer.create_proxy("call_function", _call, (root, args, kwargs), {})
+        context, optimizer = self._context, self._fused
         if self._data_parallel and context.is_device_path:
             # DDP may broadcast, while a pipeline's sizes are on their way.
             run_eagerly(context.order.before, context.dense_group)
@@ -213,7 +237,7 @@ class DistributedModelParallel(nn.Module):
 
     def _watch_backward(self, output: Any) -> None:
         coordinator = backward_coordinator(self._context)
-        coordinator.watch_through(find_tensors(output), self.module, self.fused_optimizer)
+        coordinator.watch_through(find_tensors(output), self.module, self._fused)
 
     def check_errors(self) -> None:
         """Wait for the device, and raise the `InputError` of any batch whose error was deferred."""
@@ -227,7 +251,7 @@ class DistributedModelParallel(nn.Module):
         # Here even fused tables get a `.grad`, which another optimizer could apply.
         install_step_checks()
         dense = self._data_parallel[0].no_sync if self._data_parallel else self._dense_no_sync
-        with dense(), self.fused_optimizer.deferring():
+        with dense(), self._fused.deferring():
             yield
 
     def reshard(
@@ -324,7 +348,7 @@ class DistributedModelParallel(nn.Module):
         room = state_room_bytes(self.plan.estimate)
         shared = {
             "context": self._context,
-            "optimizer": self.fused_optimizer,
+            "optimizer": self._fused,
             "state_room_bytes": room,
             "divides_gradients": divides_gradients,
         }
@@ -333,7 +357,7 @@ class DistributedModelParallel(nn.Module):
             for path, source in collections.items()
         }
         states = [collection._state for collection in sharded.values()]
-        self.fused_optimizer.add_tables(
+        self._fused.add_tables(
             [table for state in states for table in zip(state.weights, state.infos, strict=True)]
         )
         materialise_dense(model, self._context.device)
@@ -348,8 +372,11 @@ class DistributedModelParallel(nn.Module):
         }
         if any(weight.is_floating_point() for weight in unfused.values()):
             install_step_checks()
+        for collection in find_collections(self.module).values():
+            if collection._is_torchrec:
+                allow_dense_gradients(collection.parameters())
         watched = {name: weight for name, weight in unfused.items() if weight.numel()}
-        self.fused_optimizer.idle_watch = IdleWatch(watched, dense)
+        self._fused.idle_watch = IdleWatch(watched, dense)
 
     def _hand_over_dense(self, no_sync: Callable[[], Any]) -> None:
         """Drop DDP, for something else that averages the dense gradients."""
@@ -357,7 +384,7 @@ class DistributedModelParallel(nn.Module):
             detach_ddp(self._data_parallel.pop())
         self._dense_no_sync = no_sync
 
-    def _replicate(self, find_unused_parameters: bool) -> list[DistributedDataParallel]:
+    def _replicate(self) -> list[DistributedDataParallel]:
         group = self._context.dense_group
         dense = [param for param in self.module.parameters() if not table_info(param)]
         if group is None or not any(param.requires_grad for param in dense):
@@ -369,11 +396,16 @@ class DistributedModelParallel(nn.Module):
             self.module,
             [name for name, param in names if table_info(param)],
             process_group=group,
-            find_unused_parameters=find_unused_parameters,
+            **self._ddp_options,
         )
         if any(getattr(each, "_is_torchrec", False) for each in self.modules()):
             # From now on each rank keeps its own buffers, such as BatchNorm's, as in TorchRec.
             replicated.broadcast_buffers = False
-        if not self._context.is_device_path:
+        # In a static graph's first pass, DDP waits for a hook's result before the hook can finish.
+        if not self._context.is_device_path and not replicated.static_graph:
             replicated.register_comm_hook(GradientAverager(group), GradientAverager.hook)
         return [replicated]
+
+
+def _call(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return model(*args, **kwargs)

@@ -1,7 +1,7 @@
-"""A training loop's step that sends the next batch's ids while this batch is computed."""
+"""A training loop's step, which prepares the next batch while this one is computed."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from planner.spec.options import FEATURE_OMITTED, IGNORED, torchrec_options
 from sharding.base.pytrees import Path, find_jagged
+from sharding.base.streams import SideStream
 from sharding.modules.sharded import ShardedCollection
 from sharding.parallel.prefetch import PrefetchedInput, vote
 from sharding.parallel.read_ahead import ReadAhead
@@ -22,30 +23,89 @@ _Sources = dict[_Collection, list[Path | None]]
 _PrefetchedInputs = dict[_Collection, list[PrefetchedInput | None]]
 
 
+@torchrec_options("enable_inplace_copy_batch", enable_inplace_copy_batch=IGNORED)
+class TrainPipelineBase:
+    """Runs steps with the results of a plain loop, reading and moving one batch ahead.
+
+    Args:
+        model: Takes a batch and returns `(loss, output)`. It need not be wrapped.
+        optimizer: `None` if every parameter is updated in backward, or none is.
+        device: Where batches are moved. Defaults to the device of the model's first parameter.
+        custom_model_fwd: Called on each batch in place of `model`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        device: torch.device | str | None = None,
+        custom_model_fwd: Callable[[Any], tuple[Tensor, Any]] | None = None,
+    ) -> None:
+        self._model, self._optimizer, self._forward = model, optimizer, custom_model_fwd or model
+        own = next((param.device for param in model.parameters()), "cpu")
+        self._device = torch.device(own if device is None else device)
+        self._side = self._side_stream()
+        self._read_ahead = ReadAhead(self._device, self._side)
+
+    def progress(self, dataloader_iter: Iterator[Any]) -> Any:
+        """Run the next batch and return its output, or raise `StopIteration`. Collective.
+
+        In training mode that is `zero_grad`, forward, backward and `step`; otherwise, forward.
+        """
+        if not isinstance(dataloader_iter, Iterator):
+            raise TypeError(
+                f"progress takes an iterator, got {type(dataloader_iter).__name__}; call iter() "
+                f"on it once, outside the loop"
+            )
+        batch, coming = self._read_ahead.take(dataloader_iter)
+        training = self._model.training
+        if training and self._optimizer is not None:
+            self._optimizer.zero_grad()
+        loss, output = self._run_forward(batch, coming)
+        if training:
+            loss.sum().backward()
+            if self._optimizer is not None:
+                self._optimizer.step()
+        self._end_step()
+        return output
+
+    def reset(self) -> None:
+        """Forget the batches read ahead. Call it after rewinding an iterator in place."""
+        self._read_ahead.clear()
+
+    def _side_stream(self) -> SideStream:
+        return SideStream(self._device)
+
+    def _run_forward(self, batch: Any, coming: Any) -> Sequence[Any]:
+        result = self._forward(batch)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"the model returned a {type(result).__name__}, but the pipeline needs (loss, "
+                f"output); return both, or give custom_model_fwd="
+            )
+        return result
+
+    def _end_step(self) -> None:
+        self._side.join()
+
+
 @torchrec_options(
-    "apply_jit context_type pipeline_postproc",
+    "apply_jit context_type pipeline_postproc custom_model_fwd",
     apply_jit=FEATURE_OMITTED,
     context_type=FEATURE_OMITTED,
-    pipeline_postproc="features that the model computes are sent when it asks for them",
+    pipeline_postproc=IGNORED,
     dmp_collection_sync_interval_batches=IGNORED,
     enqueue_batch_after_forward=IGNORED,
     enable_inplace_copy_batch=IGNORED,
     free_features_storage_early=IGNORED,
     clear_data_dist_inputs=IGNORED,
 )
-class TrainPipelineSparseDist:
-    """Runs steps with the results of a plain loop, reading one batch ahead.
+class TrainPipelineSparseDist(TrainPipelineBase):
+    """A `TrainPipelineBase` for a wrapped model, which also sends the next batch's ids early.
 
-    The next batch's ids travel, and its rows come into any caches, during this batch's step. That
-    goes for features which the model passes from its batch to a collection unchanged. It learns
-    from its first step which those are. On a GPU the next batch is copied and routed on a side
-    stream.
-
-    Args:
-        model: A wrapped model. It takes a batch and returns `(loss, output)`.
-        optimizer: `None` if every parameter is updated in backward, or none is.
-        device: Where batches are moved. Defaults to the tables' device.
-        custom_model_fwd: Called on each batch in place of `model`.
+    They travel, and their rows come into any caches, during this batch's step. That goes for
+    features which the model passes from its batch to a collection unchanged. It learns from its
+    first step which those are. On a GPU the next batch is copied and routed on a side stream.
     """
 
     def __init__(
@@ -65,62 +125,49 @@ class TrainPipelineSparseDist:
                 f"the {type(model).__name__} has no sharded collection; wrap it in "
                 f"DistributedModelParallel before making the pipeline"
             )
-        self._model, self._optimizer, self._forward = model, optimizer, custom_model_fwd or model
-        context = self._collections[0]._state.context
-        self._side = context.side_stream
-        self._read_ahead = ReadAhead(
-            context.device if device is None else torch.device(device), self._side
-        )
+        device = self._collections[0].device if device is None else device
+        super().__init__(model, optimizer, device, custom_model_fwd)
         self._sources: dict[bool, _Sources] = {}
         self._prefetched: _PrefetchedInputs = {}
 
-    def progress(self, dataloader_iter: Iterator[Any]) -> Any:
-        """Run the next batch and return its output, or raise `StopIteration`. Collective.
+    def detach(self) -> nn.Module:
+        """Return the model. Between steps it is never attached, and may be called as it is."""
+        return self._model
 
-        In training mode that is `zero_grad`, forward, backward and `step`; otherwise, forward.
-        """
-        if not isinstance(dataloader_iter, Iterator):
-            raise TypeError(
-                f"progress takes an iterator, got {type(dataloader_iter).__name__}; call iter() "
-                f"on it once, outside the loop"
-            )
-        batch, coming = self._read_ahead.take(dataloader_iter)
+    def attach(self, model: nn.Module | None = None, sparse_dist: bool = True) -> None:
+        """Do nothing, as each step attaches the model by itself. Another model is refused."""
+        if model not in (None, self._model):
+            raise ValueError("a pipeline keeps its model; make a new pipeline for the other one")
+
+    def _side_stream(self) -> SideStream:
+        return self._collections[0]._state.context.side_stream
+
+    def _run_forward(self, batch: Any, coming: Any) -> Sequence[Any]:
         training, ready = self._model.training, self._prefetched
-        if training and self._optimizer is not None:
-            self._optimizer.zero_grad()
         sources = self._sources.get(training)
         with self._side.running():
             self._prefetched = _start(sources or {}, coming)
         with self._serving(ready) as calls:
-            result = self._forward(batch)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(
-                f"the model returned a {type(result).__name__}, but the pipeline needs (loss, "
-                f"output); return both, or give custom_model_fwd="
-            )
+            result = super()._run_forward(batch, coming)
         if sources is None:
             self._sources[training] = self._agree_on_sources(batch, calls)
             with self._side.running():
                 self._prefetched = _start(self._sources[training], coming)
-        prefetched = [call for calls in self._prefetched.values() for call in calls if call]
         with self._side.running():
-            for call in prefetched:
+            for call in self._early_calls():
                 call.send_ids()
-            for call in prefetched:
+            for call in self._early_calls():
                 call.prefetch()
-        if training:
-            result[0].sum().backward()
-            if self._optimizer is not None:
-                self._optimizer.step()
-        # Nothing is left on its way, so that any collective may come between two steps.
-        for call in prefetched:
-            call.wait()
-        self._side.join()
-        return result[1]
+        return result
 
-    def reset(self) -> None:
-        """Forget the batches read ahead. Call it after rewinding an iterator in place."""
-        self._read_ahead.clear()
+    def _end_step(self) -> None:
+        # Nothing is left on its way, so that any collective may come between two steps.
+        for call in self._early_calls():
+            call.wait()
+        super()._end_step()
+
+    def _early_calls(self) -> list[PrefetchedInput]:
+        return [call for calls in self._prefetched.values() for call in calls if call]
 
     @contextmanager
     def _serving(self, ready: _PrefetchedInputs) -> Iterator[dict[_Collection, list[Any]]]:

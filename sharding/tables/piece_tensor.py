@@ -20,6 +20,7 @@ from sharding.base.torch_compat import (
     is_called_by,
     is_called_within,
     is_in_torch_save,
+    is_sharded_tensor,
     without_torch_function,
 )
 from sharding.tables.boxes import (
@@ -35,6 +36,7 @@ from sharding.tables.boxes import (
     volume,
     whole_box,
 )
+from sharding.tables.local_shards import ShardedView, TableLayout
 
 _KEEP_PLACES = {
     *("clone", "detach", "contiguous", "pin_memory", "get", "to", "cpu", "cuda", "type", "type_as"),
@@ -50,6 +52,7 @@ class BoxedTensor(Tensor):
     """
 
     whole_shape: tuple[int, ...]
+    _table_layout: TableLayout | None = None
 
     def parts(self) -> list[Part]:
         """Return a view of each box that this process holds."""
@@ -58,6 +61,18 @@ class BoxedTensor(Tensor):
     def dcp_parts(self) -> list[Part]:
         """Return the parts as DCP is to move them."""
         return self.parts()
+
+    def local_shards(self) -> list[Any]:
+        """Return this rank's boxes, as `ShardedTensor` does. Writing to them changes this one."""
+        return ShardedView(self, self._table_layout).local_shards()
+
+    def metadata(self) -> Any:
+        """Return the whole size and every rank's boxes, as `ShardedTensor` does."""
+        return ShardedView(self, self._table_layout).metadata()
+
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
+        """Do what `ShardedTensor.gather` does or, given an index, what `torch.gather` does."""
+        return ShardedView(self, self._table_layout).gather(*args, **kwargs)
 
     def size(self, dim: Any = None) -> Any:
         if is_called_by(DCP_PLANNER):
@@ -194,9 +209,16 @@ def as_table_tensor(
 
 
 def parts_of(tensor: Tensor) -> list[Part]:
-    """Return views of what this process holds of a plain tensor, one of ours or a DTensor."""
+    """Return views of what this process holds of a plain tensor, or of any sharded one."""
     if isinstance(tensor, BoxedTensor):
         return tensor.parts()
+    if is_sharded_tensor(tensor):
+        shards = [(s.metadata.shard_offsets, s.tensor) for s in tensor.local_shards()]  # type: ignore[attr-defined]
+        return [
+            Part(tuple(range(a, a + n) for a, n in zip(at, own.shape, strict=True)), own.detach())
+            for at, own in shards
+            if own.numel()
+        ]
     if hasattr(tensor, "device_mesh"):
         local = tensor.detach().to_local()  # type: ignore[attr-defined]
         return [Part(box, local) for box in dtensor_boxes(tensor) if all(box)]

@@ -12,6 +12,7 @@ from sharding.kernels.memory import allocate
 from sharding.tables.configs import FLOAT_DTYPES, TableConfig
 from sharding.tables.info import table_info
 from sharding.tables.initial import initial_rows, row_blocks
+from sharding.tables.local_shards import with_layout
 from sharding.tables.piece_tensor import (
     BoxedTensor,
     PieceTensor,
@@ -81,7 +82,8 @@ class LocalShard(nn.Module):
     def whole_weight(self) -> Tensor:
         """Return `weight` as a tensor that knows its place in the table, sharing its memory."""
         dim, packing = self.config.embedding_dim, self.config.data_type.packing
-        return as_table_tensor(self.weight.detach(), self.piece, dim, self.whole_shape, packing)
+        placed = as_table_tensor(self.weight.detach(), self.piece, dim, self.whole_shape, packing)
+        return with_layout(placed, table_info(self.weight))
 
     def named_modules(self, memo: Any = None, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
         """Yield the modules, unless to a DDP that would give every rank the piece of rank 0."""

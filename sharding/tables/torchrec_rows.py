@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from planner.spec.tables import SCALE_AND_BIAS_BYTES, DataType, row_bytes
 from planner.torchrec import is_torchrec
+from sharding.base.torch_compat import is_sharded_tensor
 from sharding.tables.boxes import Part, box_shape, copy_overlaps, tiles, whole_box
 from sharding.tables.configs import FLOAT_DTYPES, TableConfig
 from sharding.tables.info import table_info
@@ -193,7 +194,7 @@ def _scale_and_bias(split: list[Any], config: TableConfig) -> list[Tensor]:
 
 def _whole(value: Any, config: TableConfig) -> Tensor:
     """Return a plain CPU tensor for a `UInt4Tensor`, or a `ShardedTensor` that is all here."""
-    if not hasattr(value, "local_shards"):
+    if not is_sharded_tensor(value):
         if is_torchrec(value, "UIntXTensor") and config.data_type.packing != value.N:
             raise _mismatch(config, f"is INT{8 // value.N}")
         return getattr(value, "elem", value).detach().cpu()

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.support.ranks import run
+
 needs_torchrec = pytest.mark.skipif(
     importlib.util.find_spec("torchrec") is None, reason="TorchRec is absent; use `make test`"
 )
@@ -107,3 +109,50 @@ def under_torchrec(model, plan, **options):
     wrapped = DistributedModelParallel(model, device=CPU, plan=plan, **options)
     copy_into_torchrec(weights, wrapped)
     return wrapped
+
+
+def run_substituted(function, *args, **kwargs):
+    """Return `function`'s result on two ranks whose TorchRec is as the launcher leaves it."""
+
+    def call():
+        from sharding.interop.substitution import substitute
+
+        substitute()
+        return function(*args, **kwargs)
+
+    return run(2, call, pool="launcher")
+
+
+# TorchRec's own, which find no module of theirs in our wrapper, and so only copy batches ahead.
+PIPELINES = [
+    *("TrainPipelineBase", "TrainPipelineSparseDist", "TrainPipelineSparseDistLite"),
+    *("PrefetchTrainPipelineSparseDist", "TrainPipelineFusedSparseDist"),
+]
+
+
+def assert_pipeline_is_plain_loop(wrap, make_pipeline):
+    """Train a DLRM for two epochs of three batches in both ways. Return the pipeline."""
+    from torchrec.datasets.utils import Batch
+    from torchrec.models.dlrm import DLRMTrain
+
+    def build():
+        model = wrap(DLRMTrain(dlrm("Adagrad", lr=0.1)), device=CPU)
+        return model, combined(model)
+
+    rank = torch.distributed.get_rank()
+    batches = [Batch(*clicks(10 * seed + rank)[:2], clicks(seed)[2][:, 0]) for seed in range(3)]
+    (model, optimizer), expected = build(), []
+    for batch in batches * 2:
+        optimizer.zero_grad()
+        loss, output = model(batch)
+        loss.backward()
+        optimizer.step()
+        expected.append(output[0])
+    pipeline, losses = make_pipeline(*build(), CPU), []
+    for epoch in (iter(batches), iter(batches)):
+        losses += [pipeline.progress(epoch)[0] for _ in batches]
+        with pytest.raises(StopIteration):
+            pipeline.progress(epoch)
+        pipeline.reset()
+    torch.testing.assert_close(losses, expected, rtol=0, atol=0)
+    return pipeline

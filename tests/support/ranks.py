@@ -88,11 +88,14 @@ class Group:
         self._folder.cleanup()
 
 
-def run(size, function, *args, backend="gloo", **kwargs):
-    """Return `function`'s result on each of `size` ranks. A failure replaces the ranks."""
-    if (size, backend) not in _groups:
-        _groups[size, backend] = Group(size, backend)
-    group = _groups[size, backend]
+def run(size, function, *args, backend="gloo", pool=None, **kwargs):
+    """Return `function`'s result on each of `size` ranks. A failure replaces the ranks.
+
+    Tests that change their process for good name a `pool` of ranks that no others use.
+    """
+    if (key := (size, backend, pool)) not in _groups:
+        _groups[key] = Group(size, backend, pool and "forkserver")
+    group = _groups[key]
     group.send_signal(signal.SIGCONT)
     outcomes = group.outcomes(function, *args, **kwargs)
     # Every Gloo group wakes a thread a hundred times a second, so idle ranks took half a core.
@@ -102,7 +105,7 @@ def run(size, function, *args, backend="gloo", **kwargs):
             f"rank {r} {state}\n{text}" for r, (state, text) in enumerate(outcomes) if state != "ok"
         ]
         reports.append(f"exit codes: {[worker.exitcode for worker in group._workers]}")
-        _groups.pop((size, backend)).close()
+        _groups.pop(key).close()
         raise AssertionError("\n".join(reports))
     return [value for _, value in outcomes]
 

@@ -161,7 +161,7 @@ def test_the_planner_takes_torchrecs_arguments_or_refuses_them_by_name():
     for call, message in [
         (
             lambda: EmbeddingShardingPlanner(storage_reservation=1),
-            "storage_reservation=1; give reserve",
+            "storage_reservation=int; give reserve",
         ),
         (lambda: ParameterConstraints(compute_kernels=["fused_uvm"]), "give cache_ratio"),
         (lambda: Topology(1, "cpu", ssd_cap=5), "ssd_cap=5"),

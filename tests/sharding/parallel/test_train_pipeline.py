@@ -10,9 +10,11 @@ import torch.distributed as dist
 from torch import nn
 
 from sharding import (
+    DistributedModelParallel,
     ExchangeError,
     InputError,
     KeyedJaggedTensor,
+    TrainPipelineBase,
     TrainPipelineSparseDist,
     full_state_dict,
     pad_batches,
@@ -28,6 +30,7 @@ from sharding.tables.cache.host import HostCache
 from tests.support.launches import interpreted
 from tests.support.models import assert_equal, batch, cached, collection, kernels, plan_for, shard
 from tests.support.options import crossed
+from tests.support.peer import PIPELINES, assert_pipeline_is_plain_loop, needs_torchrec
 from tests.support.ranks import on_ranks, own_context
 
 
@@ -258,7 +261,7 @@ def test_misuse_is_named(rank):
     with pytest.raises(ValueError, match="no sharded collection; wrap it"):
         TrainPipelineSparseDist(Model(), None)
     model, (clicks,) = shard(Model(), "row_wise"), make_clicks(1)
-    for option in ("apply_jit", "pipeline_postproc"):
+    for option in ("apply_jit", "context_type"):
         with pytest.raises(ValueError, match=f"does not support {option}=True"):
             TrainPipelineSparseDist(model, None, **{option: True})
     with pytest.raises(ValueError, match="execute_all_batches=False"):
@@ -335,3 +338,21 @@ def test_batches_of_any_form_are_moved(rank):
     there, name = moved((clicks, "name"), torch.device("meta"))
     assert (there.label.is_meta, there.sparse["bags"][1].values().is_meta) == (True, True)
     assert (name, clicks.label.is_meta) == ("name", False)
+
+
+@needs_torchrec
+@on_ranks(2)
+def test_torchrecs_pipelines_and_our_base_one_run_the_wrapper_as_a_plain_loop_would(rank):
+    from torchrec.distributed.train_pipeline import train_pipelines
+
+    for kind in [TrainPipelineBase, *(getattr(train_pipelines, name) for name in PIPELINES)]:
+        assert_pipeline_is_plain_loop(DistributedModelParallel, kind)
+
+
+@on_ranks(1)
+def test_a_pipeline_detaches_and_attaches_only_its_own_model(rank):
+    loop = TrainPipelineSparseDist(model := shard(Model(), "row_wise"), None)
+    assert (loop.detach(), loop._device) == (model, torch.device("cpu"))
+    loop.attach(model)
+    with pytest.raises(ValueError, match="make a new pipeline"):
+        loop.attach(Model())
