@@ -1,15 +1,21 @@
 """The unsharded quantized collections, and the shard that holds packed rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from operator import is_not
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from planner.spec.discovery import table_configs
+from planner.spec.options import IGNORED, torchrec_options
 from planner.spec.placement import Piece
-from planner.spec.tables import SCALE_AND_BIAS_BYTES
+from planner.spec.tables import SCALE_AND_BIAS_BYTES, DataType
 from quant.codec import check_bounds, decode, encode, row_bounds, stored_dtype
+from quant.float_tables import Block, shard_blocks, table_weights
+from quant.widths import as_data_type
+from sharding.adapters.collections import convert_collection
 from sharding.base.eager import run_eagerly
 from sharding.base.torch_compat import is_exporting
 from sharding.comm.context import ShardingContext
@@ -22,9 +28,21 @@ from sharding.stages.inputs import view_batch
 from sharding.stages.lookup import look_up_alone
 from sharding.stages.state import CollectionState, whole_tables
 from sharding.tables.configs import FLOAT_DTYPES, EmbeddingBagConfig, EmbeddingConfig, TableConfig
+from sharding.tables.info import TableInfo
 from sharding.tables.initial import initial_rows
-from sharding.tables.shard import LocalShard
+from sharding.tables.shard import LocalShard, whole_piece
 from sharding.tables.torchrec_rows import convert_state_dict
+
+Tables = Sequence[tuple[TableInfo, Tensor]]
+_takes_torchrec_options = torchrec_options(
+    "table_name_to_quantized_weights register_tbes quant_state_dict_split_scale_bias "
+    "row_alignment cache_features_order",
+    table_name_to_quantized_weights="use from_float, or load_state_dict",
+    register_tbes=IGNORED,
+    quant_state_dict_split_scale_bias="leave it out: load_state_dict takes either form",
+    row_alignment=IGNORED,
+    cache_features_order=IGNORED,
+)
 
 
 class QuantizedShard(LocalShard):
@@ -58,6 +76,57 @@ class QuantCollection(Collection):
     _IS_FOR_SERVING = True
     _output_dtype: torch.dtype = torch.float32
     _state: CollectionState | None = None
+
+    @classmethod
+    def from_float(cls, module: nn.Module, use_precomputed_fake_quant: bool = False) -> Self:
+        """Return a quantized copy of an unsharded float collection, ours or TorchRec's.
+
+        `module.qconfig` gives the types: its `weight` the tables', with any exceptions in its
+        `per_table_weight_dtype`, and its `activation` the results'. The last argument is ignored.
+        """
+        what, source = f"{cls.__name__}.from_float", convert_collection("", module)
+        is_same_kind = isinstance(source, Collection) and source._HOLDERS == cls._HOLDERS
+        if not is_same_kind or source._IS_FOR_SERVING:
+            raise TypeError(
+                f"{what} takes an unsharded float {cls._CONFIG.__name__.removesuffix('Config')}"
+                f"Collection, got a {type(module).__name__}; use quantize_inference_model"
+            )
+        if (qconfig := getattr(module, "qconfig", None)) is None:
+            raise ValueError(
+                f"{what} needs module.qconfig; set it, or use quantize_inference_model"
+            )
+        widths, tables = getattr(qconfig, "per_table_weight_dtype", None), table_weights("", source)
+        default = qconfig.weight().dtype
+        types = [as_data_type((widths or {}).get(c.name, default)) for c in source._configs]
+        return cls._on_meta(source, tables, types, qconfig.activation().dtype)._fill_from(tables)
+
+    @classmethod
+    def _on_meta(
+        cls: Any, source: Any, tables: Tables, types: Sequence[DataType], output_dtype: torch.dtype
+    ) -> Any:
+        """Return an empty quantized collection with the tables, options and keys of `source`."""
+        configs = [
+            replace(c, data_type=t) for c, t in zip(table_configs(source), types, strict=True)
+        ]
+        option = "is_weighted" if hasattr(source, "is_weighted") else "need_indices"
+        options = {option: getattr(source, option)(), "output_dtype": output_dtype}
+        # Building a collection draws a seed, and quantizing should leave the generator alone.
+        with torch.random.fork_rng(devices=[]):
+            target = cls(configs, device="meta", **options)
+        for info, (old, _) in zip(target._infos, tables, strict=True):
+            info.key = old.key
+        target._is_torchrec = source._is_torchrec
+        return target.train(source.training)
+
+    def _fill_from(self, tables: Tables) -> Self:
+        """Quantize those of some unsharded float tables that have values, and return this."""
+        for config, (info, weight) in zip(self._configs, tables, strict=True):
+            if not weight.is_meta:
+                shard = self._build_shard(config, whole_piece(config), weight.device)
+                fill_shard(shard, shard_blocks(info, weight), self._output_dtype)
+                getattr(self, self._HOLDERS)[config.name] = shard
+        self._attach_infos()
+        return self
 
     def output_dtype(self) -> torch.dtype:
         """Return the type of the results. Sums are made in FP32, and rounded once."""
@@ -125,6 +194,7 @@ class QuantCollection(Collection):
         return {name: value for name, value in super().__getstate__().items() if name != "_state"}
 
 
+@_takes_torchrec_options
 class QuantEmbeddingCollection(QuantCollection, EmbeddingCollection):
     """An `EmbeddingCollection` for inference, with each table stored in its `data_type`."""
 
@@ -140,6 +210,7 @@ class QuantEmbeddingCollection(QuantCollection, EmbeddingCollection):
         self._output_dtype = output_dtype
 
 
+@_takes_torchrec_options
 class QuantEmbeddingBagCollection(QuantCollection, EmbeddingBagCollection):
     """An `EmbeddingBagCollection` for inference, with each table stored in its `data_type`."""
 
@@ -153,6 +224,15 @@ class QuantEmbeddingBagCollection(QuantCollection, EmbeddingBagCollection):
         check_output_dtype(output_dtype)
         EmbeddingBagCollection.__init__(self, tables, is_weighted, device)
         self._output_dtype = output_dtype
+
+
+def fill_shard(shard: LocalShard, blocks: Iterable[Block], output_dtype: torch.dtype) -> None:
+    """Quantize blocks of float rows into a shard, or raise for a row that cannot be."""
+    name, data_type = shard.config.name, shard.config.data_type
+    for first_row, values, bounds in blocks:
+        check_bounds(bounds, name, first_row, data_type, output_dtype)
+        rows = range(first_row, first_row + len(values))
+        shard.rows(rows).copy_(encode(values, data_type, bounds))
 
 
 def check_output_dtype(dtype: torch.dtype) -> None:

@@ -1,22 +1,22 @@
 """Turning a trained model's collections into quantized ones."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from planner.spec.discovery import table_configs
 from planner.spec.options import IGNORED, torchrec_options
 from planner.spec.tables import DataType
-from quant.codec import check_bounds, encode
-from quant.float_tables import Block, model_collections, shard_blocks, table_weights, tables_group
+from quant.float_tables import model_collections, shard_blocks, table_weights, tables_group
 from quant.modules import (
     QuantCollection,
     QuantEmbeddingBagCollection,
     QuantEmbeddingCollection,
+    Tables,
     check_output_dtype,
+    fill_shard,
 )
 from quant.widths import TableName, Width, resolve_widths
 from sharding.adapters.collections import replace_torchrec_collections
@@ -24,11 +24,8 @@ from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
 from sharding.parallel.checks import refuse_differences
-from sharding.tables.info import TableInfo
-from sharding.tables.shard import LocalShard, whole_piece
 
 Model = TypeVar("Model", bound=nn.Module)
-Tables = Sequence[tuple[TableInfo, Tensor]]
 
 
 @torchrec_options(
@@ -81,38 +78,20 @@ def _quantize(
     replacements: dict[nn.Module, nn.Module] = {}
     for path, source in collections.items():
         types = [widths[TableName(path, info.config.name)] for info, _ in tables[path]]
-        target = _meta_collection(source, tables[path], types, output_dtype)
+        pooled = hasattr(source, "is_weighted")
+        kind = QuantEmbeddingBagCollection if pooled else QuantEmbeddingCollection
+        target = kind._on_meta(source, tables[path], types, output_dtype)
         if tables[path][0][0].is_for_serving:
             _refuse_requantizing(path, source, target)
         elif isinstance(source, ShardedCollection):
             replacements[source] = _quantize_sharded(source, tables[path], target)
         else:
-            replacements[source] = _quantize_unsharded(tables[path], target)
+            replacements[source] = target._fill_from(tables[path])
     for source, quantized in replacements.items():
         if isinstance(source, ShardedCollection) and isinstance(quantized, ShardedCollection):
             source._state.optimizer.drop_tables(source._state.weights)
             quantized._state.register()
     return replace_modules(model, replacements)
-
-
-def _meta_collection(
-    source: Any, tables: Tables, types: Sequence[DataType], output_dtype: torch.dtype
-) -> QuantCollection:
-    """Return an empty quantized collection with the tables, options and keys of `source`."""
-    configs = [replace(c, data_type=t) for c, t in zip(table_configs(source), types, strict=True)]
-    target: QuantCollection
-    # Building a collection draws a seed, and quantizing should leave the generator alone.
-    with torch.random.fork_rng(devices=[]):
-        if hasattr(source, "is_weighted"):
-            target = QuantEmbeddingBagCollection(
-                configs, source.is_weighted(), "meta", output_dtype
-            )
-        else:
-            target = QuantEmbeddingCollection(configs, "meta", source.need_indices(), output_dtype)
-    for info, (old, _) in zip(target._infos, tables, strict=True):
-        info.key = old.key
-    target._is_torchrec = source._is_torchrec
-    return target.train(source.training)
 
 
 def _refuse_requantizing(path: str, source: Any, target: QuantCollection) -> None:
@@ -125,16 +104,6 @@ def _refuse_requantizing(path: str, source: Any, target: QuantCollection) -> Non
                 f"table '{TableName(path, old.name)}' is already {has[0]} with {has[1]} output, "
                 f"and cannot become {wants[0]} with {wants[1]}; quantize the float model instead"
             )
-
-
-def _quantize_unsharded(tables: Tables, target: QuantCollection) -> QuantCollection:
-    for config, (info, weight) in zip(target._configs, tables, strict=True):
-        if not weight.is_meta:
-            shard = target._build_shard(config, whole_piece(config), weight.device)
-            _fill(shard, shard_blocks(info, weight), target._output_dtype)
-            getattr(target, target._HOLDERS)[config.name] = shard
-    target._attach_infos()
-    return target
 
 
 def _quantize_sharded(
@@ -158,7 +127,7 @@ def _quantize_sharded(
     for shard, (info, weight) in zip(quantized._state.shards, tables, strict=True):
         blocks = shard_blocks(info, weight, shard.config.data_type.packing)
         try:
-            _fill(shard, () if failure else blocks, target._output_dtype)
+            fill_shard(shard, () if failure else blocks, target._output_dtype)
         except Exception as error:
             # Raising now would leave the other ranks waiting in the next table's exchange.
             failure = error
@@ -169,11 +138,3 @@ def _quantize_sharded(
         return quantized
 
     return context.run_and_sync_errors(finish, "quantizing")
-
-
-def _fill(shard: LocalShard, blocks: Iterable[Block], output_dtype: torch.dtype) -> None:
-    name, data_type = shard.config.name, shard.config.data_type
-    for first_row, values, bounds in blocks:
-        check_bounds(bounds, name, first_row, data_type, output_dtype)
-        rows = range(first_row, first_row + len(values))
-        shard.rows(rows).copy_(encode(values, data_type, bounds))

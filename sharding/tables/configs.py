@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from planner.spec.errors import require_count
-from planner.spec.options import refuse_options
+from planner.spec.options import FEATURE_OMITTED, refuse_options
 from planner.spec.tables import DataType, PoolingType
 from planner.torchrec import is_torchrec
 
@@ -18,6 +18,14 @@ FLOAT_DTYPES = {
     DataType.FP32: torch.float32,
     DataType.FP16: torch.float16,
     DataType.BF16: torch.bfloat16,
+}
+_REFUSED = {
+    "num_embeddings_post_pruning": FEATURE_OMITTED,
+    "use_virtual_table": "use hash_ids in shardwise's config",
+    "total_num_buckets": FEATURE_OMITTED,
+    "virtual_table_eviction_policy": FEATURE_OMITTED,
+    "enable_embedding_update": FEATURE_OMITTED,
+    "stash_weights": FEATURE_OMITTED,
 }
 
 
@@ -33,6 +41,8 @@ class TableConfig:
             runs on fixed, separately seeded blocks, so its values do not depend on the plan.
         padding_idx: A row that starts at zero and never trains. Bags leave it out.
         hash_ids: Hash any int64 id into range, where it would otherwise be an error.
+        need_pos: With `input_dim`, a hint for TorchRec's own modules. Both are kept and have no
+            effect. The fields after them are TorchRec's too, and are refused if set.
     """
 
     num_embeddings: int
@@ -46,9 +56,18 @@ class TableConfig:
     init_fn: Callable[[Tensor], Any] | None = None
     padding_idx: int | None = None
     hash_ids: bool = False
+    need_pos: bool = field(default=False, repr=False)
+    input_dim: int | None = field(default=None, repr=False)
+    num_embeddings_post_pruning: None = field(default=None, repr=False)
+    total_num_buckets: None = field(default=None, repr=False)
+    use_virtual_table: bool = field(default=False, repr=False)
+    virtual_table_eviction_policy: None = field(default=None, repr=False)
+    enable_embedding_update: bool = field(default=False, repr=False)
+    stash_weights: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         table = f"table {self.name!r}"
+        refuse_options(table, {name: getattr(self, name) for name in _REFUSED}, _REFUSED)
         require_count(f"{table}: num_embeddings", self.num_embeddings)
         require_count(f"{table}: embedding_dim", self.embedding_dim)
         self.num_embeddings, self.embedding_dim = int(self.num_embeddings), int(self.embedding_dim)
@@ -81,6 +100,14 @@ class TableConfig:
                     f"leave padding out of the jagged input instead"
                 )
             self.padding_idx %= self.num_embeddings
+
+    def get_weight_init_min(self) -> float:
+        """Return the lower end of the default values."""
+        return init_range(self)[0]
+
+    def get_weight_init_max(self) -> float:
+        """Return the upper end of the default values."""
+        return init_range(self)[1]
 
     def num_features(self) -> int:
         """Return how many features are listed."""
@@ -146,7 +173,7 @@ def checked_copies(tables: Sequence[Any], kind: type[TableConfig]) -> tuple[Any,
 def _own_config(theirs: Any, kind: type[TableConfig]) -> TableConfig:
     given, table = dict(vars(theirs)), f"table {theirs.name!r}"
     own = {each.name: given.pop(each.name) for each in fields(kind) if each.name in given}
-    refuse_options(table, given, {"use_virtual_table": "use hash_ids in shardwise's config"})
+    refuse_options(table, given, {})
     init = own["init_fn"]
     if getattr(init, "func", None) is torch.nn.init.uniform_ and set(init.keywords) == {"a", "b"}:
         # TorchRec's default, which ours matches without building whole rows.

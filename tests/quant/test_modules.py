@@ -8,12 +8,14 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.ao.quantization import PlaceholderObserver, QConfig
 from torch.export import Dim, ShapesCollection
 
 import sharding
-from quant import quantize_inference_model
+from quant import QuantEmbeddingBagCollection, QuantEmbeddingCollection, quantize_inference_model
 from sharding import InputError, KeyedJaggedTensor, optim
 from tests.support.models import ROOT, T, U, assert_equal, batch, collection, outputs, shard
+from tests.support.peer import needs_torchrec
 from tests.support.quantized import Case
 
 KINDS = ["sequence", "sum", "mean", "weighted"]
@@ -43,6 +45,57 @@ def test_results_match_torchrecs_quantized_modules(kind, dtype):
     ids, weights = torch.randint(50, (13,)), torch.rand(13) if kind == "weighted" else None
     compare = assert_equal if kind == "sequence" else torch.testing.assert_close
     compare(run(sharding, quantize_inference_model), run(torchrec, their_quantizer))
+
+
+def observers(activation, weight):
+    return [PlaceholderObserver.with_args(dtype=dtype) for dtype in (activation, weight)]
+
+
+@needs_torchrec
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+def test_from_float_reads_a_qconfig_as_torchrec_does(name):
+    import torchrec
+    from torchrec.modules.embedding_configs import QuantConfig
+
+    configs = [getattr(torchrec, f"{name}Config")(8, 16, key) for key in "TU"]
+    source = getattr(torchrec, f"{name}Collection")(configs)
+    widths = {"U": torch.quint4x2, "of another collection": torch.float16}
+    source.qconfig = QuantConfig(*observers(torch.float32, torch.qint8), widths)
+    ours = QuantEmbeddingCollection if name == "Embedding" else QuantEmbeddingBagCollection
+    theirs = getattr(torchrec.quant.embedding_modules, f"{name}Collection")
+    lengths = torch.ones(4, dtype=torch.int64)
+    features = torchrec.KeyedJaggedTensor(["T", "U"], torch.arange(4), lengths=lengths)
+    found, expected = (kind.from_float(source)(features) for kind in (ours, theirs))
+    assert type(found) is type(expected)
+    for key in "TU":
+        pair = [
+            each[key].values() if name == "Embedding" else each[key] for each in (found, expected)
+        ]
+        torch.testing.assert_close(*pair)
+
+
+def test_from_float_copies_a_float_collection_of_its_kind_and_refuses_the_rest():
+    source, features = collection(T=T, weighted=True), batch([2, 3], T=[[1, 4]])
+    with pytest.raises(ValueError, match=r"needs module\.qconfig"):
+        QuantEmbeddingBagCollection.from_float(source)
+    source.qconfig = QConfig(*observers(torch.float16, torch.quint4x2))
+    found = QuantEmbeddingBagCollection.from_float(source)
+    assert_equal(source.embedding_bags["T"].weight.detach(), T)
+    options = {"quantization_dtype": "int4", "output_dtype": torch.float16}
+    expected = quantize_inference_model(copy.deepcopy(source), **options)
+    assert_equal(outputs(found(features)), outputs(expected(features)))
+    for other in (found, collection(False, T=T), shard(source, "table_wise").module):
+        with pytest.raises(TypeError, match="takes an unsharded float EmbeddingBagCollection"):
+            QuantEmbeddingBagCollection.from_float(other)
+
+
+def test_torchrecs_other_arguments_are_ignored_or_refused_by_name():
+    given = [sharding.EmbeddingConfig(8, 4, "T", sharding.DataType.INT8)], "cpu", False, torch.half
+    assert (
+        QuantEmbeddingCollection(*given, None, True, row_alignment=8).output_dtype() == torch.half
+    )
+    with pytest.raises(ValueError, match="does not support quant_state_dict_split_scale_bias"):
+        QuantEmbeddingCollection(*given, quant_state_dict_split_scale_bias=True)
 
 
 def exported(model, features, **options):
