@@ -12,7 +12,7 @@ from sharding.base import errors as _errors
 from sharding.base import jagged as _jagged
 from sharding.base import keyed as _keyed
 from sharding.base.errors import CacheError, CheckpointError, ExchangeError, InputError
-from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor
+from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor, jt_is_equal, kjt_is_equal
 from sharding.base.keyed import KeyedTensor
 from sharding.base.pickle_aliases import alias_module as _alias_module
 from sharding.modules.embedding import EmbeddingCollection
@@ -55,6 +55,8 @@ __all__ = [
     "find_caches",
     "full_state_dict",
     "get_default_sharders",
+    "jt_is_equal",
+    "kjt_is_equal",
     "pad_batches",
 ]
 

@@ -1,14 +1,8 @@
 """The errors that a sharded job raises."""
 
-from planner.spec.errors import PlannerError
-
 
 class InputError(ValueError):
     """A batch is invalid. Every rank raises it, nothing has changed, and the next call works."""
-
-
-class UnsupportedInputError(InputError, PlannerError):
-    """A batch uses an option of TorchRec's that is refused. Release 0.1.0 raised `PlannerError`."""
 
 
 class ExchangeError(RuntimeError):

@@ -1,6 +1,6 @@
 """The results of lookups, as our containers or as TorchRec's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -9,13 +9,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sharding.base.jagged import JaggedTensor, key_position
+from sharding.base.jagged import JaggedTensor
+from sharding.base.jagged.keyed import format_keyed, key_position
 from sharding.base.torch_compat import register_container, register_mapping
 
 
 @dataclass(init=False, eq=False)
 class KeyedTensor:
-    """One dense tensor whose slices along `key_dim` have names."""
+    """One dense tensor whose slices along `key_dim` have names.
+
+    `offset_per_key` and `index_per_key` are TorchRec's caches, and are ignored.
+    """
 
     _keys: list[str]
     _length_per_key: list[int]
@@ -23,7 +27,13 @@ class KeyedTensor:
     _key_dim: int
 
     def __init__(
-        self, keys: Sequence[str], length_per_key: Sequence[int], values: Tensor, key_dim: int = 1
+        self,
+        keys: Sequence[str],
+        length_per_key: Sequence[int],
+        values: Tensor,
+        key_dim: int = 1,
+        offset_per_key: Sequence[int] | None = None,
+        index_per_key: Mapping[str, int] | None = None,
     ) -> None:
         self._keys, self._length_per_key = list(keys), list(length_per_key)
         self._values, self._key_dim = values, key_dim
@@ -102,6 +112,20 @@ class KeyedTensor:
         """Return the same tensor on `device`."""
         values = self._values.to(device, non_blocking=non_blocking)
         return KeyedTensor(self._keys, self._length_per_key, values, self._key_dim)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Keep the memory from being reused until a CUDA stream has done its work."""
+        self._values.record_stream(stream)
+
+    def size_in_bytes(self) -> int:
+        """Return the size of the values."""
+        return self._values.numel() * self._values.element_size()
+
+    def __str__(self) -> str:
+        if self._values.is_meta:
+            return repr(self)
+        lines = [f'    "{key}": {self[key].tolist()}' for key in self._keys]
+        return format_keyed("KeyedTensor", lines)
 
     def __getitem__(self, key: str) -> Tensor:
         index, widths = key_position(self._keys, key), self._length_per_key

@@ -14,6 +14,7 @@ from sharding.base.errors import InputError
 from sharding.kernels.jobs import Ints
 from sharding.modules.collection import table_rows
 from sharding.stages.inputs import check_ids, read_batch
+from sharding.stages.variable_batch import expansion_of
 from sharding.tables.configs import FeatureBinding, TableConfig
 
 # Row edges are put at this many quantiles of the ids, and as many of the distinct ids.
@@ -70,9 +71,11 @@ class _IdSample:
             check_ids(batch, [config], lookups)
             ids, lengths, _ = batch.part(0)
             rows.append(table_rows(config, ids).numpy())
-            positions.append(np.repeat(np.arange(batch.size) / max(batch.size, 1), lengths.numpy()))
+            # A bag that several samples share is looked up once, so its ids count once.
+            (bags,), indices = expansion_of(batch) or ([batch.size], None)
+            positions.append(np.repeat(np.arange(batch.size) / max(bags, 1), lengths.numpy()))
             self.ids[number] += len(ids)
-            self.samples[number] += batch.size
+            self.samples[number] += bags if indices is None else indices.shape[1]
         # In the order of their samples, so that a prefix is a smaller batch.
         order = np.argsort(np.concatenate(positions), kind="stable")
         self.batches.append(np.concatenate(rows)[order])

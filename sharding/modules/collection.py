@@ -38,7 +38,7 @@ class Collection(LeafModule):
         self._lookups = list_lookups(self._configs)
         device = torch.get_default_device() if device is None else torch.device(device)
         # Drawn on `meta` too, so that building there changes no value in the model.
-        seed = int(torch.randint(2**62, (), device="cpu"))
+        seed = _draw_seed()
         self._infos: list[TableInfo] = []
         holders = nn.ModuleDict()
         for config in self._configs:
@@ -61,6 +61,16 @@ class Collection(LeafModule):
     def device(self) -> torch.device:
         """The device of the tables."""
         return self._weights()[0].device
+
+    def reset_parameters(self) -> None:
+        """Give the tables, in place, the values that a collection built now would have."""
+        if self.device.type == "meta":
+            return
+        seed = _draw_seed()
+        for config, weight in zip(self._configs, self._weights(), strict=True):
+            form = self._build_shard(config, whole_piece(config), torch.device("meta"))
+            form.weight = weight
+            form.initialise(derive_key(seed, config.name))
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         """Yield the modules. A listing of parameters comes through here, so mark any new ones."""
@@ -136,9 +146,13 @@ class Collection(LeafModule):
         self._attach_infos()
 
 
-def cast_outputs(outputs: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
-    """Return a collection's results in its output type, if it has one."""
-    return outputs if dtype in (None, torch.float32) else [each.to(dtype) for each in outputs]
+def _draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def cast_output(output: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Return a collection's result in its output type, if it has one."""
+    return output if dtype in (None, torch.float32) else output.to(dtype)
 
 
 def table_rows(config: TableConfig, ids: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The unsharded sequence collection."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.base.keyed import jagged_result
 from sharding.base.tracing import find_tracer
 from sharding.kernels.routing import Batch
-from sharding.modules.collection import Collection, cast_outputs, table_rows
+from sharding.modules.collection import Collection, cast_output, table_rows
+from sharding.stages.variable_batch import expand_lists, expansion_of
 from sharding.tables.configs import EmbeddingConfig, FeatureBinding, list_lookups
 from sharding.tables.shard import LocalShard
 
@@ -42,20 +43,26 @@ class EmbeddingCollection(Collection, SequenceMetadata):
 
     Args:
         need_indices: Return each feature's ids too, as its result's `weights`.
+        use_gather_select: With the next argument, chooses among TorchRec's kernels. No effect.
     """
 
     _CONFIG = EmbeddingConfig
     _HOLDERS = "embeddings"
     embeddings: nn.ModuleDict
+    _use_gather_select = False
+    _use_gather_select_per_sharding: Mapping[str, bool] | None = None
 
     def __init__(
         self,
         tables: Sequence[EmbeddingConfig],
         device: torch.device | str | None = None,
         need_indices: bool = False,
+        use_gather_select: bool = False,
+        use_gather_select_per_sharding: Mapping[str, bool] | None = None,
     ) -> None:
         super().__init__(tables, device)
-        self._need_indices = need_indices
+        self._need_indices, self._use_gather_select = need_indices, use_gather_select
+        self._use_gather_select_per_sharding = use_gather_select_per_sharding
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
         """Return the tables' configs."""
@@ -65,6 +72,14 @@ class EmbeddingCollection(Collection, SequenceMetadata):
         """Whether results carry their ids."""
         return self._need_indices
 
+    def use_gather_select(self) -> bool:
+        """Return the argument of that name."""
+        return self._use_gather_select
+
+    def use_gather_select_per_sharding(self) -> Mapping[str, bool] | None:
+        """Return the argument of that name."""
+        return self._use_gather_select_per_sharding
+
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """Return each feature's rows, FP32 `[ids, dim]` in the input's order, with its lengths."""
         if tracer := find_tracer(features):
@@ -73,10 +88,8 @@ class EmbeddingCollection(Collection, SequenceMetadata):
 
     def _forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         batch, rows = self._look_up(features)
-        rows = cast_outputs(rows, self._output_dtype)
-        return label_sequences(
-            rows, batch, self._lookups, with_ids=self._need_indices, is_torchrec=self._is_torchrec
-        )
+        options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
+        return label_sequences(rows, batch, self._lookups, with_ids=self._need_indices, **options)
 
     def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         batch, weights = self._read_input(features, pooled=False, weighted=False), self._weights()
@@ -100,17 +113,20 @@ def label_sequences(
     lookups: Sequence[FeatureBinding],
     *,
     with_ids: bool,
+    dtype: torch.dtype | None,
     is_torchrec: bool,
 ) -> dict[str, JaggedTensor]:
     """Return each lookup's rows under its key. Nothing in the result shares the input's memory."""
-    lengths, keys = batch.lengths.clone().view(len(batch.names), batch.size), batch.keys
-    return {
-        lookup.key: jagged_result(
-            (rows[index], batch.part(index)[0].clone() if with_ids else None, lengths[keys[index]]),
-            is_torchrec=is_torchrec,
-        )
-        for index, lookup in enumerate(lookups)
-    }
+    by_key = batch.lengths.clone().view(len(batch.names), batch.size)
+    expansion, results = expansion_of(batch), {}
+    for index, lookup in enumerate(lookups):
+        values, lengths = rows[index], by_key[batch.keys[index]]
+        ids = batch.part(index)[0].clone() if with_ids else None
+        if expansion:
+            values, ids, lengths = expand_lists(values, ids, lengths, expansion, index)
+        parts = cast_output(values, dtype), ids, lengths
+        results[lookup.key] = jagged_result(parts, is_torchrec=is_torchrec)
+    return results
 
 
 class _Together(torch.autograd.Function):

@@ -13,7 +13,8 @@ from sharding.base.keyed import KeyedTensor, keyed_result
 from sharding.base.torch_compat import is_exporting
 from sharding.base.tracing import find_tracer
 from sharding.kernels.routing import Batch
-from sharding.modules.collection import Collection, cast_outputs, pool_rows, table_rows
+from sharding.modules.collection import Collection, cast_output, pool_rows, table_rows
+from sharding.stages.variable_batch import expand_bags, expansion_of
 from sharding.tables.configs import EmbeddingBagConfig, FeatureBinding, TableConfig, is_mean
 from sharding.tables.shard import LocalShard
 
@@ -59,8 +60,9 @@ class EmbeddingBagCollection(Collection):
         return run_or_export(self._forward, features)
 
     def _forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        (pooled,) = cast_outputs(self._look_up(features)[1], self._output_dtype)
-        return label_bags(pooled, self._configs, self._lookups, is_torchrec=self._is_torchrec)
+        batch, (pooled,) = self._look_up(features)
+        options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
+        return label_bags(pooled, batch, self._configs, self._lookups, **options)
 
     def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         batch = self._read_input(features, pooled=True, weighted=self._is_weighted)
@@ -105,11 +107,16 @@ class EmbeddingBagCollection(Collection):
 
 def label_bags(
     values: Tensor,
+    batch: Batch,
     tables: Sequence[TableConfig],
     lookups: Sequence[FeatureBinding],
     *,
+    dtype: torch.dtype | None,
     is_torchrec: bool,
 ) -> KeyedTensor:
-    """Return the pooled vectors of all lookups under their keys."""
+    """Return each sample's pooled vectors of all lookups under their keys."""
     dims = [tables[lookup.table].embedding_dim for lookup in lookups]
+    if expansion := expansion_of(batch):
+        values = expand_bags(values, dims, expansion)
+    values = cast_output(values, dtype)
     return keyed_result([lookup.key for lookup in lookups], dims, values, is_torchrec=is_torchrec)

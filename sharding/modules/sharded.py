@@ -17,7 +17,7 @@ from sharding.base.tracing import LeafModule, find_tracer
 from sharding.comm.context import ShardingContext
 from sharding.comm.transport import Awaitable
 from sharding.kernels.routing import Batch
-from sharding.modules.collection import Collection, cast_outputs, pool_rows
+from sharding.modules.collection import Collection, pool_rows
 from sharding.modules.embedding import SequenceMetadata, label_sequences
 from sharding.modules.embedding_bag import label_bags
 from sharding.optim.fused import FusedOptimizer
@@ -127,7 +127,14 @@ class ShardedCollection(LeafModule, Generic[Output]):
         """Start sending the results back. `wait()` gives the collection's output. Collective."""
         outputs = output_dist(self._state, results)
         batch = results.requests.call.batch
-        return Awaitable(lambda: self._label(outputs.wait(), batch))
+        with_gradients = torch.is_grad_enabled()
+
+        def finish() -> Output:
+            # Expanding the results must be recorded, in whichever mode they are waited for.
+            with torch.set_grad_enabled(with_gradients or torch.is_grad_enabled()):
+                return self._label(outputs.wait(), batch)
+
+        return Awaitable(finish)
 
     def forward(self, features: KeyedJaggedTensor) -> Output:
         """Return what the unsharded collection would. Collective."""
@@ -181,9 +188,9 @@ class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]], Seq
         return self._need_indices
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, JaggedTensor]:
-        outputs = cast_outputs(outputs, self._output_dtype)
-        options = {"with_ids": self._need_indices, "is_torchrec": self._is_torchrec}
-        return Sequences(label_sequences(outputs, batch, self._state.lookups, **options))
+        options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
+        lookups, with_ids = self._state.lookups, self._need_indices
+        return Sequences(label_sequences(outputs, batch, lookups, with_ids=with_ids, **options))
 
 
 class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
@@ -198,10 +205,9 @@ class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
         return self._state.weighted
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> KeyedTensor:
-        (pooled,) = cast_outputs([pool_outputs(self._state, outputs, batch)], self._output_dtype)
-        return label_bags(
-            pooled, self._state.configs, self._state.lookups, is_torchrec=self._is_torchrec
-        )
+        options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
+        state, pooled = self._state, pool_outputs(self._state, outputs, batch)
+        return label_bags(pooled, batch, state.configs, state.lookups, **options)
 
 
 def pool_outputs(state: CollectionState, outputs: Sequence[Tensor], batch: Batch) -> Tensor:

@@ -14,6 +14,7 @@ from sharding.base.jagged import is_jagged
 from sharding.comm.objects import gather
 from sharding.comm.process_group import default_device_type
 from sharding.comm.transport import exchange_error
+from sharding.stages.variable_batch import is_variable
 
 T = TypeVar("T")
 _JAGGED_NAMES = ("JaggedTensor", "KeyedJaggedTensor")
@@ -91,8 +92,9 @@ def _emptied(value: Any, device: torch.device | None = None) -> Any:
         parts = _emptied((value.values(), value.weights_or_none(), value.lengths()), device)
         keys = [value.keys()] if hasattr(value, "keys") else []
         kinds = type(value).__mro__
+        options = _emptied_strides(value, device) if is_variable(value) else {}
         # A subclass may take other arguments.
-        return next(k for k in kinds if k.__name__ in _JAGGED_NAMES)(*keys, *parts)
+        return next(k for k in kinds if k.__name__ in _JAGGED_NAMES)(*keys, *parts, **options)
     if isinstance(value, Mapping):
         return {key: _emptied(part, device) for key, part in value.items()}
     if isinstance(value, list | tuple):
@@ -109,3 +111,14 @@ def _emptied(value: Any, device: torch.device | None = None) -> Any:
         f"pad_batches cannot make an empty {type(value).__name__}; "
         f"pass a batch of no samples as empty="
     )
+
+
+def _emptied_strides(features: Any, device: torch.device | None) -> dict[str, Any]:
+    """Return the arguments with which an empty batch still has strides and inverse indices."""
+    options: dict[str, Any] = {}
+    if features.variable_stride_per_key():
+        strides = features.stride_per_key_per_rank()
+        options["stride_per_key_per_rank"] = [[0] * len(each) for each in strides]
+    if inverse := features.inverse_indices_or_none():
+        options["inverse_indices"] = inverse[0], inverse[1][..., :0].to(device, copy=True)
+    return options

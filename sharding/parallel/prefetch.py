@@ -17,6 +17,7 @@ from sharding.stages.error_sync import Mode, refuse_unsupported
 from sharding.stages.input_dist import Requests, send_sizes
 from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.state import CollectionState
+from sharding.stages.variable_batch import is_variable, strides_of
 
 
 class PrefetchedInput:
@@ -26,10 +27,10 @@ class PrefetchedInput:
         self._state, self._features = state, features
         self._sizes: Awaitable[Awaitable[Requests]] | None = send_sizes(state, features)
         self._ids: Awaitable[Requests] | None = None
-        self._seen: tuple[list[str], Snapshot] | None = None
+        self._seen: tuple[object, Snapshot] | None = None
         with suppress(Exception):
             if not any(each.requires_grad for each in _tensors(features)):
-                self._seen = list(features.keys()), Snapshot(_tensors(features))
+                self._seen = _layout(features), Snapshot(_tensors(features))
 
     def send_ids(self) -> None:
         """Set the ids on their way, unless they are."""
@@ -72,7 +73,7 @@ class PrefetchedInput:
             return (
                 (mode.with_gradients, mode.digest)
                 == (requests.mode.with_gradients, requests.mode.digest)
-                and features.keys() == self._seen[0]
+                and _layout(features) == self._seen[0]
                 and not any(each.requires_grad for each in tensors)
                 and self._seen[1].matches(tensors)
             )
@@ -103,8 +104,17 @@ def vote(state: CollectionState, number: int | None) -> Callable[[], bool]:
     return count
 
 
+def _layout(features: Any) -> object:
+    """Return a copy of what an input holds beside its tensors."""
+    if not is_variable(features):
+        return list(features.keys()), features.stride()
+    inverse = features.inverse_indices_or_none()
+    return list(features.keys()), strides_of(features), inverse and list(inverse[0])
+
+
 def _tensors(features: Any) -> list[Tensor]:
+    inverse = features.inverse_indices_or_none() if is_variable(features) else None
     lengths = features.lengths_or_none()
     sizes = features.offsets() if lengths is None else lengths
-    parts = (features.values(), sizes, features.weights_or_none())
+    parts = (features.values(), sizes, features.weights_or_none(), inverse and inverse[1])
     return [each for each in parts if each is not None]

@@ -12,6 +12,7 @@ from sharding.kernels.backend import Backend, Call
 from sharding.kernels.jobs import words_of
 from sharding.kernels.routing import BAD_ID, BAD_LENGTH, BAD_OFFSET, BAD_TOTAL, FAULT, Batch
 from sharding.stages.inputs import id_error, length_error, offset_error, total_error
+from sharding.stages.variable_batch import expansion_of
 from sharding.tables.configs import FeatureBinding, TableConfig
 
 
@@ -60,6 +61,9 @@ class DeferredErrors:
     def takes(self, call: Call) -> bool:
         """Have the device record the call's fault, unless the host must wait for its sizes."""
         if not call.batch.pooled and call.batch.key_bounds is None:
+            return False
+        if expansion_of(call.batch):
+            # torch's operators expand the results, and need indices that are known to be valid.
             return False
         self._names = call.batch.names
         self.backend.defer_check(call, self._words, _digest(self._names))

@@ -13,9 +13,15 @@ from sharding.base.errors import InputError
 from sharding.base.jagged import KeyedJaggedTensor, is_jagged
 from sharding.base.torch_compat import record_check
 from sharding.kernels.routing import MAX_IDS, Batch
+from sharding.stages.input_tensors import read_integers, read_weights
+from sharding.stages.variable_batch import (
+    PaddedBatch,
+    check_indices,
+    is_variable,
+    pad_lengths,
+    trace_padding,
+)
 from sharding.tables.configs import FeatureBinding, TableConfig
-
-_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def read_batch(
@@ -46,25 +52,31 @@ def view_batch(
         names = [] if features.stride() else list(dict.fromkeys(each.feature for each in lookups))
         features = KeyedJaggedTensor(names, features.values(), lengths=features.lengths())
     lookup_keys = np.array(key_positions(features, lookups), dtype=np.int64)
-    keys, size = features.keys(), int(features.stride())
-    values = _integers("values", features.values(), device)
-    lengths = _integers("lengths", features.lengths(), device)
-    if len(lengths) != len(keys) * size:
+    keys, expansion = features.keys(), None
+    values = read_integers("values", features.values(), device)
+    lengths = read_integers("lengths", features.lengths(), device)
+    if is_variable(features):
+        by_key, expansion = pad_lengths(features, lengths, lookup_keys.tolist(), pooled=pooled)
+        lengths, size = by_key.flatten(), by_key.shape[1]
+    elif len(lengths) != len(keys) * (size := int(features.stride())):
         raise InputError(
             f"the input has {len(lengths)} lengths, but {len(keys)} keys with a batch size of "
             f"{size} need {len(keys) * size}; give every key one length a sample"
         )
-    weights = _weights(features.weights_or_none(), len(values), device) if weighted else None
+    weights = read_weights(features.weights_or_none(), len(values), device) if weighted else None
     offsets = features.offsets_or_none()
     offsets = offsets if offsets is not None and len(offsets) else None
-    return Batch(values, lengths, weights, size, keys, lookup_keys, pooled, offsets)
+    return PaddedBatch(
+        values, lengths, weights, size, keys, lookup_keys, pooled, offsets, None, expansion
+    )
 
 
 def count_ids(batch: Batch) -> None:
-    """Check a batch's lengths on the host, and set its `key_bounds`."""
+    """Check a batch's lengths and inverse indices on the host, and set its `key_bounds`."""
     keys, values = batch.names, len(batch.values)
     if batch.offsets is not None and batch.offsets[0]:
         raise offset_error(keys, int(batch.offsets[0]))
+    check_indices(batch)
     key_bounds = np.zeros(len(keys) + 1, dtype=np.int64)
     if batch.size:
         by_key = batch.lengths.cpu().numpy().reshape(len(keys), batch.size)
@@ -88,13 +100,6 @@ def key_positions(features: Any, lookups: Sequence[FeatureBinding]) -> list[int]
     """Return where each lookup's feature stands among the input's keys."""
     if not hasattr(features, "weights_or_none") or not hasattr(features, "keys"):
         raise InputError(f"the input must be a KeyedJaggedTensor, got {type(features).__name__}")
-    if hasattr(features, "variable_stride_per_key") and (
-        features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
-    ):
-        raise InputError(
-            "stride_per_key_per_rank and inverse_indices are not supported; give every key a bag "
-            "for each sample. Repeated ids are dropped before they travel anyway"
-        )
     keys = features.keys()
     positions = {key: position for position, key in enumerate(keys)}
     if len(positions) < len(keys):
@@ -153,36 +158,8 @@ def id_error(lookup: FeatureBinding, config: TableConfig, value: int, sample: in
     )
 
 
-def _integers(name: str, tensor: Tensor, device: torch.device) -> Tensor:
-    # `torch.tensor([])` is float32, and is how people write a batch without ids.
-    if (
-        not isinstance(tensor, Tensor)
-        or tensor.dim() != 1
-        or (tensor.dtype not in _INTEGER_DTYPES and tensor.numel())
-    ):
-        raise InputError(f"{name} must be a 1-D int32 or int64 tensor, got {_describe(tensor)}")
-    return (tensor if tensor.device == device else tensor.to(device)).long().contiguous()
-
-
-def _weights(weights: Tensor | None, count: int, device: torch.device) -> Tensor:
-    if weights is None and not count:
-        return torch.empty(0, dtype=torch.float32, device=device)
-    if not isinstance(weights, Tensor) or weights.shape != (count,):
-        raise InputError(
-            f"the collection is weighted, so {count} ids need weights of shape [{count}], "
-            f"got {_describe(weights)}"
-        )
-    return weights.to(device, torch.float32).contiguous()
-
-
-def _describe(value: object) -> str:
-    if isinstance(value, Tensor):
-        return f"{value.dtype} of shape {list(value.shape)}"
-    return "None" if value is None else f"a {type(value).__name__}"
-
-
 @dataclass(slots=True, kw_only=True)
-class _TracedBatch(Batch):
+class _TracedBatch(PaddedBatch):
     """A batch whose sizes are symbols."""
 
     parts: Sequence[tuple[Tensor, Tensor, Tensor | None]]
@@ -205,7 +182,11 @@ def trace_batch(
     if values.is_floating_point():
         raise InputError(f"values must be a 1-D int32 or int64 tensor, got {values.dtype}")
     values, lengths = values.long(), features.lengths().long()
-    by_key = lengths.view(count, features.stride())
+    if is_variable(features):
+        by_key, expansion = trace_padding(features, lengths, keys, pooled=pooled)
+        lengths = by_key.flatten()
+    else:
+        by_key, expansion = lengths.view(count, features.stride()), None
     totals = by_key.sum(dim=1)
     record_check(
         (lengths >= 0).all() & (totals.sum() == values.shape[0]),
@@ -226,4 +207,6 @@ def trace_batch(
                 f"table '{config.name}'",
             )
     size, names = by_key.shape[1], features.keys()
-    return _TracedBatch(values, lengths, weights, size, names, keys, pooled, parts=parts)
+    return _TracedBatch(
+        values, lengths, weights, size, names, keys, pooled, expansion=expansion, parts=parts
+    )

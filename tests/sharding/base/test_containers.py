@@ -1,11 +1,21 @@
 """The containers' accessors."""
 
+import copy
+import io
+
 import pytest
 import torch
 from torch import tensor
+from torch.utils._pytree import tree_map
 
-from planner import PlannerError
-from sharding import InputError, JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from sharding import (
+    InputError,
+    JaggedTensor,
+    KeyedJaggedTensor,
+    KeyedTensor,
+    jt_is_equal,
+    kjt_is_equal,
+)
 from tests.support.models import T, assert_equal, batch, collection
 
 NO_IDS = (tensor([]), tensor([], dtype=torch.int64))
@@ -67,11 +77,82 @@ def test_offsets_must_begin_at_zero():
         collection(T=T)(features)
 
 
-@pytest.mark.parametrize("option", ["stride_per_key_per_rank", "stride_per_key", "inverse_indices"])
-def test_a_refused_option_is_an_input_error_and_still_a_planner_error(option):
-    with pytest.raises(InputError, match=f"does not support {option}") as caught:
-        KeyedJaggedTensor.from_lengths_sync(["a"], tensor([1]), tensor([1]), **{option: [[1]]})
-    assert isinstance(caught.value, PlannerError)
+def shared_user(**changes):
+    """Three samples, which share one bag of `user`."""
+    fields = {"lengths": tensor([2, 1, 0, 1]), "stride_per_key_per_rank": [[1], [3]]}
+    fields["inverse_indices"] = ["item", "user"], tensor([[0, 1, 2], [0, 0, 0]])
+    return KeyedJaggedTensor(["user", "item"], tensor([5, 6, 7, 8]), **fields | changes)
+
+
+def test_strides_and_inverse_indices_survive_every_way_of_copying():
+    given, file = shared_user(), io.BytesIO()
+    torch.save(given, file)
+    for features in (
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True),
+        copy.deepcopy(given),
+        tree_map(torch.clone, given),
+        given.to("cpu"),
+        given.flatten_lengths(),
+        given.permute([1, 0]).permute([1, 0]),
+        KeyedJaggedTensor.concat(given.split([1, 0, 1])),
+        KeyedJaggedTensor.empty_like(given, "cpu").copy_(given),
+        shared_user(stride_per_key_per_rank=None, stride_per_key=[1, 3]),
+        shared_user(stride_per_key_per_rank=tensor([[1, 0], [2, 1]])),
+    ):
+        assert kjt_is_equal(features, given)
+        assert (features.stride(), features.stride_per_key()) == (3, [1, 3])
+    user = given.split([1])[0].inverse_indices()
+    assert (user[0], user[1].tolist()) == (["user"], [[0, 0, 0]])
+
+
+def test_moving_a_batch_leaves_its_strides_where_the_host_can_read_them():
+    moved = shared_user().to("meta")
+    assert moved.inverse_indices()[1].is_meta
+    assert moved.stride_per_key() == [1, 3]
+
+
+def test_batches_are_equal_only_if_all_that_they_say_is():
+    given, large = shared_user(), 2**40
+    other_samples = ["item", "user"], tensor([[0, 2, 1], [0, 0, 0]])
+    for other in (
+        shared_user(inverse_indices=other_samples),
+        shared_user(stride_per_key_per_rank=[[2], [2]]),
+        shared_user(weights=torch.ones(4)),
+        shared_user(lengths=tensor([2, 0, 1, 1])),
+        given.permute([1, 0]),
+        given["user"],
+    ):
+        assert not kjt_is_equal(given, other)
+    assert not kjt_is_equal(batch(a=[[large]]), batch(a=[[large + 1]]))
+    assert jt_is_equal(given["user"], JaggedTensor(tensor([5, 6]), offsets=tensor([0, 2])))
+    assert not jt_is_equal(given["user"], given["item"])
+    assert not jt_is_equal(given, given)
+
+
+def test_a_copy_takes_the_sources_keys_and_changes_nothing_if_a_shape_differs():
+    target = batch(a=[[1, 2]], b=[[3]])
+    assert kjt_is_equal(target.copy_(batch(b=[[4]], a=[[5, 6]])), batch(b=[[4]], a=[[5, 6]]))
+    for source, message in [
+        (batch(a=[[1]], b=[[]]), r"the values are \[3\] here and \[1\]"),
+        (batch([1, 1, 1], a=[[1, 2]], b=[[3]]), r"the weights are None here and \[3\]"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            target.copy_(source)
+    assert target.values().tolist() == [4, 5, 6]
+
+
+def test_a_cleared_batch_is_refused_and_its_parts_stay_valid():
+    features = batch(T=[[1, 2], [3]])
+    part = features["T"]
+    assert features.clear_storage() == 40
+    assert (features.size_in_bytes(), part.values().tolist()) == (0, [1, 2, 3])
+    with pytest.raises(InputError, match="has 0 lengths"):
+        collection(T=T)(features)
+
+
+def test_a_batch_whose_lengths_do_not_fit_can_still_be_printed():
+    assert "tensor([2, 1, 0])" in str(shared_user(lengths=tensor([2, 1, 0])))
+    assert "meta" in str(batch(a=[[1]]).to("meta"))
 
 
 def test_batches_that_cannot_be_built_or_joined_are_input_errors():
@@ -80,7 +161,11 @@ def test_batches_that_cannot_be_built_or_joined_are_input_errors():
         lambda: KeyedJaggedTensor(["a"], tensor([1])),
         lambda: KeyedJaggedTensor.concat([one, two]),
         lambda: KeyedJaggedTensor.concat([one, weighted]),
-        lambda: KeyedJaggedTensor.from_jt_dict(one.to_dict() | two.to_dict()),
+        lambda: KeyedJaggedTensor.concat([shared_user(), batch(c=[[1]] * 3)]),
+        lambda: KeyedJaggedTensor.concat([shared_user(), shared_user(inverse_indices=None)]),
+        lambda: shared_user(stride_per_key_per_rank=[1, 3]),
+        lambda: shared_user(stride_per_key_per_rank=[[1], [2, 1]]),
+        lambda: shared_user(inverse_indices=torch.zeros(2, 3)),
     ):
         with pytest.raises(InputError):
             build()

@@ -80,3 +80,12 @@ def test_bad_samples_are_named():
     stale = measure_ids(items(50), [bags_of(torch.arange(5), 1)])
     with pytest.raises(PlannerError, match=r"60 rows .* statistics are for 50"):
         EmbeddingShardingPlanner(statistics=stale).plan(items(60))
+
+
+def test_the_ids_of_a_bag_that_samples_share_count_once():
+    inverse = ["T", "U"], torch.tensor([[0, 0, 0, 0], [0, 1, 2, 3]])
+    options = {"stride_per_key_per_rank": [[1], [4]], "inverse_indices": inverse}
+    lengths = torch.tensor([2, 1, 1, 1, 1])
+    features = KeyedJaggedTensor(["T", "U"], torch.arange(6), lengths=lengths, **options)
+    found = measure_ids(collection(T=T, U=U), [features])
+    assert [each.ids_per_sample for each in found.values()] == [(0.5,), (1.0,)]

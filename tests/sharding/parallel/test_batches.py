@@ -143,3 +143,17 @@ def test_a_loader_that_fails_raises_on_every_rank(rank):
 
 def test_one_process_needs_no_padding():
     assert list(pad_batches(iter("ab"))) == ["a", "b"]
+
+
+@on_ranks(2)
+def test_an_empty_batch_keeps_its_strides_and_inverse_indices(rank):
+    options = {
+        "stride_per_key_per_rank": [[1]],
+        "inverse_indices": (["T"], torch.zeros(1, 3).long()),
+    }
+    given = KeyedJaggedTensor(["T"], torch.tensor([2]), lengths=torch.tensor([1]), **options)
+    model = shard(collection(T=T), "row_wise")
+    (features,) = pad_batches([given] * rank)
+    assert features.stride_per_key_per_rank() == [[rank]]
+    assert features.inverse_indices()[1].shape == (1, 3 * rank)
+    assert_equal(model(features)["T"], T[2].expand(3 * rank, 2))
