@@ -173,7 +173,8 @@ class JaggedTensor(JaggedBase):
         """Return a batch of no lists."""
         weights = torch.empty(0, dtype=weights_dtype, device=device) if is_weighted else None
         values = torch.empty(0, dtype=values_dtype, device=device)
-        return cls(values, weights, values.new_empty(0, dtype=lengths_dtype))
+        lengths = values.new_empty(0, dtype=lengths_dtype)
+        return cls(values, weights, lengths, lengths.clone())
 
     @classmethod
     def empty_like(cls, jt: Any, device: torch.device | str | None = None) -> Self:

@@ -139,7 +139,9 @@ def test_an_unsharded_collection_trains(kind):
 
 
 @on_ranks(3)
-@crossed(layout=[*LAYOUTS, "cached"], kind=KINDS, route=["rows", "bags"], fused=[False, True])
+@crossed(
+    together=1, layout=[*LAYOUTS, "cached"], kind=KINDS, route=["rows", "bags"], fused=[False, True]
+)
 def test_a_sharded_collection_trains(rank, layout, kind, route, fused):
     source = build_collection(configs_of(kind), kind == "weighted")
     plain = PlainTables(source._configs, tables(source), kind == "weighted", lr=0.5)
