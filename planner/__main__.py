@@ -92,7 +92,11 @@ def _parser() -> argparse.ArgumentParser:
         "--local-world-size", type=whole, metavar="N", help="ranks a host (default: 8 GPUs, or all)"
     )
     add("--profile", metavar="NAME|FILE", help="cpu, a100, h100, or a file from calibration")
-    add("--optimizer", metavar="NAME", help="SGD, Adagrad, Adam or RowWiseAdagrad (default)")
+    add(
+        "--optimizer",
+        metavar="NAME",
+        help="SGD, Adagrad, Adam, PartialRowWiseAdam or RowWiseAdagrad (default)",
+    )
     add("--inference", action="store_true", help="plan for forward passes alone")
     add("--reserve", type=float, default=0.15, help="the share of memory left free (default 0.15)")
     add("--dense", type=size, metavar="SIZE", help="what the dense part takes on each rank")

@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 from planner.spec.constraints import ParameterConstraints
 from planner.spec.ids import IdStatistics, expected_distinct
-from planner.spec.tables import SLOT_BYTES, Table, row_bytes, state_row_bytes, state_tensors
+from planner.spec.tables import (
+    SLOT_BYTES,
+    Table,
+    needs_row_norms,
+    row_bytes,
+    state_row_bytes,
+    state_tensors,
+)
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
@@ -95,7 +102,7 @@ class WorkloadArrays:
         self.held = self.held_weights + self.held_state
         self.table_bytes = self.rows * (self.held[0] + self.held[1] * self.dim)
         self.unfused = self.trained & [table.fused_optimizer is None for table in tables]
-        self.needs_norms = self.trained & [d.optimizer == "RowWiseAdagrad" for d in workloads]
+        self.needs_norms = self.trained & [needs_row_norms(d.optimizer) for d in workloads]
         self.has_statistics = np.array([workload.statistics is not None for workload in workloads])
         self._group_features(tables)
 

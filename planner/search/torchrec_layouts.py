@@ -13,6 +13,7 @@ from planner.cost.model import PIECE
 from planner.cost.workload import Workload
 from planner.search.problem import Problem
 from planner.spec.errors import PlannerError, format_bytes
+from planner.spec.tables import needs_row_norms
 
 # FBGEMM's training kernels take only such widths.
 COLUMN_MULTIPLE = 4
@@ -65,7 +66,7 @@ def _cost(loads: Loads, placed: PlacedTable) -> tuple[float, ...]:
 def _safe_types(problem: Problem, workload: Workload) -> list[str]:
     """Return the layouts allowed by default. docs/torchrec.md says why the others are not."""
     table = workload.table
-    has_norms = table.trained and workload.optimizer == "RowWiseAdagrad"
+    has_norms = table.trained and needs_row_norms(workload.optimizer)
     needs_equal_batches = table.pooled and problem.topology.compute_device == "cpu"
     return [
         "table_wise",

@@ -48,7 +48,13 @@ MAX_TABLES = 20_000
 MAX_ROWS, MAX_COLUMNS, MAX_IDS_PER_SAMPLE = 10**15, 10**6, 10**9
 
 # FP32 numbers of state for each (weight, row).
-_STATE_NUMBERS = {"SGD": (0, 0), "RowWiseAdagrad": (0, 1), "Adagrad": (1, 0), "Adam": (2, 0)}
+_STATE_NUMBERS = {
+    "SGD": (0, 0),
+    "RowWiseAdagrad": (0, 1),
+    "Adagrad": (1, 0),
+    "Adam": (2, 0),
+    "PartialRowWiseAdam": (1, 1),
+}
 _OPTIMIZER_NAMES = {name.lower(): name for name in _STATE_NUMBERS}
 _OPTIMIZER_NAMES |= {"sparseadam": "Adam", "adamw": "Adam"}
 
@@ -67,6 +73,11 @@ def state_row_bytes(optimizer: str, width: int) -> int:
 def state_tensors(optimizer: str) -> int:
     """Return how many tensors of state an optimizer keeps for a table."""
     return sum(_STATE_NUMBERS[optimizer])
+
+
+def needs_row_norms(optimizer: str) -> bool:
+    """Whether an optimizer keeps state for each row, which all of the row's columns feed."""
+    return _STATE_NUMBERS[optimizer][1] > 0
 
 
 def optimizer_name(optimizer: type | str) -> str:

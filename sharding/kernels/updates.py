@@ -9,7 +9,9 @@ from torch import Tensor
 
 from sharding.kernels.jobs import FLOAT_ENCODINGS, Records
 
-SGD, ADAGRAD, ROW_WISE_ADAGRAD, ADAM = range(4)
+SGD, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, PARTIAL_ROW_WISE_ADAM = range(5)
+# The kinds that need the mean square of each whole row's gradient.
+ROW_WISE_KINDS = (ROW_WISE_ADAGRAD, PARTIAL_ROW_WISE_ADAM)
 
 
 class Rule(NamedTuple):
@@ -20,6 +22,8 @@ class Rule(NamedTuple):
             is the bare learning rate, to which the kernels add any float64 at `lr_address`.
         lr_decay: Only where the device counts the steps.
         decoupled_decay: A row first loses this share of itself, times `lr` and any at `lr_address`.
+        eps_scale: Partial row-wise Adam multiplies `eps` by this, as if it were added after the
+            bias correction. Where the device counts the steps, the kernels compute it.
     """
 
     kind: int
@@ -33,6 +37,7 @@ class Rule(NamedTuple):
     lr_address: int = 0
     decoupled_decay: float = 0.0
     lr: float = 0.0
+    eps_scale: float = 1.0
 
 
 class CacheView(NamedTuple):
@@ -52,7 +57,7 @@ class RowGradients(NamedTuple):
     """Contiguous summed gradients for distinct int64 rows.
 
     Attributes:
-        mean_squares: For row-wise Adagrad on a column shard, which cannot know them.
+        mean_squares: For the `ROW_WISE_KINDS` on a column shard, which cannot know them.
     """
 
     rows: Tensor
@@ -65,7 +70,8 @@ class Update(NamedTuple):
 
     Attributes:
         weight: Contiguous `[rows, width]`; FP16 and BF16 are rounded stochastically.
-        state: FP32. Nothing for SGD, the sum for both Adagrads, the two moments for Adam.
+        state: FP32. Nothing for SGD, the sum for both Adagrads, the two moments for both Adams.
+            Row-wise Adagrad's sum and partial row-wise Adam's second moment are `[rows]`.
         padding_row: The row of `weight` that never moves, or a number outside it.
         noise_key: Keys the rounding, with `first_row`, `columns` (int64, the table column of
             each stored one) and `dim`, so that it does not depend on how the table is cut.

@@ -93,7 +93,7 @@ class FusedUpdate:
             rules.append(rule)
             steps.append(step)
             seen += weight.data_ptr(), info.key
-            for name in method.state_names:
+            for name in method.state_dims:
                 tensor = state[name]
                 seen += id(tensor), tensor.data_ptr(), tensor.nbytes
         return rules, steps, seen

@@ -1,7 +1,7 @@
 """The optimizers. Arguments and defaults are those of their namesakes in `torch.optim`.
 
 On a table, repeated ids are summed first and only the rows looked up move. `weight_decay` is added
-to those rows' gradients.
+to those rows' gradients, unless it is decoupled.
 """
 
 from torch.optim.optimizer import ParamsT
@@ -83,3 +83,33 @@ class Adam(TableOptimizer):
 
     def _method(self, group: Group) -> Method:
         return METHODS["Adam"]
+
+
+class PartialRowWiseAdam(TableOptimizer):
+    """FBGEMM's Adam with one second moment for each table row, fed the row's mean square.
+
+    On dense parameters it is `torch.optim.Adam` with the same options. `amsgrad` is dense only.
+
+    Args:
+        decoupled_weight_decay: Decay as AdamW does. That is FBGEMM's rule, and so the default.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = True,
+    ) -> None:
+        decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(
+            params, dict(decay, lr=lr, betas=betas, eps=eps, amsgrad=amsgrad, maximize=maximize)
+        )
+
+    def _method(self, group: Group) -> Method:
+        return METHODS["PartialRowWiseAdam"]

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from sharding.base.torch_compat import is_in_get_state_dict, is_in_torch_save
 from sharding.optim.methods import Group, Method, State
-from sharding.optim.tables import allocate_state, make_state, state_shape
+from sharding.optim.tables import allocate_state, make_state, state_shapes
 from sharding.tables.info import TableInfo, table_info
 from sharding.tables.local_shards import with_layout
 from sharding.tables.piece_tensor import (
@@ -154,7 +154,7 @@ def import_state(
 
 def _refuse_incomplete(key: Key, state: State, param: Tensor, method: Method) -> None:
     """Raise if some of a parameter's state is missing, which torch's flat form marks with `{}`."""
-    needed = ["step", *method.state_names] if method.state_names or table_info(param) else []
+    needed = ["step", *method.state_dims] if method.state_dims or table_info(param) else []
     absent = [name for name, value in state.items() if isinstance(value, dict)]
     if absent := absent or [name for name in needed if state.get(name) is None]:
         raise ValueError(
@@ -200,9 +200,8 @@ def _table_state(
     weight: Tensor, info: TableInfo, method: Method, saved: State, place: str | None, present: State
 ) -> State:
     state: State = {"step": int(saved["step"])}
-    shape = state_shape(weight, method)
     piece = str(info.placement.piece) if info.placement else "all of it"
-    for name in method.state_names:
+    for name, shape in state_shapes(weight, method).items():
         given, subject = (
             restore_placement(saved.get(name)),
             f"the saved state of table {info.config.name!r}",

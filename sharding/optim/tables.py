@@ -12,7 +12,7 @@ from sharding.base.streams import is_capturing
 from sharding.base.torch_compat import without_autocast
 from sharding.kernels import ReferenceBackend, select_backend
 from sharding.kernels.hashing import step_key
-from sharding.kernels.updates import ROW_WISE_ADAGRAD, RowGradients, Rule, Update
+from sharding.kernels.updates import ROW_WISE_KINDS, RowGradients, Rule, Update
 from sharding.optim.methods import Group, Method, State
 from sharding.tables.columns import RowValues, reduce_over_columns
 from sharding.tables.info import TableInfo
@@ -31,9 +31,9 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
     return torch.float64 if weight.dtype is torch.float64 else torch.float32
 
 
-def state_shape(weight: Tensor, method: Method) -> tuple[int, ...]:
-    """Return the shape of each of a table's state tensors."""
-    return (weight.shape[0],) if method.is_row_wise else weight.shape
+def state_shapes(weight: Tensor, method: Method) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each of a table's state tensors, by name."""
+    return {name: weight.shape[:dims] for name, dims in method.state_dims.items()}
 
 
 def refuse_dense_options(method: Method, group: Group, info: TableInfo) -> None:
@@ -48,12 +48,9 @@ def refuse_dense_options(method: Method, group: Group, info: TableInfo) -> None:
 
 def make_state(weight: Tensor, method: Method, group: Group) -> State:
     """Return a table's state before its first step."""
-    start = group["initial_accumulator_value"] if "sum" in method.state_names else 0
-    shape = state_shape(weight, method)
-    return {
-        "step": 0,
-        **{name: allocate_state(weight, shape, start) for name in method.state_names},
-    }
+    start = group["initial_accumulator_value"] if "sum" in method.state_dims else 0
+    shapes = state_shapes(weight, method).items()
+    return {"step": 0, **{name: allocate_state(weight, shape, start) for name, shape in shapes}}
 
 
 def allocate_state(weight: Tensor, shape: Sequence[int], start: float | None = None) -> Tensor:
@@ -93,9 +90,9 @@ def prepare_update(
     weight: Tensor, info: TableInfo, method: Method, rule: Rule, state: State, step: int
 ) -> Update:
     """Return the update that applies `rule` to a table, as its step of this number."""
-    tensors = tuple([state[name] for name in method.state_names])
-    expected = (state_shape(weight, method), compute_dtype(weight), weight.device, True)
-    for tensor in tensors:
+    tensors = tuple([state[name] for name in method.state_dims])
+    for tensor, shape in zip(tensors, state_shapes(weight, method).values(), strict=True):
+        expected = (shape, compute_dtype(weight), weight.device, True)
         # The kernels trust these addresses.
         if (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) != expected or (
             store_of(tensor) is not store_of(weight)
@@ -121,7 +118,7 @@ def prepare_update(
 
 
 def apply_gradients(steps: Sequence[TableStep]) -> None:
-    """Apply each table's `.grad`. Collective if row-wise Adagrad meets column shards."""
+    """Apply each table's `.grad`. Collective if a row-wise optimizer meets column shards."""
     contexts = (step.info.placement.context for step in steps if step.info.placement)
     with without_autocast(), ExitStack() as stack:
         for context in dict.fromkeys(contexts):
@@ -136,14 +133,14 @@ def _apply_gradients(steps: Sequence[TableStep]) -> None:
     shares = {
         index: RowValues(info.placement, rows, _square_share(update, rows, values))
         for index, ((update, info), (rows, values)) in enumerate(zip(steps, gradients, strict=True))
-        if info.placement and info.placement.splits_columns and update.rule.kind == ROW_WISE_ADAGRAD
+        if info.placement and info.placement.splits_columns and update.rule.kind in ROW_WISE_KINDS
     }
     for context in dict.fromkeys(share.placement.context for share in shares.values()):
         own = {
             index: share for index, share in shares.items() if share.placement.context is context
         }
         sums = reduce_over_columns(
-            list(own.values()), torch.add, 0, "RowWiseAdagrad's norm exchange"
+            list(own.values()), torch.add, 0, "the optimizer's norm exchange"
         )
         for index, total in zip(own, sums, strict=True):
             mean_squares[index] = total[:, 0] / steps[index].update.dim

@@ -39,6 +39,7 @@ from sharding.kernels.memory import Buffers
 from sharding.kernels.updates import (
     ADAGRAD,
     ADAM,
+    PARTIAL_ROW_WISE_ADAM,
     ROW_WISE_ADAGRAD,
     RowGradients,
     Update,
@@ -168,6 +169,7 @@ def _update_groups(
     )
     shrink = np.float32(rule.lr * rule.decoupled_decay)
     factor, padding_row = np.float32(scale * rule.sign), rule.padding_row
+    second_stride = 4 if kind == PARTIAL_ROW_WISE_ADAM else 4 * width
     work = np.empty((2, width), dtype=np.float32)
     change = np.int64(work.ctypes.data)
     rows, ends = int64_at(row_of(scratch, ROWS)), int64_at(row_of(scratch, ENDS))
@@ -178,7 +180,7 @@ def _update_groups(
             prefetch(state + 4 * ahead)
         elif state:
             prefetch_bytes(state + 4 * width * ahead, 4 * width)
-            prefetch_bytes(rule.second_state + 4 * width * ahead, 4 * width)
+            prefetch_bytes(rule.second_state + second_stride * ahead, second_stride)
         if row == padding_row:
             continue
         span = (ends[position - 1] if position else 0, ends[position])
@@ -198,6 +200,8 @@ def _update_groups(
             total += float32_at(squares)[position] if squares else _mean_square(change, width)
             float32_at(state)[row] = total
             rate /= np.sqrt(total) + eps
+        elif kind == PARTIAL_ROW_WISE_ADAM:
+            rate /= _advance_moments(rule, row, change, squares + 4 * position if squares else 0)
         elif state:
             _adapt(rule, row, change)
         add_scaled(values, change, -rate, width)
@@ -234,6 +238,19 @@ def _adapt(rule: Any, row: int, address: int) -> None:
             first[column] += (change[column] - first[column]) * rates[0]
             second[column] += (change[column] * change[column] - second[column]) * rates[1]
             change[column] = first[column] / (np.sqrt(second[column]) + eps)
+
+
+@routine
+def _advance_moments(rule: Any, row: int, address: int, given_square: int) -> Any:
+    """Turn a row's gradient into partial row-wise Adam's first moment, and return its divisor."""
+    width, change, seconds = rule.width, float32_at(address), float32_at(rule.second_state)
+    square = float32_at(given_square)[0] if given_square else _mean_square(address, width)
+    seconds[row] += (square - seconds[row]) * np.float32(1 - rule.beta2)
+    first, rate = float32_at(rule.state + 4 * width * row), np.float32(1 - rule.beta1)
+    for column in range(width):
+        first[column] += (change[column] - first[column]) * rate
+        change[column] = first[column]
+    return np.sqrt(seconds[row]) + np.float32(rule.eps * rule.eps_scale)
 
 
 @routine

@@ -9,7 +9,15 @@ from sharding.kernels.hashing import uniform
 from sharding.kernels.jobs import Ints, Jobs
 from sharding.kernels.memory import Buffers
 from sharding.kernels.reference.rows import sum_by_row
-from sharding.kernels.updates import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, RowGradients, Update, Updates
+from sharding.kernels.updates import (
+    ADAGRAD,
+    ADAM,
+    PARTIAL_ROW_WISE_ADAM,
+    ROW_WISE_ADAGRAD,
+    RowGradients,
+    Update,
+    Updates,
+)
 
 
 def fill_uniform(
@@ -34,7 +42,7 @@ def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tenso
     if rule.weight_decay:
         change += rule.weight_decay * values
     if rule.kind == ROW_WISE_ADAGRAD:
-        state[0][rows] += change.square().mean(1) if mean_squares is None else mean_squares
+        state[0][rows] += _mean_squares(change, mean_squares)
         change /= state[0][rows, None].sqrt() + rule.eps
     elif rule.kind == ADAGRAD:
         state[0][rows] += change.square()
@@ -43,6 +51,10 @@ def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tenso
         state[0][rows] += (change - state[0][rows]) * (1 - rule.beta1)
         state[1][rows] += (change.square() - state[1][rows]) * (1 - rule.beta2)
         change = state[0][rows] / (state[1][rows].sqrt() + rule.eps)
+    elif rule.kind == PARTIAL_ROW_WISE_ADAM:
+        state[0][rows] += (change - state[0][rows]) * (1 - rule.beta1)
+        state[1][rows] += (_mean_squares(change, mean_squares) - state[1][rows]) * (1 - rule.beta2)
+        change = state[0][rows] / (state[1][rows, None].sqrt() + rule.eps * rule.eps_scale)
     if rule.decoupled_decay:
         values *= 1 - rule.lr * rule.decoupled_decay
     values -= rule.step_size * change
@@ -51,6 +63,10 @@ def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tenso
         counters = (held[:, None] + update.first_row) * update.dim + update.columns
         values = _round(values, update.weight.dtype, uniform(update.noise_key, counters))
     update.weight[rows] = values
+
+
+def _mean_squares(change: Tensor, given: Tensor | None) -> Tensor:
+    return change.square().mean(1) if given is None else given
 
 
 def sum_and_update(

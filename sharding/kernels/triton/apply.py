@@ -21,14 +21,17 @@ from sharding.kernels.triton.sums import (
 )
 from sharding.kernels.triton.update import (
     GROUP,
+    PARTIAL_ROW_WISE_ADAM,
     ROW_WISE_ADAGRAD,
     adapt,
     kept_share,
+    moving_average,
     number,
     store_rows,
     stored_at,
     sum_squares,
 )
+from sharding.kernels.updates import ROW_WISE_KINDS
 
 _GROUP, _SPAN = Fields(GROUP), Fields(SPAN)
 
@@ -79,7 +82,7 @@ def apply_sums(
             KIND=kind,
             ENCODING=encoding,
             CACHED=steps.cached,
-            WIDE=kind == ROW_WISE_ADAGRAD.value and shape.width > tile.COLUMNS,
+            WIDE=kind in ROW_WISE_KINDS and shape.width > tile.COLUMNS,
             VECTOR=shape.vector,
             warps=1,
             **tile._asdict(),
@@ -139,6 +142,7 @@ def _apply_sums(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Step the groups that have one optimizer and one encoding."""
+    BY_ROW: tl.constexpr = (KIND == ROW_WISE_ADAGRAD) | (KIND == PARTIAL_ROW_WISE_ADAM)
     terms = addresses, factors, partials.to(tl.int64), stride, shorts
     blocks = tl.load(spans + (count - 1) * _SPAN.words + _SPAN.block_end)
     for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
@@ -165,12 +169,12 @@ def _apply_sums(
         row_bytes = width * (4 if ENCODING == FP32 else 2)
         weights = stored_at(group + _GROUP.weight, row, slot, row_bytes, CACHED)
 
-        if KIND == ROW_WISE_ADAGRAD:
-            state = stored_at(group + _GROUP.state, row, slot, 4, CACHED).to(
-                tl.pointer_type(tl.float32)
-            )
-            given = tl.load(group + _GROUP.squares)
-            sums = tl.load(state, live, 0.0)
+        if BY_ROW:
+            field = group + (_GROUP.state if KIND == ROW_WISE_ADAGRAD else _GROUP.second_state)
+            state = stored_at(field, row, slot, 4, CACHED).to(tl.pointer_type(tl.float32))
+            given, before = tl.load(group + _GROUP.squares), tl.load(state, live, 0.0)
+            # Adagrad adds the mean square to its state, and Adam needs it by itself.
+            sums = before if KIND == ROW_WISE_ADAGRAD else tl.zeros((ROWS,), tl.float32)
             sums += tl.load(given.to(tl.pointer_type(tl.float32)) + run, live & (given != 0), 0.0)
             if WIDE:
                 # A row's rate needs all its columns, which take more than one tile.
@@ -206,19 +210,24 @@ def _apply_sums(
                 VECTOR,
             )
             rate = tl.zeros((ROWS,), tl.float32) + number(span + _SPAN.step_size).to(tl.float32)
+            if BY_ROW and not WIDE:
+                sums += tl.where(
+                    given == 0, tl.div_rn(sum_squares(change), width.to(tl.float32)), 0.0
+                )
             if KIND == ROW_WISE_ADAGRAD:
-                if not WIDE:
-                    sums += tl.where(
-                        given == 0, tl.div_rn(sum_squares(change), width.to(tl.float32)), 0.0
-                    )
                 rate = tl.div_rn(rate, tl.sqrt_rn(sums) + number(group + _GROUP.eps).to(tl.float32))
+            elif KIND == PARTIAL_ROW_WISE_ADAM:
+                root = tl.sqrt_rn(moving_average(before, sums, group + _GROUP.beta2))
+                rate = tl.div_rn(rate, root + number(span + _SPAN.scaled_eps).to(tl.float32))
             values *= kept_share(group)
             values -= rate[:, None] * adapt(
                 group, change, row, slot, live, done, KIND, CACHED, VECTOR
             )
             noise_key = tl.load(span + _SPAN.noise_key)
             store_rows(group, noise_key, values, weights, row, live, done, ENCODING, VECTOR)
-        if KIND == ROW_WISE_ADAGRAD:
+        if KIND == PARTIAL_ROW_WISE_ADAM:
+            sums = moving_average(before, sums, group + _GROUP.beta2)
+        if BY_ROW:
             # Several threads read each row's sum, and all must have before one writes it.
             tl.debug_barrier()
             tl.store(state, sums, live)

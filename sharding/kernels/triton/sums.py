@@ -23,7 +23,9 @@ from sharding.kernels.triton.update import (
 )
 
 # What a step makes of a `GROUP`: its rows' runs, their blocks, and the optimizer's numbers.
-SPAN = record_type("first_run", "end_run", "first_block", "block_end", "step_size", "noise_key")
+SPAN = record_type(
+    "first_run", "end_run", "first_block", "block_end", "step_size", "noise_key", "scaled_eps"
+)
 
 _GROUP, _SPAN = Fields(GROUP), Fields(SPAN)
 _SHORT, LONG = tl.constexpr(32), tl.constexpr(1024)
@@ -140,9 +142,10 @@ def _find_spans(
         tl.store(span + _SPAN.first_block, block_end - blocks, live)
         tl.store(span + _SPAN.block_end, block_end, live)
         if STEPS:
-            step_size, noise_key = advance(group, live & goes_on)
+            step_size, noise_key, eps = advance(group, live & goes_on)
             tl.store(span + _SPAN.step_size, step_size.to(tl.int64, bitcast=True), live)
             tl.store(span + _SPAN.noise_key, noise_key, live)
+            tl.store(span + _SPAN.scaled_eps, eps.to(tl.int64, bitcast=True), live)
 
 
 @triton.jit

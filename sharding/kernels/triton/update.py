@@ -22,9 +22,9 @@ _SUM_FIELDS = (
 GROUP = np.dtype([(name, np.int64) for name in _SUM_FIELDS] + updates.UPDATE.descr)
 
 _GROUP = Fields(GROUP)
-_ADAGRAD, ROW_WISE_ADAGRAD, _ADAM = map(
-    tl.constexpr, (updates.ADAGRAD, updates.ROW_WISE_ADAGRAD, updates.ADAM)
-)
+_ADAGRAD, _ADAM = tl.constexpr(updates.ADAGRAD), tl.constexpr(updates.ADAM)
+ROW_WISE_ADAGRAD = tl.constexpr(updates.ROW_WISE_ADAGRAD)
+PARTIAL_ROW_WISE_ADAM = tl.constexpr(updates.PARTIAL_ROW_WISE_ADAM)
 
 
 def groups_of(records: Records) -> Records:
@@ -42,7 +42,10 @@ def number(field: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def advance(group: tl.tensor, live: tl.tensor) -> tl.tuple:
-    """Count a step of the groups that keep their count here; return step sizes and noise keys."""
+    """Count a step of the groups that keep their count here.
+
+    Return each group's step size, noise key and scaled eps.
+    """
     address, lr_address = tl.load(group + _GROUP.steps), tl.load(group + _GROUP.lr_address)
     counts, counter = live & (address != 0), address.to(tl.pointer_type(tl.int64))
     step = tl.load(counter, counts, 0) + 1
@@ -54,8 +57,13 @@ def advance(group: tl.tensor, live: tl.tensor) -> tl.tuple:
     first = 1 - tl.exp(steps * tl.log(number(group + _GROUP.beta1)))
     second = 1 - tl.exp(steps * tl.log(number(group + _GROUP.beta2)))
     decayed = lr / (1 + (steps - 1) * number(group + _GROUP.lr_decay))
-    size = tl.where(tl.load(group + _GROUP.kind) == _ADAM, lr * tl.sqrt(second) / first, decayed)
-    return tl.where(counts, size, given), tl.where(counts, (draw(key, step) >> 1).to(tl.int64), key)
+    kind, root = tl.load(group + _GROUP.kind), tl.sqrt(second)
+    size = tl.where((kind == _ADAM) | (kind == PARTIAL_ROW_WISE_ADAM), lr * root / first, decayed)
+    return (
+        tl.where(counts, size, given),
+        tl.where(counts, (draw(key, step) >> 1).to(tl.int64), key),
+        number(group + _GROUP.eps) * tl.where(counts, root, number(group + _GROUP.eps_scale)),
+    )
 
 
 @triton.jit
@@ -95,6 +103,12 @@ def sum_squares(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def moving_average(old: tl.tensor, new: tl.tensor, beta_field: tl.tensor) -> tl.tensor:
+    """Return one of Adam's moments after a step."""
+    return old + (new - old) * (1 - number(beta_field)).to(tl.float32)
+
+
+@triton.jit
 def adapt(
     group: tl.tensor,
     change: tl.tensor,
@@ -106,7 +120,7 @@ def adapt(
     CACHED: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tl.tensor:
-    """Advance Adagrad's or Adam's state of some columns, and return their direction."""
+    """Advance the state that some columns have for each weight, and return their direction."""
     COLUMNS: tl.constexpr = change.shape[1]
     width, eps = tl.load(group + _GROUP.width), number(group + _GROUP.eps).to(tl.float32)
     mask = within(live, width - done, COLUMNS, VECTOR)
@@ -120,11 +134,14 @@ def adapt(
         seconds = stored_at(group + _GROUP.second_state, row, slot, 4 * width, CACHED) + 4 * done
         second_state = pointers(seconds, tl.float32, COLUMNS, VECTOR)
         first, second = tl.load(first_state, mask, 0.0), tl.load(second_state, mask, 0.0)
-        first += (change - first) * (1 - number(group + _GROUP.beta1)).to(tl.float32)
-        second += (change * change - second) * (1 - number(group + _GROUP.beta2)).to(tl.float32)
+        first = moving_average(first, change, group + _GROUP.beta1)
+        second = moving_average(second, change * change, group + _GROUP.beta2)
         tl.store(first_state, first, mask)
         tl.store(second_state, second, mask)
         change = tl.div_rn(first, tl.sqrt_rn(second) + eps)
+    elif KIND == PARTIAL_ROW_WISE_ADAM:
+        change = moving_average(tl.load(first_state, mask, 0.0), change, group + _GROUP.beta1)
+        tl.store(first_state, change, mask)
     return change
 
 

@@ -16,7 +16,9 @@ QUICK_SEEDS = 2
 def draw_recipe(rng):
     shapes = [(rng.choice([1, 2, 5, 13, 40]), rng.choice([1, 2, 3, 7])) for _ in range(2)]
     data_type = rng.choice([DataType.FP32, DataType.FP32, DataType.FP16, DataType.BF16])
-    optimizer = rng.choice(["SGD", "Adagrad", "RowWiseAdagrad", "RowWiseAdagrad", "Adam"])
+    optimizer = rng.choice(
+        ["SGD", "Adagrad", "RowWiseAdagrad", "RowWiseAdagrad", "Adam", "PartialRowWiseAdam"]
+    )
     return Recipe(*shapes, data_type, optimizer, fused=rng.random() < 0.5)
 
 

@@ -158,6 +158,9 @@ def test_each_parameter_group_has_its_own_options(rank, fused):
         ("Adagrad", "Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 1.0}),
         ("RowWiseAdagrad", "Adagrad", {"maximize": True}),
         ("Adam", "Adam", {"amsgrad": True, "betas": (0.5, 0.9), "weight_decay": 0.1}),
+        ("PartialRowWiseAdam", "Adam", {"amsgrad": True, "betas": (0.5, 0.9)}),
+        ("PartialRowWiseAdam", "Adam", {"weight_decay": 0.1, "decoupled_weight_decay": False}),
+        ("PartialRowWiseAdam", "AdamW", {"weight_decay": 0.1}),
     ],
 )
 def test_dense_parameters_follow_torch_exactly(name, stock, options):

@@ -57,7 +57,7 @@ def pytest_generate_tests(metafunc):
         if name in metafunc.fixturenames:
             cases = list(product(LAYOUTS, KINDS, last))
             if not metafunc.config.getoption("--exhaustive"):
-                cases = [(LAYOUTS[n % 9], KINDS[n % 7], last[n % 4]) for n in range(9)]
+                cases = [(LAYOUTS[n % 9], KINDS[n % 7], last[n % len(last)]) for n in range(9)]
             metafunc.parametrize(name, [cases[1], *slow(cases[0], *cases[2:])], ids=str)
 
 

@@ -103,6 +103,24 @@ def test_every_kernel_compiles_without_spills_or_float_atomics(architecture, job
     assert all(wide)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [90, *exhaustive(80)])
+def test_partial_row_wise_adam_compiles_without_spills(architecture):
+    with kernels("triton"), gpu_tiles(), recorded_launches() as launches:
+        for dim, data_type, layout, fused in [
+            (128, DataType.FP32, "table_wise", True),
+            (250, DataType.BF16, cached("table_wise", 0.5), True),
+            (512, DataType.FP16, "table_wise", False),
+        ]:
+            configs = [EmbeddingConfig(20, dim, "a", data_type, ["a"])]
+            source = EmbeddingCollection(configs)
+            model, optimizer = trainer(source, [layout], optim.PartialRowWiseAdam, fused)
+            total(model(random_batch(configs, 3, 3, torch.Generator().manual_seed(0)))).backward()
+            optimizer.step()
+    compiled = compile_launches([e for e in launches if e[1] == "_apply_sums"], architecture)
+    assert [(each["spilled_bytes"], each["float_atomics"]) for each in compiled] == [(0, 0)] * 3
+
+
 def _launches_by_batch(pooled):
     config = EmbeddingBagConfig if pooled else EmbeddingConfig
     configs = [config(500, 16, name, feature_names=[name]) for name in "ab"]

@@ -43,7 +43,7 @@ def train(seed, is_cached, steps=5):
     with torch.device(rng.choice(["cpu", "meta"])):
         source = build_collection(configs, kind == "weighted")
     options = {"lr": 0.1, "weight_decay": rng.choice([0, 0.1])}
-    kind = getattr(optim, OPTIMIZERS[seed % 4])
+    kind = getattr(optim, OPTIMIZERS[seed % len(OPTIMIZERS)])
     model, optimizer = trainer(source, [layouts], kind, fused, **options)
     for number, cache in enumerate(find_caches(model).values()):
         counts = torch.randint(5, (cache.config.num_embeddings,)) if (seed + number) % 3 else None
