@@ -264,7 +264,9 @@ def _add_optimizer_state(
             return
         is_adagrad = isinstance(optimizer, TableOptimizer) and named.kind.endswith("Adagrad")
         problem = f"has state {list(keys)}, which {named.kind} cannot take; pass optimizer=False"
-        plan.require(name, is_adagrad and f"{info.config.name}.momentum2" not in keys, problem)
+        # Both Adams save their first moment as `momentum1` too.
+        is_adam = any(f"{info.config.name}.{each}" in keys for each in ("momentum2", "exp_avg_sq"))
+        plan.require(name, is_adagrad and not is_adam, problem)
         state = make_state(param, optimizer._method(named.group), named.group)  # type: ignore[attr-defined]
         target, size = whole_state(param, state["sum"]), plan.saved[key].size
         rows = info.config.num_embeddings

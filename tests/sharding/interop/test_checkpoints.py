@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import sharding
 from sharding import CheckpointError, DistributedModelParallel, full_state_dict
 from sharding.interop import load_torchrec_checkpoint
+from tests.support.models import T, collection
 from tests.support.peer import (
     PATH,
     combined,
@@ -81,6 +82,20 @@ def test_a_table_that_torchrec_left_to_the_dense_optimizer_loses_only_its_own_st
         True,
         True,
     ]
+
+
+@pytest.mark.parametrize("kind", ["Adagrad", "PartialRowWiseAdam"])
+def test_the_moments_of_a_fused_adam_are_refused(kind, tmp_path):
+    source = collection(T=T)
+    sharding.optim.apply_optimizer_in_backward(
+        getattr(sharding.optim, kind), source.parameters(), {}
+    )
+    # FBGEMM has no Adam on CPU, so these are the names that TorchRec's source gives.
+    state = {"embedding_bags.T.weight": {"T.momentum1": T, "T.exp_avg_sq": T[:, 0].clone()}}
+    saved = {"model": source.state_dict(), "optim": {"state": state}}
+    dcp.save(saved, checkpoint_id=tmp_path, no_dist=True)
+    with pytest.raises(CheckpointError, match=f"{kind} cannot take; pass optimizer=False"):
+        load_torchrec_checkpoint(tmp_path, DistributedModelParallel(source))
 
 
 def test_one_process_loads_it_and_what_does_not_fit_changes_nothing(tmp_path):
