@@ -12,6 +12,12 @@ _FUSED_OPTIMIZERS = {
     **dict.fromkeys(["row_wise_adagrad", "exact_row_wise_adagrad"], "RowWiseAdagrad"),
     "exact_adagrad": "Adagrad",
     "adam": "Adam",
+    "partial_row_wise_adam": "PartialRowWiseAdam",
+}
+# Any of these asks for an optimizer. The other options, such as a cache's, do not.
+_SGD_OPTIONS = {
+    *("optimizer", "learning_rate", "lr", "weight_decay", "weight_decay_mode", "maximize"),
+    *("momentum", "dampening", "nesterov", "eps", "betas", "beta1", "beta2", "stochastic_rounding"),
 }
 
 
@@ -73,8 +79,8 @@ def _merged(found: dict[str, Any], params: Mapping[str, Any], subject: str) -> d
 
 
 def fused_optimizer_name(params: Mapping[str, Any]) -> str | None:
-    """Return the optimizer that `fused_params` ask for. Options alone ask for SGD."""
-    if not params:
+    """Return the optimizer that `fused_params` ask for. Its options alone ask for SGD."""
+    if _SGD_OPTIONS.isdisjoint(params):
         return None
     given = params.get("optimizer", "sgd")
     if isinstance(given, type):

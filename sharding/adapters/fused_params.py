@@ -7,10 +7,18 @@ from typing import Any
 from planner.torchrec import fused_optimizer_name
 from sharding.modules.collection import Collection
 from sharding.optim import optimizers
-from sharding.optim.fused_options import fused_options, weight_decay_mode
+from sharding.optim.fbgemm_options import optimizer_options, weight_decay_mode, with_torch_names
+from sharding.optim.fused_options import fused_options, option_names
 from sharding.optim.in_backward import step_after_gradient
-from sharding.tables.info import attach_info
+from sharding.tables.info import TableInfo, attach_info
 
+# The optimizers that decay in one way in FBGEMM, whatever the mode.
+_FBGEMM_DECAY = {
+    "SGD": "NONE",
+    "Adagrad": "NONE",
+    "Adam": "DECOUPLE",
+    "PartialRowWiseAdam": "DECOUPLE",
+}
 _DECAY_WORDS = {
     "NONE": "ignores the decay",
     "L2": "adds the decay to the gradient",
@@ -33,18 +41,22 @@ def apply_fused_optimizers(collection: Collection, source: Any, shared: Mapping[
         if len(kinds) > 1:
             raise ValueError(f"table {info.config.name!r} has {len(kinds)} optimizers; apply one")
         if not kinds and not name:
+            _check_without_optimizer(shared, info)
             continue
         kind = kinds[0] if kinds else getattr(optimizers, str(name))
-        options = _torch_options(shared) | _torch_options(
-            original._optimizer_kwargs[0] if kinds else {}
-        )
+        options = with_torch_names(shared, original._optimizer_kwargs[0] if kinds else {})
+        options.pop("optimizer", None)
         # FBGEMM has one list of options, and each optimizer reads only its own.
-        for option in {"SGD": ("eps", "betas"), "Adam": ()}.get(kind.__name__, ("betas",)):
+        for option in {"eps", "betas"} - set(option_names(kind)):
             options.pop(option, None)
         if source is not None or not kinds:
             # What TorchRec's fused tables get from FBGEMM, whatever the class's own defaults.
             options = {"lr": 0.01} | ({} if kind.__name__ == "SGD" else {"eps": 1e-8}) | options
-        _warn_of_other_decay(fused_options(kind, options, info)["optimizer"], options)
+        _warn_of_other_decay(
+            fused_options(kind, options, info),
+            weight_decay_mode(options),
+            options.get("weight_decay"),
+        )
         distinct += [(kind, options)] * ((kind, options) not in distinct)
         was_fused, info.fused = info.fused, distinct[distinct.index((kind, options))]
         attach_info(weight, info)
@@ -52,25 +64,25 @@ def apply_fused_optimizers(collection: Collection, source: Any, shared: Mapping[
             step_after_gradient(weight, info)
 
 
-def _warn_of_other_decay(optimizer: str, options: Mapping[str, Any]) -> None:
+def _check_without_optimizer(shared: Mapping[str, Any], info: TableInfo) -> None:
+    """Raise unless `fused_params` ask nothing of a table that has no optimizer in backward."""
+    left = [*optimizer_options(shared, info.config)]
+    if left := left + ["gradient_clipping"] * bool(shared.get("gradient_clipping")):
+        raise ValueError(
+            f"fused_params have {left[0]!r}, but table {info.config.name!r} has no optimizer in "
+            f"backward; add an 'optimizer' to them, or leave the option out"
+        )
+
+
+def _warn_of_other_decay(group: Mapping[str, Any], mode: str | None, decay: Any) -> None:
     """Warn if FBGEMM would decay otherwise. Of its optimizers, row-wise Adagrad reads the mode."""
-    mode = weight_decay_mode(options)
-    theirs = {"RowWiseAdagrad": mode or "NONE", "Adam": "DECOUPLE"}.get(optimizer, "NONE")
-    if options.get("weight_decay") and theirs != (ours := mode or "L2"):
+    optimizer = group["optimizer"]
+    theirs = _FBGEMM_DECAY.get(optimizer, mode or "NONE")
+    ours = mode or ("DECOUPLE" if group.get("decoupled_weight_decay") else "L2")
+    if decay and theirs != ours:
         warnings.warn(
-            f"fused {optimizer} with weight_decay={options['weight_decay']} trains differently "
+            f"fused {optimizer} with weight_decay={decay} trains differently "
             f"from TorchRec, which {_DECAY_WORDS[theirs]}: shardwise {_DECAY_WORDS[ours]}. For "
             f"TorchRec's results, add weight_decay_mode={theirs!r} to the optimizer's options",
             stacklevel=1,
         )
-
-
-def _torch_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return FBGEMM's options under torch's names."""
-    options = {"lr" if name == "learning_rate" else name: value for name, value in given.items()}
-    options.pop("optimizer", None)
-    if options.get("stochastic_rounding"):
-        del options["stochastic_rounding"]
-    if options.keys() & {"beta1", "beta2"}:
-        options["betas"] = options.pop("beta1", 0.9), options.pop("beta2", 0.999)
-    return options

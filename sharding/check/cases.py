@@ -52,6 +52,9 @@ def list_cases(device: torch.device) -> dict[str, Callable[[], list[str]]]:
         )
         title = f"{name}: {optimizer}{' in backward' * fused}, then {width.name} serving"
         cases[title] = partial(_train_and_serve, device, layout, optimizer, width, fused=fused)
+    cases["column_wise: PartialRowWiseAdam in backward"] = partial(
+        _train_and_serve, device, planner.column_wise, "PartialRowWiseAdam", None, fused=True
+    )
     run = partial(_train_and_serve, device, optimizer="RowWiseAdagrad", width=None, fused=True)
     cases["the pipeline, with a cache"] = partial(
         run, layouts["row_wise behind a cache"], loop=_pipelined

@@ -1,5 +1,6 @@
 """The check's model and batches, and the same model in plain PyTorch, in one process on CPU."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -85,10 +86,31 @@ def table_step(name: str, tables: Sequence[Tensor]) -> Callable[[], Any]:
     """Return what applies the tables' gradients as one of `sharding.optim`'s optimizers should."""
     if name == "SGD":
         return torch.optim.SGD(tables, LR).step
-    if name != "RowWiseAdagrad":
-        return {"Adagrad": torch.optim.Adagrad, "Adam": torch.optim.SparseAdam}[name](
-            tables, LR, eps=EPS
-        ).step
+    if stock := {"Adagrad": torch.optim.Adagrad, "Adam": torch.optim.SparseAdam}.get(name):
+        return stock(tables, LR, eps=EPS).step
+    by_row = {"RowWiseAdagrad": _row_wise_adagrad, "PartialRowWiseAdam": _partial_row_wise_adam}
+    return by_row[name](tables)
+
+
+def _partial_row_wise_adam(tables: Sequence[Tensor]) -> Callable[[], None]:
+    moments = [(torch.zeros_like(table), torch.zeros(len(table), 1)) for table in tables]
+    numbers = itertools.count(1)
+
+    @torch.no_grad()
+    def step() -> None:
+        number = next(numbers)
+        for table, (first, second) in zip(tables, moments, strict=True):
+            if table.grad is not None:
+                rows, gradient = table.grad.indices()[0], table.grad.values()
+                first[rows] = 0.9 * first[rows] + 0.1 * gradient
+                second[rows] = 0.999 * second[rows] + 0.001 * gradient.square().mean(1, True)
+                root = (second[rows] / (1 - 0.999**number)).sqrt()
+                table[rows] -= LR * first[rows] / (1 - 0.9**number) / (root + EPS)
+
+    return step
+
+
+def _row_wise_adagrad(tables: Sequence[Tensor]) -> Callable[[], None]:
     sums = [torch.zeros(len(table), 1) for table in tables]
 
     @torch.no_grad()

@@ -12,8 +12,8 @@ from tests.support.models import torchrun
 @pytest.mark.slow
 def test_the_check_passes_under_torchrun():
     text = torchrun("-m", "sharding", "--check")
-    assert "PASSED: all 10 cases equal plain PyTorch. 2 ranks over " in text
-    assert text.count("  ok ") == 10
+    assert "PASSED: all 11 cases equal plain PyTorch. 2 ranks over " in text
+    assert text.count("  ok ") == 11
 
 
 def test_a_wrong_kernel_fails_the_check_and_is_named(capsys):
@@ -26,7 +26,7 @@ def test_a_wrong_kernel_fails_the_check_and_is_named(capsys):
         main()
     text = capsys.readouterr().out
     assert "on rank 0, the output at step 0 of 'mean' is off by" in text
-    assert "FAILED: 10 of 10 cases differ from plain PyTorch. 1 rank on cpu, with the Numba" in text
+    assert "FAILED: 11 of 11 cases differ from plain PyTorch. 1 rank on cpu, with the Numba" in text
 
 
 def test_too_many_ranks_for_the_gpus_are_refused():
