@@ -48,6 +48,7 @@ from sharding.dense.specs import (
     uneven_dim,
 )
 from sharding.dense.tensor_parallel import install_regions
+from sharding.optim.output_clipping import max_gradient
 from sharding.optim.state_dicts import name_parameters
 from sharding.optim.torch_optim_checks import install_step_checks, mark_replaced
 from sharding.parallel.checks import refuse_differences
@@ -93,6 +94,7 @@ def shard_dense(
         rule, module = first_rule(rules, backend_name), unwrapped(model)
         shape = rule.mesh if rule and rule.mesh else mesh
         sizes = mesh_sizes(sizes_of(shape) if isinstance(shape, DeviceMesh) else shape, ranks)
+        _check_clipping(model, sizes)
         for other in rules:
             # A rule for other hardware should not wait until then to show its mistakes.
             axes = dict.fromkeys([*sizes, *(other.mesh or ())], 1)
@@ -350,4 +352,16 @@ def _check_model(model: nn.Module, ranks: int) -> None:
             raise ValueError(
                 f"{type(module).__name__} at {path!r} has sparse gradients, which dense layers "
                 f"cannot share; make it a collection's table, or set sparse=False"
+            )
+
+
+def _check_clipping(model: nn.Module, sizes: Mapping[str, int]) -> None:
+    """Raise if several ranks would each clamp their share of one sample's gradient."""
+    shared = [axis for axis, size in sizes.items() if size > 1 and axis not in BATCH_AXES]
+    for param in model.parameters() if shared else ():
+        if (info := table_info(param)) and math.isfinite(max_gradient(info)):
+            raise ValueError(
+                f"table {info.config.name!r} has gradient_clipping, but the {sizes[shared[0]]} "
+                f"ranks along {shared[0]!r} share a batch, which would change the bound; use only "
+                f"the axes {list(BATCH_AXES)}, or an ordinary optimizer and clip_grad_value_"
             )

@@ -93,7 +93,8 @@ def clippable(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
         if (info := table_info(param)) and info.fused and param.requires_grad:
             raise ValueError(
                 f"table {info.config.name!r} is updated in backward, before its gradient could be "
-                f"clipped; give it to an ordinary optimizer, or clip only the other parameters"
+                f"clipped; give it to an ordinary optimizer, or clip only the other parameters, "
+                f"and add gradient_clipping=True to the table's options"
             )
     return params
 

@@ -21,6 +21,10 @@ def apply_optimizer_in_backward(
 
     Call it before wrapping. The wrapped model's `fused_optimizer` then holds the learning rates and
     the state. An optimizer of your own that is also given these tables leaves them alone.
+
+    Args:
+        optimizer_kwargs: The class's options, or FBGEMM's. With `gradient_clipping=True`, each
+            value of the gradient of these tables' outputs is clamped to `max_gradient` (default 1).
     """
     weights = [params] if isinstance(params, Tensor) else list(params)
     if not weights:
