@@ -50,6 +50,8 @@ def output_clipper(
     columns = [(bounds[each.table], infos[each.table].config.embedding_dim) for each in lookups]
     runs = [_runs(columns)] if pooled else [_runs([each]) for each in columns]
 
+    # Outputs that were recorded may be waited for with gradients off.
+    @torch.enable_grad()
     def clip(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return [
             _ClampGradient.apply(output, own, loss_divisor)

@@ -82,6 +82,15 @@ def test_an_output_may_be_hooked_and_changed_in_place_and_the_gradient_is_left_a
     assert_equal(gradient, [[0.125] * 5])
 
 
+def test_an_output_that_is_waited_for_with_gradients_off_still_trains():
+    sharded = DistributedModelParallel(clipped(collection(T=T))).module
+    waiting = sharded.output_dist(sharded.lookup(sharded.input_dist(batch(T=[[0]])).wait()))
+    with torch.no_grad():
+        result = waiting.wait()
+    (result.values().sum() * 8).backward()
+    assert_equal(tables(sharded)["T"][0], [0, 9])
+
+
 def test_an_output_gets_no_extra_node_unless_its_table_clips():
     plain, off = collection(T=T), clipped(collection(T=T), gradient_clipping=False)
     for wrap in (lambda module: module, DistributedModelParallel):
