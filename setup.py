@@ -27,6 +27,8 @@ setup(
     extras_require={
         # The builds of FBGEMM that go with this torch, for running TorchRec beside shardwise.
         "cpu": ["torch==2.13.*", "fbgemm-gpu-cpu==1.8.*"],
+        "lightning": ["lightning>=2.6,<3"],
+        "accelerate": ["accelerate>=1.16,<2"],
         "plot": ["matplotlib>=3.8"],
         "cuda": ["torch==2.13.*", "fbgemm-gpu==1.8.*"],
     },

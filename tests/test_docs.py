@@ -17,6 +17,7 @@ import sharding
 from sharding import checkpoint, optim
 from sharding.dense import shard_dense
 from tests.support import dense, peer
+from tests.support.frameworks import launched
 from tests.support.models import ROOT, torchrun
 from tests.support.ranks import run
 
@@ -70,6 +71,9 @@ def names_for(page, block):
         model = model if "DistributedModelParallel(" in block else dense.wrap(model, 2)
         names |= {"specs": dense.preset(model), "loss_fn": F.mse_loss, "shard_dense": shard_dense}
         names["batches"] = lambda rank, _: [dense.samples(0, rank)]
+    elif page == "frameworks":
+        names |= {"build_model": lambda: Model("meta")}
+        names["loader"] = torch.utils.data.DataLoader(range(8), 2, collate_fn=lambda _: batch)
     elif page == "serving":
         names |= {"KEYS": KEYS, "Dim": torch.export.Dim, "example": (ids, lengths)}
         names["build_on_meta"] = lambda: Model("meta")
@@ -115,7 +119,12 @@ def run_block(page, block, folder):
     ],
 )
 def test_a_block_runs(page, number, tmp_path):
-    assert run(2, run_block, page, BLOCKS[page][number], tmp_path) == [None, None]
+    play = run_block
+    if page == "frameworks":
+        library = re.search(r"sharding\.interop\.(\w+)", BLOCKS[page][number])
+        pytest.importorskip(library[1])
+        play = launched(run_block)
+    assert run(2, play, page, BLOCKS[page][number], tmp_path) == [None, None]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A piece of a table, held in the device's memory."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,11 @@ from sharding.tables.piece_tensor import (
     restore_placement,
 )
 from sharding.tables.torchrec_rows import warn_if_ambiguous
+
+_FRAMEWORKS = (
+    "Under Lightning use sharding.interop.lightning.ShardwiseStrategy, and under Accelerate use "
+    "sharding.interop.accelerate.ShardwiseAccelerator"
+)
 
 
 class LocalShard(nn.Module):
@@ -94,8 +100,15 @@ class LocalShard(nn.Module):
                 raise TypeError(
                     f"DDP or distribute_module would overwrite every rank's piece of table "
                     f"{self.config.name!r} with rank 0's. DistributedModelParallel already "
-                    f"averages the dense gradients, so leave out DDP, Lightning's 'ddp' and "
-                    f"accelerator.prepare(model), or wrap only modules that hold no table"
+                    f"averages the dense gradients, so leave out DDP, or wrap only modules that "
+                    f"hold no table. {_FRAMEWORKS}"
+                )
+            if info.fused:
+                warnings.warn(
+                    f"this DDP's no_sync() does not defer the fused update of table "
+                    f"{self.config.name!r}, so the table would not accumulate gradients; use "
+                    f"DistributedModelParallel's. {_FRAMEWORKS}",
+                    stacklevel=1,
                 )
             # DDP would replace the table's sparse gradient with zeros.
             ignored.add(entry)

@@ -10,9 +10,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from quant import quantize_inference_model
 from sharding.dense import build_mesh
-from sharding.optim import Adam
+from sharding.optim import SGD, Adam, apply_optimizer_in_backward
 from tests.sharding.stages.test_accumulation import Optional
-from tests.support.models import T, assert_equal, assert_near, cached, shard, tables
+from tests.support.models import (
+    T,
+    assert_equal,
+    assert_near,
+    batch,
+    cached,
+    collection,
+    shard,
+    tables,
+    total,
+)
 from tests.support.ranks import on_ranks
 
 
@@ -47,6 +57,25 @@ def test_ddp_works_around_whole_tables_and_those_that_it_is_told_to_ignore(rank,
         optimizer.zero_grad()
         expected[row] -= step
     assert_near(tables(model)["T"], expected)
+
+
+@on_ranks(2)
+def test_ddp_around_a_whole_fused_table_warns_that_it_cannot_accumulate(rank):
+    apply_optimizer_in_backward(SGD, (model := Optional()).sparse.parameters(), {"lr": 1})
+    with pytest.warns(UserWarning, match="does not defer the fused update of table 'T'"):
+        DistributedDataParallel(shard(model, "data_parallel", init_data_parallel=False))
+
+
+@on_ranks(2)
+def test_ddp_averages_an_unsharded_table_and_raises_for_a_fused_one(rank):
+    sparse, expected = collection(T=T), T.clone()
+    total((outer := DistributedDataParallel(sparse))(batch(T=[[rank, 7]]))).backward()
+    SGD(outer.parameters(), lr=1).step()
+    expected[[0, 1, 7]] -= torch.tensor([[0.5], [0.5], [1]])
+    assert_equal(tables(sparse)["T"], expected)
+    apply_optimizer_in_backward(SGD, (sparse := collection(T=T)).parameters(), {"lr": 1})
+    with pytest.raises(RuntimeError, match="sparse gradient"):
+        total((outer := DistributedDataParallel(sparse))(batch(T=[[rank]]))).backward()
 
 
 @on_ranks(2)
