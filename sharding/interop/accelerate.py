@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedTy
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from planner.spec.discovery import find_collections
@@ -37,9 +37,12 @@ _STEP = "accelerate_step"
 class ShardwiseAccelerator(Accelerator):
     """Puts each model that has a collection under `DistributedModelParallel`, in place of DDP.
 
-    It takes the arguments of `Accelerator`. `dispatch_batches` defaults to false, because
-    Accelerate cannot cut a jagged batch into the ranks' parts.
+    It takes the arguments of `Accelerator`.
     """
+
+    step: int
+    _models: list[nn.Module]
+    _optimizers: list[AcceleratedOptimizer]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -54,8 +57,6 @@ class ShardwiseAccelerator(Accelerator):
                 f"ShardwiseAccelerator does not support {given}; launch on plain CPUs or GPUs, and "
                 f"split dense layers with sharding.dense"
             )
-        if self.dataloader_config.dispatch_batches is None:
-            self.dataloader_config = replace(self.dataloader_config, dispatch_batches=False)
         self._sharded: list[DistributedModelParallel] = []
         # Weak, so that an unsharded table is freed once no optimizer holds it.
         self._replacements = WeakIdKeyDictionary()
@@ -103,6 +104,18 @@ class ShardwiseAccelerator(Accelerator):
             # The state is on the device, and Accelerate would copy it through a state dict.
             device_placement = False
         return super().prepare_optimizer(optimizer, device_placement)
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
+        """Return the prepared loader. For an iterable dataset, `dispatch_batches` must be set."""
+        # By default rank 0 would fail on its first jagged batch, while the others wait for it.
+        if isinstance(data_loader.dataset, IterableDataset) and self.dispatch_batches is None:
+            raise ValueError(
+                f"Accelerate would cut the batches of {type(data_loader.dataset).__name__} on "
+                f"rank 0, which it cannot do to a jagged tensor; build the accelerator with "
+                f"dataloader_config=DataLoaderConfiguration(dispatch_batches=False), or with True "
+                f"if the batches hold only plain tensors"
+            )
+        return super().prepare_data_loader(data_loader, *args, **kwargs)
 
     def _needs_sharding(self, model: Any) -> bool:
         is_module = isinstance(model, nn.Module)
@@ -192,10 +205,9 @@ class ShardwiseAccelerator(Accelerator):
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
         """Write an object from the main process, unless it holds only a piece of a table."""
         for tensor in find_tensors(obj):
+            shape = whole_shape(tensor)
             if (info := table_info(tensor)) and info.placement:
                 shape = (info.config.num_embeddings, info.config.embedding_dim)
-            else:
-                shape = whole_shape(tensor)
             if shape != tuple(tensor.shape):
                 raise ValueError(
                     f"this would save only one rank's {list(tensor.shape)} of a table of "

@@ -13,7 +13,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import (
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.overrides.distributed import prepare_for_backward
 from lightning.pytorch.plugins import MixedPrecision, Precision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
@@ -97,7 +101,8 @@ class ShardwiseStrategy(DDPStrategy):
                 f"DistributedModelParallel, except {', '.join(_SET_BY_TRAINER)}"
             )
         super().__init__(process_group_backend=process_group_backend, timeout=timeout)
-        self._plan, self._options = plan, options | {"timeout": timeout}
+        self._plan = plan
+        self._options: dict[str, Any] = options | {"timeout": timeout}
         # For each batch to predict, how many steps on an empty one follow it.
         self._empty_steps: Iterator[int] = iter(())
 
@@ -128,7 +133,7 @@ class ShardwiseStrategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         """Shard the module unless it is sharded, and build its optimizers. Collective."""
         self.accelerator.setup(trainer)
-        self._refuse_other_saving(trainer)
+        self._refuse_plugins_and_callbacks(trainer)
         model = self._shard()
         self.model_to_device()
         # Which dense parameters train may have changed since the last run.
@@ -212,11 +217,13 @@ class ShardwiseStrategy(DDPStrategy):
 
     def on_predict_start(self) -> None:
         """Find the batches after which this rank has to wait for others. Collective."""
-        steps = []
-        for counts in _gather_counts(self.lightning_module.trainer.num_predict_batches):
-            if min(counts) == 0 or max(counts) == math.inf:
+        steps, loaders = [], _gather_counts(self.lightning_module.trainer.num_predict_batches)
+        for number, counts in enumerate(loaders):
+            if min(counts) == 0:
                 _refuse_uneven("prediction", [counts])
             if max(counts) == math.inf:
+                # Nothing tells where this loader ends, and so where the next begins.
+                _refuse_uneven("prediction", loaders[number:])
                 break
             if own := int(counts[self.global_rank]):
                 steps += [0] * (own - 1) + [int(max(counts)) - own]
@@ -261,7 +268,7 @@ class ShardwiseStrategy(DDPStrategy):
         # A name may hold a metric, which can differ from rank to rank.
         folder = self.broadcast(os.fspath(filepath))
         extras = run_and_sync_errors(_world(), serialise, "saving a checkpoint")
-        optimizers = self._real_optimizers() if "optimizer_states" in checkpoint else False
+        optimizers: Any = self._real_optimizers() if "optimizer_states" in checkpoint else False
         sharding.checkpoint.save(folder, self.model, optimizers, extras=extras)
 
     def load_checkpoint(
@@ -311,14 +318,22 @@ class ShardwiseStrategy(DDPStrategy):
         # Where `configure_optimizers` returns none, Lightning makes one that has no groups.
         return [each for each in self.optimizers if each.param_groups]
 
-    def _refuse_other_saving(self, trainer: Trainer) -> None:
+    def _refuse_plugins_and_callbacks(self, trainer: Trainer) -> None:
         if type(self.checkpoint_io) is not TorchCheckpointIO:
             raise ValueError(
                 f"the plugin {type(self.checkpoint_io).__name__} would not be used, because "
                 f"ShardwiseStrategy saves through sharding.checkpoint; leave it out"
             )
-        for each in trainer.callbacks if self.world_size > 1 else ():
-            if isinstance(each, OnExceptionCheckpoint) or getattr(each, "save_on_exception", False):
+        for each in trainer.callbacks:
+            if isinstance(each, StochasticWeightAveraging | WeightAveraging):
+                raise ValueError(
+                    f"{type(each).__name__} averages into a copy of the unsharded module, which "
+                    f"the sharded tables do not fit; average the dense layers yourself"
+                )
+            saves_on_exception = isinstance(each, OnExceptionCheckpoint) or getattr(
+                each, "save_on_exception", False
+            )
+            if saves_on_exception and self.world_size > 1:
                 raise ValueError(
                     f"{type(each).__name__} would save on the one rank that raised, but a save "
                     f"needs all {self.world_size}; use ModelCheckpoint(every_n_train_steps=...)"

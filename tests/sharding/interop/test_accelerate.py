@@ -185,7 +185,11 @@ def test_an_iterable_dataset_gives_each_rank_its_own_jagged_batches(rank):
         def __iter__(self):
             return iter(range(SAMPLES))
 
-    assert_same(Script(Job(), data=loader(Stream())).train(), plain_loop(Job()))
+    with pytest.raises(ValueError, match=r"batches of Stream on rank 0.*dispatch_batches=False"):
+        Script(Job(), data=loader(Stream()))
+    config = accelerate.DataLoaderConfiguration(dispatch_batches=False)
+    script = Script(Job(), data=loader(Stream()), dataloader_config=config)
+    assert_same(script.train(), plain_loop(Job()))
 
 
 @on_ranks(2)

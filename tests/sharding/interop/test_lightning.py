@@ -158,6 +158,22 @@ def test_one_process_resumes_what_two_ranks_saved(name, tmp_path):
     assert_same(full_state_dict(module.net), expected, exactly=False)
 
 
+def test_manual_optimization_accumulates_fused_tables_in_one_process():
+    job = Job(fused=True)
+    assert_same(fit(Manual(job), Trainer()), plain_loop(job))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", [Module, Manual])
+@launched
+def test_a_dense_layer_may_be_unused(rank, kind):
+    job, strategy = Job(fused=True), ShardwiseStrategy(find_unused_parameters=True)
+    module = kind(job)
+    module.unused = torch.nn.Linear(1, 1)
+    trainer = Trainer(job if kind is Module else None, strategy=strategy)
+    assert_same(fit(module, trainer), plain_loop(job), exactly=False)
+
+
 @peer.needs_torchrec
 @pytest.mark.slow
 @on_ranks(2)
@@ -263,6 +279,8 @@ def test_what_would_go_wrong_is_refused_on_every_rank(rank, tmp_path):
     ):
         with pytest.raises(ValueError, match="would save on the one rank that raised"):
             fit(Module(Job()), Trainer(callbacks=[saver]))
+    with pytest.raises(ValueError, match="WeightAveraging averages into a copy"):
+        fit(Module(Job()), Trainer(callbacks=[L.callbacks.WeightAveraging()]))
     with pytest.raises(ValueError, match="plugin AsyncCheckpointIO would not be used"):
         fit(Module(Job()), Trainer(plugins=[L.plugins.AsyncCheckpointIO()]))
     for method in ("fit", "validate", "test"):
@@ -329,7 +347,7 @@ def test_arguments_that_would_do_nothing_are_refused(name):
 
 
 PROGRAM = """
-import sys
+import functools, sys
 from tests.sharding.interop.test_lightning import *
 
 folder, job = sys.argv[1], Job(fused=True, device="meta")
