@@ -203,9 +203,8 @@ class ShardwiseStrategy(DDPStrategy):
 
     def on_train_start(self) -> None:
         """Raise if the ranks have different numbers of batches. Collective."""
-        _refuse_uneven(
-            "training", _gather_counts([self.lightning_module.trainer.num_training_batches])
-        )
+        batches = self.lightning_module.trainer.num_training_batches
+        _refuse_uneven("training", _gather_counts([batches]))
 
     def on_validation_start(self) -> None:
         """Raise if the ranks have different numbers of batches. Collective."""

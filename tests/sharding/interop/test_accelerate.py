@@ -86,6 +86,7 @@ def plain_loop(job, **options):
 
 @on_ranks(2)
 @crossed(
+    together=1,
     name=list(JOBS),
     order=["together", "wrapped", "model first", "optimizer first"],
     bf16=[False, True],
@@ -276,6 +277,7 @@ PROGRAM = """
 import sys
 from tests.sharding.interop.test_accelerate import *
 
+assert "lightning" not in sys.modules
 job = Job(clip="norm", device="meta")
 (first := Script(job)).train(1)
 first.accelerator.save_state(sys.argv[1])

@@ -30,7 +30,7 @@ print(before.items() <= snapshot().items())
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["lightning", "accelerate"])), reason="it needs both"
 )

@@ -350,6 +350,7 @@ PROGRAM = """
 import functools, sys
 from tests.sharding.interop.test_lightning import *
 
+assert "accelerate" not in sys.modules
 folder, job = sys.argv[1], Job(fused=True, device="meta")
 Trainer = functools.partial(Trainer, devices=2, use_distributed_sampler=True)
 trainer = Trainer(job, max_epochs=1, callbacks=[ModelCheckpoint(folder, "first")])
