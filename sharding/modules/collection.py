@@ -1,6 +1,7 @@
 """What the unsharded collections share: their tables, and what wrapping needs to know of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -31,6 +32,7 @@ class Collection(LeafModule):
     _output_dtype: torch.dtype | None = None
     # Whether it stands for one of TorchRec's, and returns TorchRec's containers.
     _is_torchrec = False
+    _keeps_values = False
 
     def __init__(self, tables: Sequence[Any], device: torch.device | str | None) -> None:
         super().__init__()
@@ -64,7 +66,7 @@ class Collection(LeafModule):
 
     def reset_parameters(self) -> None:
         """Give the tables, in place, the values that a collection built now would have."""
-        if self.device.type == "meta":
+        if self.device.type == "meta" or self._keeps_values:
             return
         seed = _draw_seed()
         for config, weight in zip(self._configs, self._weights(), strict=True):
@@ -144,6 +146,19 @@ class Collection(LeafModule):
             for info in self._infos
         ]
         self._attach_infos()
+
+
+@contextmanager
+def keeping_tables(model: nn.Module) -> Iterator[None]:
+    """Make `reset_parameters()` leave a model's collections alone, without copying their tables."""
+    collections = [each for each in model.modules() if isinstance(each, Collection)]
+    for each in collections:
+        each._keeps_values = True
+    try:
+        yield
+    finally:
+        for each in collections:
+            del each._keeps_values
 
 
 def _draw_seed() -> int:

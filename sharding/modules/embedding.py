@@ -12,6 +12,7 @@ from sharding.base.keyed import jagged_result
 from sharding.base.tracing import find_tracer
 from sharding.kernels.routing import Batch
 from sharding.modules.collection import Collection, cast_output, table_rows
+from sharding.optim.output_clipping import output_clipper
 from sharding.stages.variable_batch import expand_lists, expansion_of
 from sharding.tables.configs import EmbeddingConfig, FeatureBinding, list_lookups
 from sharding.tables.shard import LocalShard
@@ -88,6 +89,7 @@ class EmbeddingCollection(Collection, SequenceMetadata):
 
     def _forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         batch, rows = self._look_up(features)
+        rows = output_clipper(self._infos, self._lookups, pooled=False)(rows)
         options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
         return label_sequences(rows, batch, self._lookups, with_ids=self._need_indices, **options)
 

@@ -14,6 +14,7 @@ from sharding.base.torch_compat import is_exporting
 from sharding.base.tracing import find_tracer
 from sharding.kernels.routing import Batch
 from sharding.modules.collection import Collection, cast_output, pool_rows, table_rows
+from sharding.optim.output_clipping import output_clipper
 from sharding.stages.variable_batch import expand_bags, expansion_of
 from sharding.tables.configs import EmbeddingBagConfig, FeatureBinding, TableConfig, is_mean
 from sharding.tables.shard import LocalShard
@@ -60,7 +61,8 @@ class EmbeddingBagCollection(Collection):
         return run_or_export(self._forward, features)
 
     def _forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        batch, (pooled,) = self._look_up(features)
+        batch, outputs = self._look_up(features)
+        (pooled,) = output_clipper(self._infos, self._lookups, pooled=True)(outputs)
         options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
         return label_bags(pooled, batch, self._configs, self._lookups, **options)
 

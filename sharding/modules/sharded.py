@@ -21,6 +21,7 @@ from sharding.modules.collection import Collection, pool_rows
 from sharding.modules.embedding import SequenceMetadata, label_sequences
 from sharding.modules.embedding_bag import label_bags
 from sharding.optim.fused import FusedOptimizer
+from sharding.optim.output_clipping import output_clipper
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.output_dist import output_dist
@@ -88,6 +89,12 @@ class ShardedCollection(LeafModule, Generic[Output]):
             wire_dtype=wire_dtype,
             deferred_errors=deferred_errors,
             divides_gradients=divides_gradients,
+        )
+        self._clip = output_clipper(
+            infos,
+            source._lookups,
+            pooled=self._state.pooled,
+            loss_divisor=lambda: context.world_size if divides_gradients() else 1,
         )
         self._need_indices: bool = getattr(source, "_need_indices", False)
         self._output_dtype, self._is_torchrec = source._output_dtype, source._is_torchrec
@@ -190,7 +197,8 @@ class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]], Seq
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> dict[str, JaggedTensor]:
         options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
         lookups, with_ids = self._state.lookups, self._need_indices
-        return Sequences(label_sequences(outputs, batch, lookups, with_ids=with_ids, **options))
+        rows = self._clip(outputs)
+        return Sequences(label_sequences(rows, batch, lookups, with_ids=with_ids, **options))
 
 
 class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
@@ -206,7 +214,7 @@ class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> KeyedTensor:
         options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
-        state, pooled = self._state, pool_outputs(self._state, outputs, batch)
+        state, (pooled,) = self._state, self._clip([pool_outputs(self._state, outputs, batch)])
         return label_bags(pooled, batch, state.configs, state.lookups, **options)
 
 

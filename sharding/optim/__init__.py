@@ -8,7 +8,7 @@ from sharding.optim.combined import (
 )
 from sharding.optim.in_backward import apply_optimizer_in_backward
 from sharding.optim.keyed import KeyedOptimizer
-from sharding.optim.optimizers import SGD, Adagrad, Adam, RowWiseAdagrad
+from sharding.optim.optimizers import SGD, Adagrad, Adam, PartialRowWiseAdam, RowWiseAdagrad
 from sharding.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 from sharding.optim.wrappers import GradientClipping, GradientClippingOptimizer, OptimizerWrapper
 
@@ -22,6 +22,7 @@ __all__ = [
     "KeyedOptimizer",
     "KeyedOptimizerWrapper",
     "OptimizerWrapper",
+    "PartialRowWiseAdam",
     "RowWiseAdagrad",
     "WarmupOptimizer",
     "WarmupPolicy",

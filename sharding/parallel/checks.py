@@ -15,6 +15,7 @@ from sharding.modules.collection import Collection
 from sharding.modules.replacing import refuse_aliases
 from sharding.optim.fused_options import fused_options
 from sharding.optim.in_backward import step_after_gradient
+from sharding.optim.output_clipping import max_gradient
 from sharding.tables.cache.shard import CachedShard
 from sharding.tables.cache.tensor import CachedTensor
 from sharding.tables.info import hook_refusal, table_info
@@ -113,6 +114,7 @@ def describe_job(
             settings[f"the fused optimizer of {subject}"] = repr(
                 info.fused and fused_options(*info.fused, info)
             )
+            settings[f"max_gradient of {subject}"] = repr(max_gradient(info))
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         trains = ", trained" * tensor.requires_grad
         shape = "cached" if isinstance(tensor, CachedTensor) else list(tensor.shape)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sharding.base.torch_compat import version_of
 from sharding.comm.context import ShardingContext
 from sharding.comm.objects import gather
-from sharding.modules.collection import Collection
+from sharding.modules.collection import Collection, keeping_tables
 from sharding.modules.sharded import ShardedCollection
 from sharding.tables.info import Placement, table_info
 from sharding.tables.initial import row_blocks
@@ -99,7 +99,7 @@ def _materialise(module: nn.Module, path: str, device: torch.device, filled: set
             f"method, or build the module on a real device"
         )
     kept = [(t, t.detach().clone()) for _, t in _tensors(module, recurse=True) if id(t) in filled]
-    with torch.no_grad():
+    with torch.no_grad(), keeping_tables(module):
         for tensor in unset.values():
             real = torch.full_like(
                 tensor, torch.nan if tensor.is_floating_point() else 0, device=device

@@ -12,7 +12,7 @@ KINDS = [
     ("sequence", "rows"),
     *((kind, route) for kind in ("sum", "mean", "weighted") for route in ("rows", "bags")),
 ]
-OPTIMIZERS = ("SGD", "Adagrad", "RowWiseAdagrad", "Adam")
+OPTIMIZERS = ("SGD", "Adagrad", "RowWiseAdagrad", "Adam", "PartialRowWiseAdam")
 
 
 def configs_for(kind):

@@ -3,6 +3,7 @@
 It shares no code with the library but the configs' fields, the batch's accessors and the ids' hash.
 """
 
+import math
 from collections import Counter
 
 import torch
@@ -31,18 +32,43 @@ class RowWiseAdagrad(torch.optim.Optimizer):
             weight[rows] -= rate * values / (sums[rows, None].sqrt() + self.eps)
 
 
+class PartialRowWiseAdam(torch.optim.Optimizer):
+    """FBGEMM's rule, which its CPU build lacks. `PlainTables` applies the decay."""
+
+    def __init__(self, params, lr, betas=(0.9, 0.999), eps=1e-8, maximize=False):
+        self.betas, self.eps = betas, eps
+        super().__init__(params, {"lr": lr, "maximize": maximize})
+
+    @torch.no_grad()
+    def step(self):
+        (group,), (beta1, beta2) = self.param_groups, self.betas
+        for weight in (each for each in group["params"] if each.grad is not None):
+            state, gradient = self.state[weight], weight.grad.coalesce()
+            rows, values = gradient.indices()[0], gradient.values() * (-1) ** group["maximize"]
+            first = state.setdefault("exp_avg", torch.zeros_like(weight))
+            second = state.setdefault("exp_avg_sq", torch.zeros(len(weight)))
+            step = state["step"] = state.get("step", 0) + 1
+            first[rows] = beta1 * first[rows] + (1 - beta1) * values
+            second[rows] = beta2 * second[rows] + (1 - beta2) * values.square().mean(dim=1)
+            root = (second[rows, None] / (1 - beta2**step)).sqrt()
+            weight[rows] -= group["lr"] * first[rows] / (1 - beta1**step) / (root + self.eps)
+
+
 OPTIMIZERS = {
     "SGD": torch.optim.SGD,
     "Adagrad": torch.optim.Adagrad,
     "RowWiseAdagrad": RowWiseAdagrad,
     "Adam": torch.optim.SparseAdam,
+    "PartialRowWiseAdam": PartialRowWiseAdam,
 }
 
 
 class PlainTables:
     def __init__(self, configs, values, weighted=False, optimizer="SGD", weight_decay=0, **options):
         self.configs, self.weighted = configs, weighted
-        mode = options.pop("weight_decay_mode", "L2")
+        usual = "DECOUPLE" if optimizer == "PartialRowWiseAdam" else "L2"
+        mode, bound = options.pop("weight_decay_mode", usual), options.pop("max_gradient", 1.0)
+        self.max_gradient = bound if options.pop("gradient_clipping", False) else math.inf
         self.weight_decay = weight_decay * (mode == "L2")
         self.decoupled_decay = weight_decay * (mode == "DECOUPLE")
         self.weights = {
@@ -50,13 +76,19 @@ class PlainTables:
         }
         self.optimizer = OPTIMIZERS[optimizer](list(self.weights.values()), **{"lr": 1} | options)
 
-    def __call__(self, batch):
+    def __call__(self, batch, loss_scale=1):
+        """`loss_scale` is for a loss that is so many times the job's own."""
         readers = Counter(name for config in self.configs for name in config.feature_names)
         results = {}
         for config in self.configs:
             for name in config.feature_names:
                 key = name if readers[name] == 1 else f"{name}@{config.name}"
                 results[key] = self._look_up(config, batch[name])
+                if (
+                    math.isfinite(bound := self.max_gradient * loss_scale)
+                    and results[key].requires_grad
+                ):
+                    results[key].register_hook(lambda each, bound=bound: each.clamp(-bound, bound))
         return results
 
     def step(self):

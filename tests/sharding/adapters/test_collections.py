@@ -219,7 +219,7 @@ def test_what_is_not_supported_is_refused_by_name_and_leaves_the_model_as_it_was
         (lamb, {}, "LAMB.* cannot run in backward"),
         (quantize, {}, "holds a float collection"),
         (id, {"sharders": [Sharder({"optimizer": "lamb"})]}, "optimizer='lamb'"),
-        (id, {"sharders": [Sharder({"max_gradient": 1.0})]}, "no option 'max_gradient'"),
+        (id, {"sharders": [Sharder({"max_norm": 1.0})]}, "not support max_norm=1.0"),
         (id, {"sharders": [Sharder(None, {"POOLED": 1})]}, "qcomm_codecs_registry"),
         (id, {"sharders": [Picky()]}, "Picky overrides sharding_types"),
         (id, {"data_parallel_wrapper": 1}, "data_parallel_wrapper=1; give find_unused"),

@@ -7,12 +7,13 @@ from torch import nn
 from quant import QuantEmbeddingCollection
 from sharding import (
     DataType,
+    DistributedModelParallel,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     EmbeddingCollection,
     EmbeddingConfig,
 )
-from tests.support.models import assert_equal, tables
+from tests.support.models import T, assert_equal, collection, tables
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,19 @@ def test_resetting_gives_the_values_of_a_new_collection_in_place(kind, config):
         model.reset_parameters()
         assert next(model.parameters()) is weight
         assert_equal(tables(model), expected)
+
+
+def test_wrapping_keeps_a_table_whose_parent_resets_it_along_with_a_parameter_on_meta():
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables, self.gain = collection(T=T), nn.Parameter(torch.empty(1, device="meta"))
+
+        def reset_parameters(self):
+            nn.init.ones_(self.gain)
+            self.tables.reset_parameters()
+
+    assert_equal(tables(DistributedModelParallel(Parent(), device="cpu")), {"T": T})
 
 
 def test_torchrecs_choice_of_kernels_is_kept():

@@ -31,12 +31,14 @@ class Pass(NamedTuple):
         calls: The collections that the model calls, in order. One may come twice.
         uses: For each rank and call, whether the loss uses it.
         fault: What is wrong with one rank's batch, as (rank, kind).
+        samples: For each rank, the samples that share its bags by inverse indices, or `None`.
     """
 
     seed: int
     sizes: list
     calls: list
     uses: list
+    samples: list
     fault: tuple | None = None
     evaluates: bool = False
 
@@ -90,7 +92,9 @@ def _tower(rng, path):
             options["pooling"] = rng.choice([PoolingType.SUM, PoolingType.MEAN])
         kind = EmbeddingBagConfig if pooled else EmbeddingConfig
         configs.append(kind(rows, dim, f"{path}{number}", **options))
-    optimizer = rng.choice(["SGD", "Adagrad", "RowWiseAdagrad", "RowWiseAdagrad", "Adam"])
+    optimizer = rng.choice(
+        ["SGD", "Adagrad", "RowWiseAdagrad", "RowWiseAdagrad", "Adam", "PartialRowWiseAdam"]
+    )
     options = {"lr": rng.choice([0.5, 0.01]), "weight_decay": rng.choice([0, 0.125])}
     options["maximize"], fused = rng.random() < 0.2, rng.random() < 0.6
     if "Adagrad" in optimizer:
@@ -100,6 +104,9 @@ def _tower(rng, path):
         }
     if fused and rng.random() < 0.3:
         options["weight_decay_mode"] = rng.choice(["NONE", "L2", "DECOUPLE", "DECOUPLE"])
+    if fused and rng.random() < 0.3:
+        # Multiples of every bag length keep the gradients exact.
+        options |= {"gradient_clipping": True, "max_gradient": rng.choice([12.0, 24.0])}
     frozen = [config.name for config in configs if rng.random() < 0.1]
     return Tower(configs, weighted, frozen, optimizer, options, fused)
 
@@ -144,7 +151,8 @@ def _pass(rng, towers, ranks, fault_rate=0):
     calls = [name for name in towers if rng.random() < 0.8]
     calls += calls[:1] * (rng.random() < 0.1)
     uses = [[rng.random() < 0.85 for _ in calls] for _ in range(ranks)]
-    fault = rng.randrange(ranks), rng.choice(["id", "key", "length"])
+    fault = rng.randrange(ranks), rng.choice(["id", "key", "length", "index"])
     sizes = [rng.choice([0, 1, 2, 3, 6]) for _ in range(ranks)]
     is_faulty = calls and rng.random() < fault_rate
-    return Pass(rng.randrange(2**30), sizes, calls, uses, fault if is_faulty else None)
+    samples = [rng.choice([0, 1, 4, 7]) if rng.random() < 0.25 else None for _ in range(ranks)]
+    return Pass(rng.randrange(2**30), sizes, calls, uses, samples, fault if is_faulty else None)

@@ -1,5 +1,6 @@
 """Running a job beside one-process PyTorch, and comparing outputs, rows and state at each step."""
 
+import math
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
@@ -17,6 +18,7 @@ from sharding import (
     EmbeddingBagCollection,
     EmbeddingCollection,
     InputError,
+    JaggedTensor,
     KeyedJaggedTensor,
     TrainPipelineSparseDist,
     checkpoint,
@@ -109,14 +111,22 @@ class Oracle:
         return values, [each.state_dict() for each in self.optimizers]
 
     def look_up(self, batch):
-        return [self.towers[name](batch["features"]) for name in batch["calls"]]
+        features, scale = batch["features"], batch["ranks"]
+        return [
+            # A clamp meets the sum of the gradients of the samples that share a bag.
+            _expanded(tower(features, scale), features, tower.configs)
+            if math.isfinite(tower.max_gradient)
+            else tower(_written_out(features), scale)
+            for tower in map(self.towers.get, batch["calls"])
+        ]
 
     def backward(self, batches):
-        """A call that any rank uses touches the rows of every rank."""
+        """A call that any rank uses touches the rows of every rank, in unread bags too."""
         used = [any(each) for each in zip(*(batch["uses"] for batch in batches), strict=True)]
         for batch in batches:
             results = self.look_up(batch)
-            touched = (v for r, u in zip(results, used, strict=True) if u for v in r.values())
+            stored = [self.towers[name](batch["features"]) for name in batch["calls"]]
+            touched = (v for r, u in zip(stored, used, strict=True) if u for v in r.values())
             loss = _loss(results, self.gain, batch) + sum(0 * each.sum() for each in touched)
             loss.backward()
 
@@ -304,12 +314,59 @@ class Player:
             features = random_batch(self.configs, size, 4, generator)
             if each.fault and each.fault[0] == rank:
                 features = _spoiled(features, each.fault[1], self.towers[each.calls[-1]].configs)
+            elif each.samples[rank] is not None:
+                features = _shared(features, each.samples[rank] if size else 0, generator)
             shared = {"calls": each.calls, "ranks": len(each.sizes), "seed": each.seed + rank}
             batches.append(shared | {"features": features, "uses": uses})
         return batches
 
     def _refused(self, each):
         return pytest.raises(InputError, match=f"rank {each.fault[0]}: ")
+
+
+def _shared(features, samples, generator):
+    """Return a batch that keeps only some bags of each key, for its samples to choose from."""
+    keys, size, parts, indices = features.keys(), features.stride(), {}, []
+    for key in keys:
+        stride = min(size, 1 + int(torch.randint(size + 1, (), generator=generator)))
+        parts[key] = _bags_at(features[key], range(stride))
+        indices.append(torch.randint(max(stride, 1), (samples,), generator=generator))
+    kept = KeyedJaggedTensor.from_jt_dict(parts)
+    return KeyedJaggedTensor(
+        *(keys, kept.values(), kept.weights(), kept.lengths()),
+        stride_per_key_per_rank=[[stride] for stride in kept.stride_per_key()],
+        inverse_indices=(keys, torch.stack(indices)),
+    )
+
+
+def _written_out(features):
+    """Return each key's bag for each sample."""
+    if (inverse := features.inverse_indices_or_none()) is None:
+        return features
+    return {key: _bags_at(features[key], row.tolist()) for key, row in zip(*inverse, strict=True)}
+
+
+def _expanded(results, features, configs):
+    """Return each sample's result, from those of the stored bags."""
+    if (inverse := features.inverse_indices_or_none()) is None:
+        return results
+    expanded = {}
+    for key, values in results.items():
+        feature = key.partition("@")[0]
+        indices = inverse[1][inverse[0].index(feature)]
+        if not hasattr(configs[0], "pooling"):
+            own = features[feature]
+            places = JaggedTensor(torch.arange(len(values)), own.weights(), own.lengths())
+            indices = _bags_at(places, indices.tolist()).values()
+        expanded[key] = values[indices]
+    return expanded
+
+
+def _bags_at(jagged, indices):
+    bags = torch.arange(len(jagged.values())).split(jagged.lengths().tolist() or [0])
+    entries = torch.cat([bags[0][:0], *(bags[index] for index in indices)])
+    lengths = jagged.lengths()[list(indices)]
+    return JaggedTensor(jagged.values()[entries], jagged.weights()[entries], lengths)
 
 
 def _spoiled(features, kind, configs):
@@ -320,6 +377,9 @@ def _spoiled(features, kind, configs):
         ids = torch.zeros(len(keys), dtype=torch.int64)
         ids[keys.index(checked[0].feature_names[0])] = checked[0].num_embeddings
         return KeyedJaggedTensor(keys, ids, torch.ones(len(keys)), torch.ones_like(ids))
+    if kind == "index":
+        inverse = keys, torch.full((len(keys), 1), features.stride())
+        return KeyedJaggedTensor(keys, values, weights, features.lengths(), inverse_indices=inverse)
     if kind == "key":
         keys = [key.upper() if key == configs[0].feature_names[0] else key for key in keys]
         return KeyedJaggedTensor(keys, values, weights, features.lengths())
