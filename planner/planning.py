@@ -11,13 +11,20 @@ from planner.search.cache_sizing import search_with_caches
 from planner.search.explanations import explain_plan, fixed_memory_error
 from planner.search.problem import Problem
 from planner.search.torchrec_layouts import search_for_torchrec
+from planner.shared_tables import (
+    Shared,
+    check_shared_places,
+    follow_owners,
+    merge_workloads,
+    modules_of,
+)
 from planner.spec.constraints import ParameterConstraints
-from planner.spec.discovery import dense_bytes, describe_model
+from planner.spec.discovery import TableKey, dense_bytes, describe_model, find_shared_tables
 from planner.spec.errors import PlannerError, require_count, suggest
 from planner.spec.estimate import Estimate
 from planner.spec.ids import IdStatistics
 from planner.spec.options import IGNORED, torchrec_options
-from planner.spec.placement import ModulePlan, TablePlan
+from planner.spec.placement import TablePlan
 from planner.spec.profiles import Profile, default_profile
 from planner.spec.reservations import read_reservation
 from planner.spec.tables import DEFAULT_OPTIMIZER, MAX_TABLES, Table, optimizer_name
@@ -112,9 +119,14 @@ class EmbeddingShardingPlanner:
         It reads no weights and needs no process group. Equal inputs give equal plans. Of
         `sharders`, only the optimizer in their `fused_params` counts.
         """
-        problem = self._problem(module, sharders)
+        problem, shared = self._problem(module, sharders), _shared_tables(module)
         if not problem.workloads:
-            return self._finish(problem, [], None)
+            return self._finish(problem, [], None, shared)
+        if shared and self._runtime == "torchrec":
+            raise PlannerError(
+                f"table {min(shared)[1]!r} shares its weight with another collection, and TorchRec "
+                f"would train two copies; leave out runtime='torchrec'"
+            )
         if problem.room_bytes.min() < 0:
             raise fixed_memory_error(problem)
         if self._runtime == "torchrec":
@@ -125,6 +137,7 @@ class EmbeddingShardingPlanner:
             problem,
             problem.table_plans(found),
             problem.estimate(found, explain_plan(problem, found)),
+            shared,
         )
 
     def collective_plan(
@@ -153,18 +166,19 @@ class EmbeddingShardingPlanner:
         """Return the same placement, with the assumptions and the estimate of this planner."""
         if not isinstance(plan, ShardingPlan):
             raise PlannerError(f"plan must be a ShardingPlan, got {type(plan).__name__}")
-        problem = self._problem(module)
-        plan.check_covers(
-            [workload.table for workload in problem.workloads], self._topology.world_size
-        )
-        plans = [plan[workload.table.path][workload.table.name] for workload in problem.workloads]
-        pairs = zip(problem.workloads, plans, strict=True)
+        problem, shared = self._problem(module), _shared_tables(module)
+        tables = [workload.table for workload in problem.workloads]
+        plan.check_covers(describe_model(module) if shared else tables, self._topology.world_size)
+        check_shared_places(plan, shared)
+        plans = [plan[table.path][table.name] for table in tables]
+        pairs = list(zip(problem.workloads, plans, strict=True))
         problem = replace(
             problem, workloads=[replace(d, cache_ratio=own.cache_ratio) for d, own in pairs]
         )
-        return self._finish(
-            problem, plans, problem.estimate(problem.price(plans), {}) if plans else None
-        )
+        priced = [own if d.table.pooled else replace(own, route="rows") for d, own in pairs]
+        estimate = problem.estimate(problem.price(priced), {}) if plans else None
+        users = {(path, name): plan[path][name] for path, name in shared}
+        return self._finish(problem, plans, estimate, shared, users)
 
     def _problem(self, module: Any, sharders: Sequence[Any] | None = None) -> Problem:
         if hasattr(module, "named_modules"):
@@ -200,8 +214,9 @@ class EmbeddingShardingPlanner:
                     f"the {kind} name table {unknown[0]!r}, which the model lacks; "
                     f"{suggest(unknown[0], known if '.' in str(unknown[0]) else names)}"
                 )
+        workloads = [self._workload(t) for t in sorted(tables, key=lambda t: (t.path, t.name))]
         return Problem(
-            [self._workload(table) for table in sorted(tables, key=lambda t: (t.path, t.name))],
+            merge_workloads(workloads, _shared_tables(module)),
             self._topology,
             self._profile,
             self._batch_size,
@@ -240,15 +255,23 @@ class EmbeddingShardingPlanner:
         return Workload(table, optimizer, constraints, statistics, constraints.cache_ratio)
 
     def _finish(
-        self, problem: Problem, plans: Sequence[TablePlan], estimate: Estimate | None
+        self,
+        problem: Problem,
+        plans: Sequence[TablePlan],
+        estimate: Estimate | None,
+        shared: Shared,
+        users: Mapping[TableKey, TablePlan] | None = None,
     ) -> ShardingPlan:
-        by_path: dict[str, list[TablePlan]] = {}
-        for workload, plan in zip(problem.workloads, plans, strict=True):
-            by_path.setdefault(workload.table.path, []).append(plan)
+        keys = [(workload.table.path, workload.table.name) for workload in problem.workloads]
+        by_key = follow_owners({**dict(zip(keys, plans, strict=True)), **(users or {})}, shared)
+        if estimate and shared:
+            reasons = {path: dict(own) for path, own in estimate.reasons.items()}
+            for (path, name), owner in shared.items():
+                reasons.setdefault(path, {})[name] = f"shares the weight of {'.'.join(owner)}"
+            estimate = replace(estimate, reasons=reasons)
         assumed = {workload.optimizer for workload in problem.workloads if workload.table.trained}
-        ranks = self._topology.world_size
         return ShardingPlan(
-            {path: ModulePlan(tuple(plans), ranks) for path, plans in by_path.items()},
+            modules_of(dict(sorted(by_key.items())), self._topology.world_size),
             optimizer=assumed.pop() if len(assumed) == 1 else self._optimizer or DEFAULT_OPTIMIZER,
             batch_size=self._batch_size,
             estimate=estimate,
@@ -258,6 +281,10 @@ class EmbeddingShardingPlanner:
 def describe_problem(planner: EmbeddingShardingPlanner, module: Any) -> Problem:
     """Return the problem that `planner.plan(module)` would solve."""
     return planner._problem(module)
+
+
+def _shared_tables(module: Any) -> Shared:
+    return find_shared_tables(module) if hasattr(module, "named_modules") else {}
 
 
 def _checked(name: str, given: Mapping[str, T] | None, kind: type[T]) -> dict[str, T]:

@@ -1,6 +1,7 @@
 """Reading the float tables of a model or a checkpoint, as blocks of rows to be quantized."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -95,7 +96,10 @@ def tables_group(model: Any) -> dist.ProcessGroup | None:
 def table_weights(path: str, collection: Any) -> list[tuple[TableInfo, Tensor]]:
     """Return a collection's tables, or raise if the collection cannot be replaced."""
     if isinstance(collection, ShardedCollection):
-        return list(zip(collection._state.infos, collection._state.weights, strict=True))
+        # A shared table's info has the config of the first collection.
+        own = zip(collection._state.infos, collection._state.configs, strict=True)
+        infos = [replace(info, config=config) for info, config in own]
+        return list(zip(infos, collection._state.weights, strict=True))
     if hasattr(collection, "input_dist"):
         raise ValueError(
             f"collection {path!r} is already sharded and quantized; give the float model"

@@ -4,6 +4,9 @@ from typing import Any
 
 from planner.spec.tables import DataType, Table, optimizer_name
 
+# A collection's path, and a table's name in it.
+TableKey = tuple[str, str]
+
 
 def is_collection(module: Any) -> bool:
     """Whether `module` describes embedding tables the way a collection does."""
@@ -21,13 +24,35 @@ def table_configs(collection: Any) -> list[Any]:
     return collection.embedding_bag_configs() if pooled else collection.embedding_configs()
 
 
+def table_weights(collection: Any) -> dict[str, Any]:
+    """Return a collection's weights by table name, in its order."""
+    pooled = hasattr(collection, "embedding_bag_configs")
+    holders = getattr(collection, "embedding_bags" if pooled else "embeddings", None)
+    if holders is None:
+        raise TypeError(
+            f"{type(collection).__name__} is not supported; use an EmbeddingBagCollection or an "
+            f"EmbeddingCollection, shardwise's or TorchRec's"
+        )
+    return {config.name: holders[config.name].weight for config in table_configs(collection)}
+
+
+def find_shared_tables(model: Any) -> dict[TableKey, TableKey]:
+    """Return each table whose weight an earlier table has too, and that earlier one, its owner."""
+    weights = {
+        (path, name): weight
+        for path, collection in find_collections(model).items()
+        for name, weight in table_weights(collection).items()
+    }
+    owners = {id(weight): key for key, weight in reversed(weights.items())}
+    return {key: owners[id(each)] for key, each in weights.items() if owners[id(each)] != key}
+
+
 def describe_tables(collection: Any, path: str = "") -> tuple[Table, ...]:
     """Return the tables of one collection, in its order."""
     pooled = hasattr(collection, "embedding_bag_configs")
-    holders = collection.embedding_bags if pooled else collection.embeddings
-    tables = []
+    weights, tables = table_weights(collection), []
     for config in table_configs(collection):
-        weight = holders[config.name].weight
+        weight = weights[config.name]
         fused = getattr(weight, "_optimizer_classes", None)
         tables.append(
             Table(

@@ -1,13 +1,19 @@
 """Replacing TorchRec's collections by ours, which share their weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from planner.spec.discovery import find_collections, table_configs
+from planner.spec.discovery import (
+    TableKey,
+    find_collections,
+    find_shared_tables,
+    table_configs,
+    table_weights,
+)
 from planner.spec.options import refuse_options
 from planner.torchrec import fused_params, is_torchrec
 from sharding.adapters.fused_params import apply_fused_optimizers
@@ -34,11 +40,10 @@ def replace_torchrec_collections(
     theirs = {p: c for p, c in find_collections(model).items() if is_torchrec(c, *_CLASS_NAMES)}
     refuse_aliases(model, theirs)
     replacements: dict[nn.Module, nn.Module] = {c: _convert(path, c) for path, c in theirs.items()}
-    weights = [w for c in theirs.values() for _, w in c.named_parameters(remove_duplicate=False)]
-    if len(set(weights)) < len(weights):
-        raise ValueError("two tables share a weight; list all their features on one table")
+    shared = find_shared_tables(model)
     result = replace_modules(model, replacements)
     try:
+        _share_again(find_collections(result), shared, sharders if is_trained else None)
         for collection in find_collections(result).values():
             if is_trained and isinstance(collection, Collection):
                 source = next((c for c, ours in replacements.items() if ours is collection), None)
@@ -54,6 +59,22 @@ def replace_torchrec_collections(
 def convert_collection(path: str, collection: Any) -> Any:
     """Return a TorchRec collection as ours, sharing its weights, and anything else as it is."""
     return _convert(path, collection) if is_torchrec(collection, *_CLASS_NAMES) else collection
+
+
+def _share_again(
+    collections: Mapping[str, Any], shared: Mapping[TableKey, TableKey], sharders: Any
+) -> None:
+    """Give converted tables the one weight that they had, or raise if sharders disagree on it."""
+    for (path, name), (owner_path, owner_name) in shared.items():
+        user, owner = collections[path], collections[owner_path]
+        first, second = (fused_params(sharders, pooled=_is_pooled(each)) for each in (owner, user))
+        if first != second:
+            raise ValueError(
+                f"tables {owner_name!r} of {owner_path!r} and {name!r} of {path!r} share a weight, "
+                f"but their sharders have the fused_params {first} and {second}; give both the same"
+            )
+        if isinstance(user, Collection) and isinstance(owner, Collection):
+            getattr(user, user._HOLDERS)[name].weight = table_weights(owner)[owner_name]
 
 
 def _is_pooled(collection: Any) -> bool:

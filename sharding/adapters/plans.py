@@ -7,7 +7,8 @@ from torch import nn
 
 from planner import PlannerError, ShardingPlan
 from planner.search.torchrec_layouts import COLUMN_MULTIPLE
-from planner.spec.discovery import describe_model
+from planner.shared_tables import follow_owners, modules_of
+from planner.spec.discovery import describe_model, find_shared_tables
 from planner.spec.options import IGNORED, refuse_options
 from planner.spec.placement import ModulePlan, Shard, TablePlan, check_names
 from planner.spec.tables import Table
@@ -49,6 +50,11 @@ def to_torchrec_plan(
         raise TypeError(f"plan must be shardwise's ShardingPlan, got {type(plan).__name__}")
     world_size = max((module.world_size for module in plan.values()), default=1)
     plan.check_covers(describe_model(model), world_size)
+    if shared := find_shared_tables(model):
+        raise PlannerError(
+            f"table {min(shared)[1]!r} shares its weight with another collection, and TorchRec "
+            f"would train two copies; run this model on shardwise"
+        )
     host_size = running_topology(device_type, world_size, local_size).host_size
 
     def sharding(table: TablePlan) -> Any:
@@ -115,7 +121,10 @@ def _read_plan(plan: Any, model: nn.Module, world_size: int) -> ShardingPlan:
         check_names("table", given=list(placed), needed=[table.name for table in own])
         plans = tuple(_read_table(table, placed[table.name], world_size) for table in own)
         modules[path] = ModulePlan(plans, world_size)
-    return ShardingPlan(modules)
+    # TorchRec plans each use of a shared weight as a table of its own.
+    by_key = {(path, name): own[name] for path, own in modules.items() for name in own}
+    shared = {user: owner for user, owner in find_shared_tables(model).items() if owner in by_key}
+    return ShardingPlan(modules_of(follow_owners(by_key, shared), world_size))
 
 
 def _read_table(table: Table, sharding: Any, world_size: int) -> TablePlan:

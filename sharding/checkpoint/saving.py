@@ -18,7 +18,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from planner.spec.discovery import find_collections
+from planner.spec.discovery import find_collections, table_weights
 from planner.spec.errors import format_bytes
 from sharding.base.errors import CheckpointError
 from sharding.checkpoint.format import (
@@ -219,17 +219,18 @@ def _describe(
 
 def _describe_tables(state: ModelState) -> dict[str, TableMetadata]:
     """Return the tables of the model's collections, by their names in the state dict."""
-    paths = {
-        id(table_info(weight)): path
-        for path, collection in find_collections(state.model).items()
-        for weight in collection.parameters()
-    }
-    return {
-        name: TableMetadata(paths[id(info)], c.name, c.data_type.name, c.embedding_dim, info.key)
-        for name, info in state.tables.items()
-        if id(info) in paths
-        for c in [info.config]
-    }
+    users: dict[int, list[tuple[str, str]]] = {}
+    for path, collection in find_collections(state.model).items():
+        for name, weight in table_weights(collection).items():
+            users.setdefault(id(weight), []).append((path, name))
+    tables = {}
+    for name, info in state.tables.items():
+        if own := users.get(id(state.variables[name])):
+            # Of the collections that share a weight, the one that this name lies in.
+            path, table = next((each for each in own if name.startswith(f"{each[0]}.")), own[0])
+            shape = info.config.data_type.name, info.config.embedding_dim
+            tables[name] = TableMetadata(path, table, *shape, info.key)
+    return tables
 
 
 def _encode_extras(extras: Any) -> str:

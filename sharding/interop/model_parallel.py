@@ -16,7 +16,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer
 
-from planner.spec.discovery import find_collections, table_configs
+from planner.spec.discovery import describe_model, find_collections, table_configs
 from planner.spec.options import refuse_options
 from planner.torchrec import is_torchrec
 from sharding.adapters import options
@@ -58,6 +58,8 @@ class DistributedModelParallel(model_parallel.DistributedModelParallel, FusedOpt
             refuse_options(
                 "DistributedModelParallel", {"model_tracker_configs": model_tracker_configs}, {}
             )
+            # This names a kind of collection that is not supported, before TorchRec plans for it.
+            describe_model(module)
             is_due = plan is None and group.rank() == 0
             chosen = _default_plan(module, sharders, group, device) if is_due else plan
             return chosen, _own_sharders(sharders), _ddp_options(data_parallel_wrapper, device)
@@ -116,13 +118,16 @@ class DistributedModelParallel(model_parallel.DistributedModelParallel, FusedOpt
 
     def _follow_plan(self, group: dist.ProcessGroup) -> None:
         """Give each table the state-dict entry, and the gradient, that TorchRec would."""
+        layouts: dict[Any, str] = {}
         for path, collection in find_collections(self.module).items():
-            planned = self._plan.plan[_planned_path(self.plan, path)]
-            for shard, info in zip(collection._state.shards, collection._state.infos, strict=True):
-                if planned[info.config.name].sharding_type != "data_parallel":
-                    shard.register_state_dict_post_hook(partial(_use_sharded_tensor, group))
-                elif not info.fused:
-                    self._fused.dense_tables.append(shard.weight)
+            planned, state = self._plan.plan[_planned_path(self.plan, path)], collection._state
+            for shard, config in zip(state.shards, state.configs, strict=True):
+                layouts.setdefault(shard, planned[config.name].sharding_type)
+        for shard, layout in layouts.items():
+            if layout != "data_parallel":
+                shard.register_state_dict_post_hook(partial(_use_sharded_tensor, group))
+            elif not hasattr(shard.weight, "_in_backward_optimizers"):
+                self._fused.dense_tables.append(shard.weight)
 
 
 def _use_sharded_tensor(

@@ -124,7 +124,10 @@ class Collection(LeafModule):
     def _attach_infos(self) -> None:
         """Mark the parameters again: copying, moving or assigning to a table makes a new one."""
         for weight, info in zip(self._weights(), self._infos, strict=True):
-            if table_info(weight) is not info:
+            if (other := table_info(weight)) is not info:
+                if other and not other.placement:
+                    # Another collection shares the weight, which has one optimizer and one key.
+                    info.fused, info.key = other.fused or info.fused, other.key
                 attach_info(weight, info)
                 if info.fused:
                     step_after_gradient(weight, info)

@@ -1,7 +1,7 @@
 """The sharded collections: the three stages, as modules."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
@@ -28,7 +28,13 @@ from sharding.stages.output_dist import output_dist
 from sharding.stages.state import CollectionState
 from sharding.tables.cache.shard import CachedShard
 from sharding.tables.configs import EmbeddingBagConfig, EmbeddingConfig
-from sharding.tables.info import TableInfo, attach_info, direct_use_refusal, place_table
+from sharding.tables.info import (
+    TableInfo,
+    attach_info,
+    direct_use_refusal,
+    mark_shared,
+    place_table,
+)
 from sharding.tables.shard import LocalShard
 from sharding.tables.torchrec_rows import convert_state_dict
 
@@ -39,6 +45,9 @@ class ShardedCollection(LeafModule, Generic[Output]):
     """Stands where an unsharded collection stood, with the same parameter names and results.
 
     The pieces are not filled yet, and the collection is not usable until its state is registered.
+
+    Args:
+        shared: By table name, the shards of earlier collections that this one reads too.
     """
 
     def __init__(
@@ -54,10 +63,15 @@ class ShardedCollection(LeafModule, Generic[Output]):
         wire_dtype: torch.dtype | None = None,
         deferred_errors: bool = False,
         divides_gradients: Callable[[], bool] = lambda: True,
+        shared: Mapping[str, LocalShard] | None = None,
     ) -> None:
         super().__init__()
         shards, infos = {}, []
         for old, weight in zip(source._infos, source._weights(), strict=True):
+            if shared and (owned := shared.get(old.config.name)) is not None:
+                shards[old.config.name] = owned
+                infos.append(mark_shared(owned.weight))
+                continue
             placement = place_table(plan[old.config.name], context, state_room_bytes)
             config, piece = old.config, placement.piece
             columns = torch.tensor(piece.columns, device=context.device)

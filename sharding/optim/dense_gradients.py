@@ -37,13 +37,13 @@ def densify(optimizer: Optimizer, group: Mapping[str, Any], weight: Tensor) -> b
     if not is_whole and name in _ELEMENTWISE.split():
         if "_state_placer" not in vars(optimizer):
             vars(optimizer)["_state_placer"] = optimizer.register_step_post_hook(_place_state)
-        if not takes_sparse and not optimizer.state.get(weight):
-            warnings.warn(
-                f"torch.optim.{name} steps every row of the sharded table {info.config.name!r} in "
-                f"each step, and keeps state for each; for a large table, "
-                f"apply_optimizer_in_backward is far faster",
-                stacklevel=1,
-            )
+            if not takes_sparse:
+                warnings.warn(
+                    f"torch.optim.{name} steps every row of sharded tables, such as "
+                    f"{info.config.name!r}, and keeps state for each; for a large table, "
+                    f"apply_optimizer_in_backward is far faster",
+                    stacklevel=1,
+                )
     elif not is_whole:
         return False
     if not takes_sparse:

@@ -15,7 +15,7 @@ from sharding.optim.fused_options import fused_options
 from sharding.optim.keyed_view import TORCHREC_KEYED, FusedView
 from sharding.optim.methods import METHODS, Group, Method
 from sharding.optim.registry import IdleWatch
-from sharding.tables.info import TableInfo
+from sharding.tables.info import TableInfo, is_shared
 from sharding.tables.store import store_of
 
 
@@ -68,7 +68,7 @@ class FusedOptimizer(TableOptimizer):
     def add_tables(self, tables: Sequence[tuple[Tensor, TableInfo]]) -> None:
         """Take on those of `tables` that are fused."""
         groups: list[tuple[object, dict[str, Any]]] = []
-        for weight, info in tables:
+        for weight, info in dict(tables).items():
             if info.fused is None:
                 continue
             if not any(fused is info.fused for fused, _ in groups):
@@ -167,7 +167,7 @@ class FusedOptimizer(TableOptimizer):
 
     def can_update_at_once(self, weight: Tensor, info: TableInfo) -> bool:
         """Whether a table with no `.grad` can be updated as its rows' gradients are summed."""
-        if info.fused is None or not store_of(weight).fuses_update:
+        if info.fused is None or is_shared(weight) or not store_of(weight).fuses_update:
             return False
         if info.placement and info.placement.splits_columns:
             return not self._method(self.param_groups[self._group_numbers[weight]]).is_row_wise

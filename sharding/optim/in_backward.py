@@ -26,7 +26,7 @@ def apply_optimizer_in_backward(
         optimizer_kwargs: The class's options, or FBGEMM's. With `gradient_clipping=True`, each
             value of the gradient of these tables' outputs is clamped to `max_gradient` (default 1).
     """
-    weights = [params] if isinstance(params, Tensor) else list(params)
+    weights = [params] if isinstance(params, Tensor) else list(dict.fromkeys(params))
     if not weights:
         raise ValueError(
             "apply_optimizer_in_backward got no parameters; pass collection.parameters()"
@@ -43,6 +43,8 @@ def apply_optimizer_in_backward(
 
 def step_after_gradient(weight: Tensor, info: TableInfo) -> None:
     """Make an unsharded table take its fused step whenever autograd has given it a gradient."""
+    if any(isinstance(hook, _FusedStep) for hook in gradient_hooks(weight)):
+        return
     trains = weight.requires_grad
     hook = torch.utils.hooks.unserializable_hook(_FusedStep(info))
     weight.requires_grad_().register_post_accumulate_grad_hook(hook)

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from planner.plan import ShardingPlan
-from planner.spec.discovery import find_collections
+from planner.spec.discovery import find_collections, find_shared_tables
 from sharding.base.torch_compat import gradient_hooks, has_forward_hooks
 from sharding.modules.collection import Collection
 from sharding.modules.replacing import refuse_aliases
 from sharding.optim.fused_options import fused_options
 from sharding.optim.in_backward import step_after_gradient
 from sharding.optim.output_clipping import max_gradient
+from sharding.parallel.shared_tables import check_shared_tables
 from sharding.tables.cache.shard import CachedShard
 from sharding.tables.cache.tensor import CachedTensor
 from sharding.tables.info import hook_refusal, table_info
@@ -33,18 +34,20 @@ def check_model(model: nn.Module) -> dict[str, Collection]:
                 f"own copy of the tables; to share them, wrap one module that holds both models",
                 stacklevel=1,
             )
-    owners: dict[int, str] = {}
+    check_shared_tables(model, collections)
+    # An owner learns only now of an optimizer that a later collection has for its weight.
+    for collection in collections.values():
+        collection._attach_infos()
     holders = {id(holder) for each in collections.values() for holder in each.modules()}
     holders.update(id(each) for each in model.modules() if isinstance(each, CachedShard))
     for path, module in model.named_modules():
         for name, param in module.named_parameters(prefix=path, recurse=False):
-            if (info := table_info(param)) and (id(param) in owners or id(module) not in holders):
+            if (info := table_info(param)) and id(module) not in holders:
                 raise ValueError(
                     f"parameter {name!r} is tied to table {info.config.name!r}, and "
-                    f"sharding would untie them; list all features on one table, and read its "
-                    f"rows through the collection"
+                    f"sharding would untie them; read its rows through a collection, which "
+                    f"may share the weight with another"
                 )
-            owners[id(param)] = name
     refuse_aliases(model, collections)
     return collections
 
@@ -101,6 +104,7 @@ def describe_job(
     settings = {f"the argument {name}": repr(value) for name, value in arguments.items()}
     settings["the plan"] = "left to the planner" if plan is None else "given"
     settings["the list of collections"] = repr(list(collections))
+    settings["the shared tables"] = repr(find_shared_tables(model))
     for path, collection in collections.items():
         settings[f"collection {path!r}"] = (
             f"{type(collection).__name__} of {[config.name for config in collection._configs]}"

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from planner import ShardingPlan
-from planner.spec.discovery import find_collections
+from planner.spec.discovery import find_collections, find_shared_tables
 from planner.spec.options import FEATURE_OMITTED, torchrec_options
 from planner.spec.tables import optimizer_name
 from sharding.adapters.collections import replace_torchrec_collections
@@ -346,16 +346,21 @@ class DistributedModelParallel(LeafModule):
     ) -> dict[Any, Any]:
         """Allocate all that this rank will hold, and return each collection's sharded form."""
         room = state_room_bytes(self.plan.estimate)
-        shared = {
+        options |= {
             "context": self._context,
             "optimizer": self._fused,
             "state_room_bytes": room,
             "divides_gradients": divides_gradients,
         }
-        sharded = {
-            source: shard_collection(source, path=path, plan=self.plan[path], **options, **shared)
-            for path, source in collections.items()
-        }
+        owners, sharded = find_shared_tables(model), dict[Any, Any]()
+        for path, source in collections.items():
+            shared = {
+                name: getattr(sharded[owner], owner._HOLDERS)[owner_name]
+                for (user, name), (owner_path, owner_name) in owners.items()
+                if user == path and (owner := collections[owner_path])
+            }
+            where = {"path": path, "plan": self.plan[path], "shared": shared}
+            sharded[source] = shard_collection(source, **where, **options)
         states = [collection._state for collection in sharded.values()]
         self._fused.add_tables(
             [table for state in states for table in zip(state.weights, state.infos, strict=True)]

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from planner import EmbeddingShardingPlanner, ShardingPlan
-from planner.spec.discovery import describe_model
+from planner.shared_tables import check_shared_places
+from planner.spec.discovery import describe_model, find_shared_tables
 from planner.spec.errors import PlannerError, format_bytes
 from planner.spec.estimate import Estimate
 from planner.spec.placement import cache_rows
@@ -59,7 +60,9 @@ def resolve_plan(
         )
     tables = describe_model(model)
     plan.check_covers(tables, context.world_size)
-    refuse_overflow(plan, tables, memory_bytes, ranks_per_memory)
+    check_shared_places(plan, shared := find_shared_tables(model))
+    owners = [table for table in tables if (table.path, table.name) not in shared]
+    refuse_overflow(plan, owners, memory_bytes, ranks_per_memory)
     if plan.estimate is None:
         # A host's CPU ranks share its memory, so a hand-written plan may give one of them most.
         return planner(memory_bytes).evaluate(model, plan)

@@ -1,7 +1,7 @@
 """Moving a wrapped model's tables, and their optimizer state, to another plan."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,13 +41,18 @@ Holders = Mapping[int, Sequence[Region]]
 
 @dataclass(slots=True)
 class LiveTable:
-    """A sharded table, and where each tensor of optimizer state that goes with it is kept."""
+    """A sharded table, and where each tensor of optimizer state that goes with it is kept.
+
+    Attributes:
+        shared_plans: The plans of the tables of later collections that share its weight.
+    """
 
     path: str
     shard: LocalShard
     info: TableInfo
     plan: TablePlan
     state: list[tuple[dict[str, Any], str]]
+    shared_plans: dict[str, TablePlan] = field(default_factory=dict)
 
     def tensors(self) -> list[tuple[Tensor, tuple[int, ...]]]:
         """Return the weight and the state, each with its whole shape."""
@@ -91,11 +96,14 @@ def find_tables(
     listed = plain_optimizers(given)
     if strays := [each for each in listed if not isinstance(each, Optimizer)]:
         raise TypeError(f"optimizer must be an optimizer or a list, got {type(strays[0]).__name__}")
-    tables = []
+    tables: dict[LocalShard, LiveTable] = {}
     for path, collection in find_collections(model).items():
         own = collection._state
-        for shard, info in zip(own.shards, own.infos, strict=True):
-            weight, name = shard.weight, info.config.name
+        for shard, info, config in zip(own.shards, own.infos, own.configs, strict=True):
+            weight, name = shard.weight, config.name
+            if shard in tables:
+                tables[shard].shared_plans[path] = own.plan[name]
+                continue
             if weight.grad is not None and bool(_values(weight.grad).any()):
                 raise ValueError(
                     f"table {name!r} has a gradient, which resharding would drop; call step() and "
@@ -109,8 +117,8 @@ def find_tables(
                 for entry, value in sorted(state.items())
                 if isinstance(whole_state(weight, value), Tensor) and value.dim()
             ]
-            tables.append(LiveTable(path, shard, info, own.plan[name], kept))
-    return tables
+            tables[shard] = LiveTable(path, shard, info, own.plan[name], kept)
+    return list(tables.values())
 
 
 def describe_move(tables: Sequence[LiveTable], plan: ShardingPlan) -> dict[str, str]:
@@ -166,13 +174,15 @@ def move_tables(
         if new.pieces() != table.plan.pieces():
             _move(table, new, placement)
         table.plan, table.info.placement = new, placement
+        table.shared_plans = {path: plan[path][t.name] for path, t in table.shared_plans.items()}
 
 
 def rebuild_routing(model: nn.Module, tables: Sequence[LiveTable], world_size: int) -> ShardingPlan:
     """Make each collection use its tables where they now are, and return that plan."""
     plans = {}
     for path, collection in find_collections(model).items():
-        plans[path] = ModulePlan(tuple(t.plan for t in tables if t.path == path), world_size)
+        own = [t.plan if t.path == path else t.shared_plans.get(path) for t in tables]
+        plans[path] = ModulePlan(tuple(filter(None, own)), world_size)
         if isinstance(collection, ShardedCollection):
             collection._state = collection._state.with_plan(plans[path])
     return ShardingPlan(plans)

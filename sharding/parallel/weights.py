@@ -30,6 +30,8 @@ def fill_tables(
             source._weights(), sharded._state.shards, sharded._state.infos, strict=True
         )
     ]
+    # A shard that collections share is filled once.
+    tables = list({id(table[1]): table for table in tables}.values())
     of_rank_0 = context.gather(
         [(info.key, weight.is_meta) for weight, _, info in tables], "wrapping"
     )[0]

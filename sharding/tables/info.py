@@ -124,3 +124,14 @@ def attach_info(parameter: Any, info: TableInfo) -> None:
         if info.placement:
             # What TorchRec's `in_backward_optimizer_filter` looks for.
             parameter._in_backward_optimizers = []
+
+
+def mark_shared(parameter: Any) -> TableInfo:
+    """Mark a sharded table as read by several collections, and return the info that they share."""
+    parameter._is_shared_table = True
+    return parameter._table_info
+
+
+def is_shared(parameter: Tensor) -> bool:
+    """Whether several collections read a sharded table, so that each has a part of its gradient."""
+    return hasattr(parameter, "_is_shared_table")

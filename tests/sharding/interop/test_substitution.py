@@ -128,7 +128,8 @@ def test_a_collection_inside_a_feature_processor_is_found_in_the_plan(theirs):
 
 @substituted
 def test_compressed_communication_is_left_out_with_a_warning(theirs):
-    codecs = theirs.fbgemm_qcomm_codec
+    from torchrec.distributed import fbgemm_qcomm_codec as codecs
+
     registry = codecs.get_qcomm_codecs_registry(codecs.QCommsConfig(codecs.CommType.FP16))
     sharder = theirs.embeddingbag.EmbeddingBagCollectionSharder(qcomm_codecs_registry=registry)
     with pytest.warns(UserWarning, match="ignores qcomm_codecs_registry"):

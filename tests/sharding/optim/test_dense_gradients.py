@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -50,7 +49,7 @@ def test_a_job_equals_the_unsharded_one_across_a_change_of_plan(rank, name, layo
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         train(model, optimizer, [0, 1])
-    is_warned = any("steps every row of the sharded table" in str(each.message) for each in seen)
+    is_warned = any("steps every row of sharded tables" in str(each.message) for each in seen)
     assert is_warned == (layout != "data_parallel")
     if way == "reshard":
         optimizer.zero_grad()
@@ -70,7 +69,6 @@ def test_a_job_equals_the_unsharded_one_across_a_change_of_plan(rank, name, layo
         set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
     train(model, optimizer, [2, 3])
     torch.testing.assert_close(dict(full_state_dict(model)), unsharded(name, range(4)))
-    dist.barrier()
 
 
 @on_ranks(2)

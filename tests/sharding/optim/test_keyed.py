@@ -10,9 +10,10 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from sharding import optim
+from sharding import checkpoint, optim
+from sharding.dense import shard_optimizer
 from tests.sharding.stages.test_accumulation import Optional
-from tests.support.models import T, assert_equal, shard, tables, trainer
+from tests.support.models import T, assert_equal, plan_for, shard, tables, trainer
 from tests.support.peer import needs_torchrec
 from tests.support.ranks import on_ranks
 
@@ -34,7 +35,7 @@ def job(library, form):
     if form == "warmup":
         return model, library.WarmupOptimizer(first, [library.WarmupStage(max_iters=9, value=0.1)])
     if form == "clipping":
-        return model, library.GradientClippingOptimizer(first, library.GradientClipping.NORM)
+        return model, library.GradientClippingOptimizer(first, library.GradientClipping.VALUE)
     second = library.KeyedOptimizerWrapper(
         dict(model[1].named_parameters()), lambda params: torch.optim.SGD(params, 0.1, 0.9)
     )
@@ -59,7 +60,7 @@ def assert_same_dicts(actual, expected):
 def test_every_public_method_of_torchrecs_exists(name):
     ours, theirs = (getattr(library, name) for library in libraries())
     lacking = {each for each in dir(theirs) if not each.startswith("_")} - set(dir(ours))
-    assert lacking <= {"last_total_grad_norm"}, "that one is an attribute here"
+    assert lacking <= {"last_total_grad_norm", "optimizers"}, "those are attributes here"
 
 
 @needs_torchrec
@@ -171,9 +172,6 @@ def train_rows(model, optimizer, *rows):
 @pytest.mark.parametrize("kind", ["fused", optim.RowWiseAdagrad, torch.optim.Adagrad])
 @pytest.mark.parametrize("way", ["dcp", "checkpoint", "reshard"])
 def test_a_warmed_up_job_goes_on_under_another_plan(rank, kind, way, tmp_path):
-    from sharding import checkpoint
-    from tests.support.models import plan_for
-
     (model, optimizer), (resumed, other) = (sharded_job("row_wise", kind) for _ in range(2))
     train_rows(model, optimizer, 0, 7)
     if way == "reshard":
@@ -222,8 +220,6 @@ def test_torchrecs_wrappers_take_ours():
 
 @on_ranks(2)
 def test_shard_optimizer_splits_the_state_within_a_keyed_wrapper(rank):
-    from sharding.dense import shard_optimizer
-
     (model, optimizer), (plain, whole) = job(optim, "wrapper"), job(optim, "wrapper")
     train(model, shard_optimizer(optimizer, stage=1)), train(plain, whole)
     assert optimizer.state[model[0].weight]["exp_avg"].to_local().shape == (2, 3)

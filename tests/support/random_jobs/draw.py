@@ -8,7 +8,7 @@ from tests.support.models import LAYOUTS
 
 
 class Tower(NamedTuple):
-    """A collection and its optimizer."""
+    """A collection and its optimizer. With an `owner`, it shares all that collection's weights."""
 
     configs: list
     weighted: bool
@@ -16,6 +16,7 @@ class Tower(NamedTuple):
     optimizer: str
     options: dict
     fused: bool
+    owner: str | None = None
 
 
 class Placed(NamedTuple):
@@ -72,6 +73,8 @@ def draw_job(seed, kernels=("auto", "auto", "auto", "torch")):
     rng = random.Random(seed)
     names = rng.choice([["bags"], ["rows"], ["bags", "rows"], ["bags", "rows"], ["bags", "more"]])
     towers = {name: _tower(rng, name) for name in names}
+    if len(names) > 1 and rng.random() < 0.25:
+        towers[names[1]] = _sharing(rng, towers[names[0]], *names)
     phases = [_phase(rng, towers, kernels) for _ in range(rng.choice([1, 1, 1, 2]))]
     if rng.random() < 0.3:
         widths = [DataType.INT8, DataType.INT4, DataType.INT2, DataType.FP16]
@@ -111,6 +114,16 @@ def _tower(rng, path):
     return Tower(configs, weighted, frozen, optimizer, options, fused)
 
 
+def _sharing(rng, tower, owner, path):
+    kind, configs = EmbeddingConfig if path == "rows" else EmbeddingBagConfig, []
+    for each in tower.configs:
+        shape = each.num_embeddings, each.embedding_dim
+        rows = {"padding_idx": each.padding_idx, "hash_ids": each.hash_ids}
+        name = each.name.replace(owner, path)
+        configs.append(kind(*shape, name, each.data_type, rng.sample("fgh", 1), **rows))
+    return tower._replace(configs=configs, weighted=False, owner=owner)
+
+
 def _phase(rng, towers, kernels):
     ranks = rng.choice([1, 1, 2, 2, 3])
     plan = first = None if rng.random() < 0.05 else _plan(rng, towers, [None] * 3 + [0.01, 0.5])
@@ -144,6 +157,9 @@ def _plan(rng, towers, ratios):
         layout, route = rng.choice(LAYOUTS), rng.choice(["rows", "bags"])
         ratio = None if layout == "data_parallel" else rng.choice(ratios)
         plan[config.name] = Placed(layout, route, ratio)
+    for tower in (each for each in towers.values() if each.owner):
+        for config, owned in zip(tower.configs, towers[tower.owner].configs, strict=True):
+            plan[config.name] = plan[owned.name]._replace(route=plan[config.name].route)
     return plan
 
 

@@ -84,6 +84,12 @@ class Model(nn.Module):
     def __init__(self, towers, device):
         super().__init__()
         self.towers = nn.ModuleDict({n: _collection(each, device) for n, each in towers.items()})
+        for name, tower in towers.items():
+            owned = self.towers[tower.owner].parameters() if tower.owner else ()
+            for holder, weight in zip(
+                next(self.towers[name].children()).values(), owned, strict=False
+            ):
+                holder.weight = weight
         self.gain = nn.Parameter(torch.ones(()))
 
     def forward(self, batch):
@@ -99,15 +105,20 @@ class Oracle:
             name: PlainTables(each.configs, values, each.weighted, each.optimizer, **each.options)
             for name, each in towers.items()
         }
-        self.weights = {n: w for each in self.towers.values() for n, w in each.weights.items()}
+        self.owners = [self.towers[name] for name, each in towers.items() if not each.owner]
+        for name, tower in towers.items():
+            own, owned = self.towers[name].weights, self.towers[tower.owner or name].weights
+            own.update(zip(list(own), list(owned.values()), strict=True))
+        self.weights = {n: w for each in self.owners for n, w in each.weights.items()}
         for name in (name for each in towers.values() for name in each.frozen):
             self.weights[name].requires_grad_(False)
         self.gain = values.get("gain", torch.ones(())).clone().requires_grad_()
         self.dense = torch.optim.SGD([self.gain], lr=0.25, momentum=0.5)
-        self.optimizers = [self.dense, *(each.optimizer for each in self.towers.values())]
+        self.optimizers = [self.dense, *(each.optimizer for each in self.owners)]
 
     def carried(self):
-        values = {n: w.detach() for n, w in (self.weights | {"gain": self.gain}).items()}
+        weights = {n: w for each in self.towers.values() for n, w in each.weights.items()}
+        values = {n: w.detach() for n, w in (weights | {"gain": self.gain}).items()}
         return values, [each.state_dict() for each in self.optimizers]
 
     def look_up(self, batch):
@@ -145,7 +156,7 @@ class Oracle:
                 each.clamp_(-CLIP, CLIP)
             else:
                 each.mul_((CLIP / (norm + 1e-6)).clamp(max=1))
-        for tower in self.towers.values():
+        for tower in self.owners:
             tower.step()
         self.dense.step()
         self.dense.zero_grad()
@@ -164,7 +175,8 @@ class Player:
             self.oracle.optimizers, carried[1] if carried else (), strict=False
         ):
             optimizer.load_state_dict(state)
-        for name, tower in job.towers.items():
+        owners = {name: each for name, each in job.towers.items() if not each.owner}
+        for name, tower in owners.items():
             for config, weight in zip(tower.configs, model.towers[name].parameters(), strict=True):
                 weight.requires_grad_(config.name not in tower.frozen)
             if tower.fused:
@@ -180,7 +192,7 @@ class Player:
         }
         unfused = [
             getattr(optim, each.optimizer)(model.towers[name].parameters(), **each.options)
-            for name, each in job.towers.items()
+            for name, each in owners.items()
             if not each.fused
         ]
         dense = torch.optim.SGD([model.gain], lr=0.25, momentum=0.5)
@@ -267,7 +279,7 @@ class Player:
                 assert_close(ours, expected, rtol=1e-5 + kind.eps, atol=error)
                 assert_equal(ours[~self._touched[name]], before[name][~self._touched[name]])
             theirs.data.copy_(ours)
-        for tower in self.oracle.towers.values():
+        for tower in self.oracle.owners:
             for name, theirs in tower.weights.items():
                 if theirs.requires_grad:
                     self._compare_state(self.weights[name], tower.optimizer.state.get(theirs, {}))
