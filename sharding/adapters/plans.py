@@ -91,15 +91,16 @@ def convert_plan(plan: Any, model: nn.Module, world_size: int | None) -> Any:
     return _read_plan(plan, model, world_size)
 
 
-def warn_of_fused_replicas(plan: Any, model: nn.Module) -> None:
-    """Warn if a TorchRec plan has replicated tables that TorchRec would train otherwise."""
-    infos = filter(None, map(table_info, model.parameters())) if is_torchrec(plan) else ()
-    if names := [
-        i.config.name for i in infos if i.fused and i.placement and i.placement.replicated
-    ]:
+def warn_of_dense_kernels(plan: Any, model: nn.Module) -> None:
+    """Warn of fused tables that TorchRec would leave to the dense optimizer under its plan."""
+    modules = plan.plan.values() if is_torchrec(plan) else ()
+    dense = {n for each in modules for n, table in each.items() if table.compute_kernel == "dense"}
+    infos = filter(None, map(table_info, model.parameters())) if dense else ()
+    if names := [info.config.name for info in infos if info.fused and info.config.name in dense]:
         warnings.warn(
-            f"the data_parallel tables {names} follow their optimizer in backward, as under any "
-            f"plan. TorchRec leaves such tables to the dense optimizer; for that, give them none",
+            f"tables {names} follow their optimizer in backward, as under any plan. This one gives "
+            f"them the dense kernel, as it does all data_parallel tables, and TorchRec would leave "
+            f"them to the dense optimizer; for that, give them no optimizer in backward",
             stacklevel=1,
         )
 

@@ -30,6 +30,7 @@ from sharding.comm.objects import gather, gather_distinct, run_and_sync_errors
 from sharding.kernels.memory import allocate
 from sharding.modules.model_state import ModelState, NamedParamGroup, Optimizers, find_process_group
 from sharding.optim.base import TableOptimizer
+from sharding.optim.dense_gradients import place_state
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.registry import register_optimizer
 from sharding.optim.state_dicts import whole_state
@@ -212,12 +213,25 @@ def _plan_load(
     keys = [*manifest.tensors, *manifest.values]
     plan = LoadPlan(apply_renames([key.name for key in keys if not key.state], rename))
     spare = plan.saved_names.keys() - state.state_dict.keys()
+    # A table that had several names has its optimizer state under the first.
+    aliases = manifest.aliases().items()
+    first_names = {a.name: b.name for a, b in aliases if not a.state and a.name in manifest.tables}
+    sources = {name: first_names.get(saved, saved) for name, saved in plan.saved_names.items()}
+    fillers: dict[int, str] = {}
     for name, value in state.state_dict.items():
         if (source := plan.saved_names.get(name)) is None:
             plan.problems.append(_missing(name, value, spare))
             continue
         plan.used_names.append(source)
-        if problem := _mismatch(manifest, source, state, name):
+        first = (
+            fillers.setdefault(id(state.variables[name]), name) if name in state.tables else name
+        )
+        if sources[first] != sources[name]:
+            text = (
+                f"{first!r} and {name!r} share a weight here, but are two tables in the checkpoint"
+            )
+            plan.problems.append(Problem("mismatched", name, text))
+        elif problem := _mismatch(manifest, source, state, name):
             plan.problems.append(Problem("mismatched", name, problem))
         elif isinstance(value, Tensor) and Key(source) in manifest.tensors:
             plan.tensors.append((Key(source), value))
@@ -232,9 +246,9 @@ def _plan_load(
     groups = {name: group for group in manifest.groups for name in group.params}
     for named in state.groups:
         is_optional = isinstance(named.optimizer, FusedOptimizer) and not needs_state
-        saved = _plan_group(plan, named, groups, is_optional=is_optional)
+        saved = _plan_group(plan, named, groups, sources, is_optional=is_optional)
         for name in saved:
-            source = plan.saved_names[name]
+            source = sources[name]
             if problem := _state_mismatch(checkpoint, named, name, entries[source]):
                 plan.problems.append(Problem("mismatched", f"{name}:optimizer", problem))
                 continue
@@ -290,13 +304,14 @@ def _plan_group(
     plan: LoadPlan,
     named: NamedParamGroup,
     groups: Mapping[str, ParamGroupMetadata],
+    sources: Mapping[str, str],
     *,
     is_optional: bool,
 ) -> list[str]:
     """Return the parameters of a group whose saved optimizer state can be loaded."""
     found: dict[str, ParamGroupMetadata] = {}
     for name, param in named.params.items():
-        source, label = plan.saved_names.get(name, name), f"{name}:optimizer"
+        source, label = sources.get(name, name), f"{name}:optimizer"
         plan.used_states.append(source)
         if name not in plan.state_dict:
             continue
@@ -506,12 +521,10 @@ def _apply(checkpoint: Checkpoint, state: ModelState, plan: LoadPlan, *, mmap: b
         optimizer.state.pop(param, None)
         if own:
             optimizer.state[param] = own
+    for optimizer in dict.fromkeys(each for each, _, _ in plan.optimizer_states):
+        place_state(optimizer)
     for named, options in plan.options:
-        for name, value in options.items():
-            old = named.group.get(name)
-            if isinstance(old, Tensor) and isinstance(value, Tensor):
-                value = value.to(old.device)
-            named.group[name] = value
+        named.load_options(options)
 
 
 def _map_shards(

@@ -25,7 +25,7 @@ from sharding.dense.dtensors import (
 )
 from sharding.dense.layout import DenseLayout, layout_of
 from sharding.dense.mesh import BATCH_AXES, build_mesh, require_axis, require_mesh, sizes_of
-from sharding.optim.combined import KeyedOptimizerWrapper
+from sharding.optim.combined import plain_optimizers
 from sharding.optim.torch_optim_checks import replacement_of
 from sharding.parallel.averaging import buckets, unflatten_into
 from sharding.parallel.checks import refuse_differences
@@ -58,8 +58,9 @@ def shard_optimizer(
         axis: Defaults to the mesh's last batch axis that has several ranks.
         mesh: Defaults to that of the parameters, or else to all ranks on one axis.
     """
-    if isinstance(optimizer, KeyedOptimizerWrapper):
-        shard_optimizer(optimizer._optimizer, shard_fn, stage=stage, axis=axis, mesh=mesh)
+    if isinstance(optimizer, Optimizer) and (parts := plain_optimizers(optimizer)) != [optimizer]:
+        for part in (each for each in parts if list(_dense_parameters(each))):
+            shard_optimizer(part, shard_fn, stage=stage, axis=axis, mesh=mesh)
         return optimizer
     group = find_group(None)
 

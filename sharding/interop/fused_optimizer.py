@@ -21,7 +21,7 @@ class TorchRecFusedOptimizer(FusedView, FusedOptimizer):
         super().__init__(optimizer)
         self._group = group
 
-    @property  # type: ignore[misc]
+    @property
     def state(self) -> Any:  # type: ignore[override]
         """Each table's state."""
         own = super().state
@@ -29,13 +29,19 @@ class TorchRecFusedOptimizer(FusedView, FusedOptimizer):
             weight: _TableState(weight, own[weight], options, self._group)
             for options in self.param_groups
             for weight in options["params"]
-            if weight in own
+            # As in TorchRec, a rank lists only its own tables. Every rank counts the steps.
+            if weight in own and (weight.numel() or _reads_step(options))
         }
 
-    @property  # type: ignore[misc]
+    @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
         """The groups that hold a table."""
         return [group for group in self._optimizer.param_groups if group["params"]]
+
+
+def _reads_step(options: dict[str, Any]) -> bool:
+    """Whether the update depends on the count of steps, which TorchRec does not save."""
+    return "betas" in options or bool(options.get("lr_decay"))
 
 
 class _TableState(MutableMapping[str, Any]):
@@ -44,12 +50,10 @@ class _TableState(MutableMapping[str, Any]):
     ) -> None:
         info: Any = table_info(weight)
         self._info, self._state, self._group = info, state, group
-        # TorchRec saves no step count. It is added only where the update depends on it.
-        counts = "betas" in options or options.get("lr_decay")
         self._names = {
             f"{info.config.name}.{_STATE_NAMES.get(name, name)}": name
             for name in state
-            if name != "step" or counts
+            if name != "step" or _reads_step(options)
         }
 
     def __getitem__(self, name: str) -> Any:

@@ -69,6 +69,8 @@ class DistributedModelParallel(model_parallel.DistributedModelParallel, FusedOpt
             chosen = gather(group, chosen, "wrapping")[0]
         chosen = _covering_plan(chosen, module, group.size())
         super().__init__(module, None, device, chosen, own_sharders, False, process_group=group)
+        # Like any new module, even around a model in evaluation mode. The pipelines read this.
+        self.training = True
         self._ddp_options |= ddp_options
         self._env = env or types.ShardingEnv.from_process_group(group)
         self.plan, self.sharders, self.init_parameters = chosen, sharders, init_parameters
@@ -98,13 +100,18 @@ class DistributedModelParallel(model_parallel.DistributedModelParallel, FusedOpt
         return self.named_parameters(prefix, recurse)
 
     def load_state_dict(  # type: ignore[override]
-        self, state_dict: Mapping[str, Any], prefix: str = "", strict: bool = True
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str = "",
+        strict: bool = True,
+        *,
+        assign: bool = False,
     ) -> Any:
         """Load the entries after `prefix`. As in TorchRec, absent and unknown keys do not raise."""
         if prefix:
             kept = (key for key in state_dict if key.startswith(prefix))
             state_dict = {key.removeprefix(prefix): state_dict[key] for key in kept}
-        result = super().load_state_dict(state_dict, strict=False)
+        result = super().load_state_dict(state_dict, False, assign)
         if strict and any(result):
             warnings.warn(f"the state dict was loaded, but had {result}", stacklevel=2)
         return result

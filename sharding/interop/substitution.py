@@ -13,6 +13,7 @@ from torchrec.distributed.train_pipeline import train_pipelines
 
 from sharding.interop.model_parallel import DistributedModelParallel
 from sharding.modules.sharded import ShardedCollection
+from sharding.parallel.read_ahead import QueuedReadAhead
 from sharding.parallel.train_pipeline import TrainPipelineSparseDist
 
 _USE_WRAPPER = "wrap the model in DistributedModelParallel"
@@ -21,6 +22,9 @@ _USE_PIPELINE = "use TrainPipelineSparseDist"
 _REFUSED = {
     "model_parallel": dict.fromkeys(["DMPCollection", "HybridEvalDMP"], _USE_WRAPPER),
     "shard": dict.fromkeys(["shard", "shard_modules"], _USE_WRAPPER),
+    "utils": {
+        "get_unsharded_module_names": "the tables are in the collections that the plan names"
+    },
     "train_pipeline.train_pipelines": dict.fromkeys(
         ["TrainPipelineSemiSync", "TrainPipelineSparseDistCompAutograd", "TrainPipelinePT2"],
         _USE_PIPELINE,
@@ -42,6 +46,8 @@ def substitute() -> None:
                 theirs.__init__ = _refusal(name, way_out)  # type: ignore[misc]
             else:
                 setattr(module, name, _refusal(name, way_out))
+                if getattr(torchrec.distributed, name, None) is theirs:
+                    setattr(torchrec.distributed, name, getattr(module, name))
     _substitute_in_spawned_processes()
 
 
@@ -52,7 +58,9 @@ def _substitute_pipeline(theirs: Any) -> None:
         model = args[0] if args else kwargs.get("model")
         modules = model.modules() if cls is theirs and model is not None else ()
         if any(isinstance(each, ShardedCollection) for each in modules):
-            return TrainPipelineSparseDist(*args, **kwargs)
+            ours = TrainPipelineSparseDist(*args, **kwargs)
+            ours._read_ahead = QueuedReadAhead(ours._device, ours._side)
+            return ours
         return object.__new__(cls)
 
     theirs.__new__ = staticmethod(new)

@@ -127,7 +127,7 @@ class Collection(LeafModule):
             if (other := table_info(weight)) is not info:
                 if other and not other.placement:
                     # Another collection shares the weight, which has one optimizer and one key.
-                    info.fused, info.key = other.fused or info.fused, other.key
+                    info.fused, info.key = info.fused or other.fused, other.key
                 attach_info(weight, info)
                 if info.fused:
                     step_after_gradient(weight, info)

@@ -19,7 +19,7 @@ from sharding.optim.base import TableOptimizer
 from sharding.optim.combined import plain_optimizers, walk_optimizers
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.in_backward import own_optimizer
-from sharding.optim.warmup import STEP_OPTION, WarmupOptimizer
+from sharding.optim.warmup import WarmupOptimizer
 from sharding.optim.wrappers import OptimizerWrapper
 from sharding.tables.info import TableInfo, table_info
 from sharding.tables.piece_tensor import is_in_parts
@@ -46,6 +46,8 @@ DTYPES = {
 }
 # These keys of a parameter group list its parameters or choose a kernel. No result depends on them.
 _NOT_OPTIONS = ("params", "param_names", "optimizer", "foreach", "fused", "capturable")
+# Saved among a group's options: each warmup's count of steps, by the option that it sets.
+_WARMUP_STEPS = "warmup_steps"
 
 
 class NamedParamGroup(NamedTuple):
@@ -54,7 +56,7 @@ class NamedParamGroup(NamedTuple):
     optimizer: Optimizer
     group: dict[str, Any]
     params: dict[str, Tensor]
-    warmup_step: int | None = None
+    warmups: Sequence[WarmupOptimizer] = ()
 
     @property
     def kind(self) -> str:
@@ -68,7 +70,19 @@ class NamedParamGroup(NamedTuple):
     def options(self) -> dict[str, Any]:
         """The learning rate and the other hyperparameters."""
         own = {name: value for name, value in self.group.items() if name not in _NOT_OPTIONS}
-        return own if self.warmup_step is None else own | {STEP_OPTION: self.warmup_step}
+        steps = {each._lr_param: each._step() for each in self.warmups}
+        return own | {_WARMUP_STEPS: steps} if steps else own
+
+    def load_options(self, options: Mapping[str, Any]) -> None:
+        """Take saved `options`. A warmup that has no count among them keeps its own."""
+        for name, value in options.items():
+            old = self.group.get(name)
+            if isinstance(old, Tensor) and isinstance(value, Tensor):
+                value = value.to(old.device)
+            self.group[name] = value
+        steps = self.group.pop(_WARMUP_STEPS, {})
+        for each in self.warmups:
+            each._set_step(steps.get(each._lr_param, each._step()))
 
 
 class ModelState:
@@ -114,7 +128,7 @@ class ModelState:
     def _param_groups(
         self, given: Optimizer | Sequence[Optimizer] | None
     ) -> Iterator[NamedParamGroup]:
-        listed, steps = plain_optimizers(given), _warmup_steps(given)
+        listed, warmups = plain_optimizers(given), _find_warmups(given)
         seen: set[str] = set()
         for optimizer in dict.fromkeys([*map(_check_optimizer, listed), *self._fused_optimizers()]):
             is_fused = isinstance(optimizer, FusedOptimizer)
@@ -129,7 +143,8 @@ class ModelState:
                     raise ValueError(f"two optimizers hold {twice[0]!r}; give only one of them")
                 seen.update(params)
                 if params:
-                    yield NamedParamGroup(optimizer, group, params, steps.get(id(group)))
+                    own_warmups = [w for w in warmups if any(g is group for g in w.param_groups)]
+                    yield NamedParamGroup(optimizer, group, params, own_warmups)
 
     def _fused_optimizers(self) -> Iterator[Optimizer]:
         for collection in find_collections(self.model).values():
@@ -148,12 +163,12 @@ class ModelState:
         return self._names[id(param)]
 
 
-def _warmup_steps(given: Any) -> dict[int, int]:
-    """Return each warmup's count by the ids of its groups, or raise for other wrappers' state."""
-    steps: dict[int, int] = {}
+def _find_warmups(given: Any) -> list[WarmupOptimizer]:
+    """Return the warmups among some optimizers, or raise for another wrapper's state."""
+    warmups = []
     for each in walk_optimizers(given):
         if isinstance(each, WarmupOptimizer):
-            steps |= dict.fromkeys(map(id, each.param_groups), each._step())
+            warmups.append(each)
         elif isinstance(each, OptimizerWrapper) or is_torchrec(each, "OptimizerWrapper"):
             kind = type(each).__name__
             if kind not in ("OptimizerWrapper", "GradientClippingOptimizer"):
@@ -161,7 +176,7 @@ def _warmup_steps(given: Any) -> dict[int, int]:
                     f"a checkpoint would lose what this {kind} keeps; give the optimizer that it "
                     f"wraps, or use WarmupOptimizer from sharding.optim"
                 )
-    return steps
+    return warmups
 
 
 def check_tensor(name: object, tensor: Tensor) -> None:
@@ -222,7 +237,7 @@ def _unwrap(model: nn.Module) -> nn.Module:
 
 
 def _check_optimizer(optimizer: Any) -> Optimizer:
-    kind = type(optimizer)
+    kind = getattr(type(optimizer), "_plain_class", type(optimizer))
     if not isinstance(optimizer, Optimizer):
         way_out = "its state_dict() in extras=" if hasattr(optimizer, "state_dict") else "extras="
         if isinstance(optimizer, Mapping):

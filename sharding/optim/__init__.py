@@ -3,11 +3,11 @@
 from sharding.optim.clipping import clip_grad_norm_, clip_grad_value_
 from sharding.optim.combined import (
     CombinedOptimizer,
-    KeyedOptimizerWrapper,
     in_backward_optimizer_filter,
 )
 from sharding.optim.in_backward import apply_optimizer_in_backward
 from sharding.optim.keyed import KeyedOptimizer
+from sharding.optim.named import KeyedOptimizerWrapper
 from sharding.optim.optimizers import SGD, Adagrad, Adam, PartialRowWiseAdam, RowWiseAdagrad
 from sharding.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 from sharding.optim.wrappers import GradientClipping, GradientClippingOptimizer, OptimizerWrapper

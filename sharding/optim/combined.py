@@ -1,11 +1,5 @@
-"""Naming an optimizer's parameters, and combining several optimizers into one.
+"""Combining several optimizers into one, and finding the optimizers within another."""
 
-Both classes save by position until `save_param_groups` is called, because stored checkpoints have
-those keys. They load either form.
-"""
-
-import copy
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,18 +10,17 @@ from torch.optim import Optimizer
 from planner.torchrec import is_torchrec
 from sharding.optim.base import unscale_or_skip
 from sharding.optim.keyed import SAVES_GROUPS, KeyedOptimizer
-from sharding.optim.keyed_view import KeyedView, as_keyed
+from sharding.optim.keyed_view import FusedView, KeyedView, as_keyed
+from sharding.optim.named import KeyedOptimizerWrapper, WithFallback
 from sharding.optim.wrappers import OptimizerWrapper, call_if_present
 
 
 class CombinedOptimizer(KeyedOptimizer):
     """Steps, schedules and saves several optimizers, each given alone or as `(name, optimizer)`.
 
-    A name goes before the names of that optimizer's parameters.
+    A name goes before the names of that optimizer's parameters. It saves by position until
+    `save_param_groups` is called, because stored checkpoints have those keys.
     """
-
-    _step_supports_amp_scaling = True
-    _has_chosen_names = False
 
     def __init__(self, optims: Sequence[Optimizer | tuple[str, Optimizer]]) -> None:
         self.optimizers = [each if isinstance(each, tuple) else ("", each) for each in optims]
@@ -47,6 +40,8 @@ class CombinedOptimizer(KeyedOptimizer):
     @property
     def params(self) -> dict[str, Tensor]:
         """The parameters of all the optimizers, by name."""
+        if "params" in vars(self):
+            return vars(self)["params"]
         named: dict[str, Tensor] = {}
         for prefix, each in self._keyed():
             for own, param in each.params.items():
@@ -57,6 +52,15 @@ class CombinedOptimizer(KeyedOptimizer):
                     )
         return named
 
+    @params.setter
+    def params(self, params: Any) -> None:
+        vars(self)["params"] = params
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether `GradScaler` leaves unscaling to `step`, which can ask every rank."""
+        return self._holds_tables()
+
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
         """The groups of all the optimizers. Changing one changes its optimizer's."""
@@ -66,7 +70,7 @@ class CombinedOptimizer(KeyedOptimizer):
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
         """The state of all the optimizers, by parameter."""
         # A fused table may also be in a dense optimizer, whose state for it is never used.
-        members = sorted(self._keyed(), key=lambda each: hasattr(each[1], "refuse_clipping"))
+        members = sorted(self._keyed(), key=lambda each: isinstance(each[1], FusedView))
         return {param: own for _, each in members for param, own in each.state.items()}
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -89,7 +93,7 @@ class CombinedOptimizer(KeyedOptimizer):
 
     def save_param_groups(self, save: bool) -> None:
         """Save by name from now on, with or without the groups."""
-        self.defaults[SAVES_GROUPS], self._has_chosen_names = save, True
+        super().save_param_groups(save)
         for _, each in self._keyed():
             each.save_param_groups(save)
 
@@ -102,7 +106,7 @@ class CombinedOptimizer(KeyedOptimizer):
             return super().state_dict()
         self._refuse_get_state_dict()
         saved = {str(place): each.state_dict() for place, (_, each) in enumerate(self.optimizers)}
-        return _WithNames(saved, lambda: self._by_name())
+        return WithFallback(saved, lambda: self._by_name())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what `state_dict` returned."""
@@ -135,101 +139,13 @@ class CombinedOptimizer(KeyedOptimizer):
         return [(name, as_keyed(each)) for name, each in self.optimizers]
 
 
-class KeyedOptimizerWrapper(KeyedView):
-    """The optimizer that a factory makes of named parameters, as a `KeyedOptimizer`.
-
-    Args:
-        pass_params_dict: Give the factory the mapping, rather than a list of its parameters.
-    """
-
-    _step_supports_amp_scaling = True
-    _has_chosen_names = False
-
-    def __init__(
-        self,
-        params: Mapping[str, Tensor],
-        optim_factory: Callable[[Any], Optimizer],
-        pass_params_dict: bool = False,
-    ) -> None:
-        given = params if pass_params_dict else list(params.values())
-        super().__init__(optim_factory(given), params)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """To `isinstance`, it is also of the optimizer's own class."""
-        return type(vars(self).get("_optimizer", self))
-
-    def step(self, closure: Callable[[], float] | None = None) -> Any:
-        """Step the optimizer."""
-        return super().step(closure) if unscale_or_skip(self) else None
-
-    def save_param_groups(self, save: bool) -> None:
-        """Save by name from now on, with or without the groups."""
-        super().save_param_groups(save)
-        self._has_chosen_names = True
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state by name, or the optimizer's own state dict.
-
-        In both forms, `["state"][name]` is a parameter's state.
-        """
-        if not _saves_by_position(self):
-            return super().state_dict()
-        saved = self._optimizer.state_dict()
-        if type(saved.get("state")) is dict:
-            saved["state"] = _WithNames(saved["state"], lambda: self._by_name()["state"])
-        return saved
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load what `state_dict` returned, or the optimizer's own state dict."""
-        groups = state_dict.get("param_groups")
-        is_by_name = groups is None or (
-            not _saves_by_position(self)
-            and all(isinstance(key, str) for group in groups for key in group["params"])
-        )
-        if is_by_name:
-            super().load_state_dict(state_dict)
-        else:
-            self._optimizer.load_state_dict(state_dict)
-
-    def set_optimizer_step(self, step: int) -> None:
-        """Set the optimizer's step count, if it has such a method."""
-        call_if_present([self._optimizer], "set_optimizer_step", step)
-
-    def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
-        """Pass options to the optimizer, if it has such a method."""
-        call_if_present([self._optimizer], "update_hyper_parameters", params_dict)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return object.__new__, (type(self),), self.__getstate__()
-
-
 def _saves_by_position(optimizer: Any) -> bool:
     """Whether an optimizer is put together only of parts that stored checkpoints can have."""
     if isinstance(optimizer, CombinedOptimizer):
-        return not optimizer._has_chosen_names and all(
-            map(_saves_by_position, optimizer._members())
-        )
+        return not optimizer._has_chosen_form and all(map(_saves_by_position, optimizer._members()))
     if isinstance(optimizer, KeyedOptimizerWrapper):
-        return not optimizer._has_chosen_names and not optimizer._added_state
+        return not optimizer.saves_by_name
     return not isinstance(optimizer, KeyedOptimizer)
-
-
-class _WithNames(dict[Any, Any]):
-    """A state dict's entries by position, which also answers to the keys of its form by name."""
-
-    def __init__(self, entries: Any = (), by_name: Callable[[], Mapping[str, Any]] = dict) -> None:
-        super().__init__(entries)
-        self._by_name = by_name
-
-    def __missing__(self, key: Any) -> Any:
-        return self._by_name()[key]
-
-    def __deepcopy__(self, memo: Any) -> dict[Any, Any]:
-        return copy.deepcopy(dict(self), memo)
-
-    def __reduce__(self) -> Any:
-        return OrderedDict, (), None, None, iter(self.items())
 
 
 def in_backward_optimizer_filter(

@@ -34,9 +34,9 @@ def densify(optimizer: Optimizer, group: Mapping[str, Any], weight: Tensor) -> b
     is_plain = not group.get("momentum") and not group.get("weight_decay")
     takes_sparse = name == "SparseAdam" or (name in ("SGD", "Adagrad") and is_plain)
     is_whole = info.placement.replicated or not info.placement.context.others
-    if not is_whole and name in _ELEMENTWISE.split():
+    if not is_whole and _is_elementwise(optimizer):
         if "_state_placer" not in vars(optimizer):
-            vars(optimizer)["_state_placer"] = optimizer.register_step_post_hook(_place_state)
+            vars(optimizer)["_state_placer"] = optimizer.register_step_post_hook(place_state)
             if not takes_sparse:
                 warnings.warn(
                     f"torch.optim.{name} steps every row of sharded tables, such as "
@@ -51,10 +51,15 @@ def densify(optimizer: Optimizer, group: Mapping[str, Any], weight: Tensor) -> b
     return not weight.grad.is_sparse
 
 
-def _place_state(optimizer: Optimizer, *_: Any) -> None:
+def place_state(optimizer: Optimizer, *_: Any) -> None:
     """Tell the tables' state where it lies. DCP would take plain tensors for replicas."""
-    for weight, state in optimizer.state.items():
+    for weight, state in optimizer.state.items() if _is_elementwise(optimizer) else ():
         if getattr(weight, "_allows_dense_gradient", False):
             for name, value in state.items():
                 if type(value) is Tensor and not value.is_sparse:
                     state[name] = whole_state(weight, value)
+
+
+def _is_elementwise(optimizer: Optimizer) -> bool:
+    kind = type(optimizer)
+    return kind.__module__.startswith("torch.optim.") and kind.__name__ in _ELEMENTWISE.split()

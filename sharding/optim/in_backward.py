@@ -84,7 +84,9 @@ def _fusable_info(weight: Tensor) -> TableInfo:
         raise ValueError(refusal)
     if info.placement or info.replaced:
         raise ValueError(f"{table} is already sharded; apply the optimizer before wrapping")
-    if info.fused:
+    # A collection that shares another's weight only reports that one's optimizer.
+    hooks = [hook for hook in gradient_hooks(weight) if isinstance(hook, _FusedStep)]
+    if info.fused and all(hook._info is info for hook in hooks):
         raise ValueError(
             f"{table} already has {info.fused[0].__name__} in backward; apply only one"
         )

@@ -1,6 +1,7 @@
 """`KeyedOptimizer`: TorchRec's interface to optimizers, whose state goes by parameter name."""
 
 import copy
+from abc import ABCMeta
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from sharding.tables.piece_tensor import can_fill, fill_from, restore_placement,
 SAVES_GROUPS = "_save_param_groups"
 
 
-class KeyedOptimizer(Optimizer):
+class KeyedOptimizer(Optimizer, metaclass=ABCMeta):
     """An optimizer that saves its state by parameter name, and loads it in place.
 
     There must be state to load into, so call `init_state` before `load_state_dict`.
@@ -26,6 +27,8 @@ class KeyedOptimizer(Optimizer):
     """
 
     params: Any
+    # Whether `save_param_groups` has been called.
+    _has_chosen_form = False
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class KeyedOptimizer(Optimizer):
 
     def save_param_groups(self, save: bool) -> None:
         """Set whether learning rates and other options are saved and loaded with the state."""
-        self.defaults[SAVES_GROUPS] = save
+        self.defaults[SAVES_GROUPS], self._has_chosen_form = save, True
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state by name, sharing its memory, and any groups that are to be saved."""
@@ -62,7 +65,8 @@ class KeyedOptimizer(Optimizer):
                 f"first, on the same parameters and wrappers that saved it"
             )
         loads = list(_loads(own, given, "state"))
-        if self.defaults.get(SAVES_GROUPS):
+        is_implied = "param_groups" in state_dict and not self._has_chosen_form
+        if is_implied or self.defaults.get(SAVES_GROUPS):
             loads += self._group_loads(state_dict.get("param_groups", ()))
         with torch.no_grad():
             for load in loads:
@@ -102,6 +106,9 @@ class KeyedOptimizer(Optimizer):
         # A scheduler puts its own `step` on the instance. Like hooks, that is not pickled.
         kept = vars(self).items()
         return {name: each for name, each in kept if name != "step" and not name.endswith("_hooks")}
+
+    def _holds_tables(self) -> bool:
+        return any(table_info(param) for group in self.param_groups for param in group["params"])
 
     def _names(self) -> dict[Tensor, str]:
         return {param: name for name, param in self.params.items()}

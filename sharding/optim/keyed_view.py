@@ -1,8 +1,8 @@
 """Any optimizer as a `KeyedOptimizer`."""
 
 import weakref
-from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,6 @@ from planner.torchrec import is_torchrec
 from sharding.base.torch_compat import locals_of_caller
 from sharding.optim.keyed import SAVES_GROUPS, KeyedOptimizer
 from sharding.optim.state_dicts import whole_state
-from sharding.optim.torch_optim_checks import replacement_of
 from sharding.tables.info import table_info
 
 TORCHREC_KEYED = "torchrec.optim.keyed"
@@ -25,53 +24,52 @@ class KeyedView(KeyedOptimizer):
     TorchRec's wrappers may add a parameter and a state of their own, as `WarmupOptimizer` does.
 
     Args:
-        params: Names for the parameters. The others keep their model's, or get their position.
+        names: One for each of the optimizer's parameters, in order. A parameter without one keeps
+            its model's, or gets its position.
+        is_owned: Whether the optimizer keeps this view, which then must not keep it alive.
     """
 
-    def __init__(self, optimizer: Optimizer, params: Mapping[str, Tensor] | None = None) -> None:
-        self._optimizer: Any = optimizer
-        self._given, self._options = dict(params or {}), {SAVES_GROUPS: False}
+    def __init__(
+        self, optimizer: Optimizer, names: Sequence[str | None] = (), *, is_owned: bool = False
+    ) -> None:
+        self._owner: Any = weakref.ref(optimizer) if is_owned else optimizer
+        self.names, self.defaults = list(names), {SAVES_GROUPS: False}
         self._params, self._added_state = dict[str, Tensor](), dict[Tensor, Any]()
         self._own_names: list[str] = []
 
     @property
+    def _optimizer(self) -> Any:
+        return self._owner() if isinstance(self._owner, weakref.ref) else self._owner
+
+    @property
     def params(self) -> dict[str, Tensor]:
         """The parameters by name, and what wrappers have added."""
-        given = {replacement_of(param): name for name, param in self._given.items()}
-        own = {name: param for param, name in given.items()}
-        for position, param in enumerate(self._held()):
-            if param not in given:
-                name = getattr(param, "_unsharded_name", None)
-                own[str(position) if name is None or name in own else name] = param
+        own: dict[str, Tensor] = {}
+        for position, (param, given) in enumerate(
+            zip(self._held(), chain(self.names, repeat(None)), strict=False)
+        ):
+            name = given or getattr(param, "_unsharded_name", None)
+            own[str(position) if name is None or name in own else name] = param
         # Wrappers keep this dict, and add to it.
-        added = {n: param for n, param in self._params.items() if n not in self._own_names}
+        added = self.added_params()
         self._params.clear()
         self._params |= own | added
         self._own_names = list(own)
         return self._params
 
+    def added_params(self) -> dict[str, Tensor]:
+        """Return the parameters that wrappers have added."""
+        return {name: each for name, each in self._params.items() if name not in self._own_names}
+
     @property
-    def state(self) -> Any:
+    def state(self) -> Any:  # type: ignore[override]
         """Each parameter's state."""
         return _State(self._optimizer, self._added_state)
 
-    @state.setter
-    def state(self, state: Any) -> None:
-        self._optimizer.state = state
-
     @property
-    def param_groups(self) -> Any:
+    def param_groups(self) -> Any:  # type: ignore[override]
         """The optimizer's own groups."""
         return self._optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: Any) -> None:
-        self._optimizer.param_groups = groups
-
-    @property
-    def defaults(self) -> Any:  # type: ignore[override]
-        """The optimizer's defaults, and whether the groups are saved."""
-        return ChainMap(self._options, self._optimizer.defaults)
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         """Step the optimizer."""
@@ -79,17 +77,16 @@ class KeyedView(KeyedOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the optimizer's gradients."""
-        self._optimizer.zero_grad(set_to_none)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group to the optimizer."""
-        self._optimizer.add_param_group(param_group)
+        self._optimizer.zero_grad(*() if set_to_none else (False,))
 
     def __getattr__(self, name: str) -> Any:
         # Such as the hooks. `GradScaler` asks for the last, and would leave its scale on the view.
-        if name.startswith("__") or name in ("_optimizer", "_step_supports_amp_scaling"):
+        if name.startswith("__") or name in ("_owner", "_step_supports_amp_scaling"):
             raise AttributeError(name)
         return getattr(self._optimizer, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_owner": self._optimizer}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -99,19 +96,10 @@ class KeyedView(KeyedOptimizer):
 
 
 class FusedView(KeyedView):
-    """The view that a fused optimizer keeps of itself, for as long as that optimizer lives."""
+    """The view that a fused optimizer keeps of itself."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._owner = weakref.ref(optimizer)
-        super().__init__(optimizer)
-
-    @property
-    def _optimizer(self) -> Any:
-        return self._owner()
-
-    @_optimizer.setter
-    def _optimizer(self, _: Any) -> None:
-        pass
+        super().__init__(optimizer, is_owned=True)
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -133,13 +121,19 @@ class FusedView(KeyedView):
 
 
 def as_keyed(optimizer: Any) -> Any:
-    """Return a keyed optimizer of either library as it is, and any other through a view."""
-    if isinstance(optimizer, KeyedOptimizer) or is_torchrec(optimizer, "KeyedOptimizer"):
-        return optimizer
+    """Return a keyed optimizer of either library as it is, and any other through a view.
+
+    The view may not keep the optimizer alive.
+    """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected an optimizer, got {type(optimizer).__name__}")
-    own = getattr(optimizer, "keyed", None)
-    return own if isinstance(own, KeyedView) else KeyedView(optimizer)
+    if (
+        isinstance(own := getattr(optimizer, "keyed", None), KeyedView)
+        and own._optimizer is optimizer
+    ):
+        return own
+    is_keyed = isinstance(optimizer, KeyedOptimizer) or is_torchrec(optimizer, "KeyedOptimizer")
+    return optimizer if is_keyed else KeyedView(optimizer)
 
 
 class _State(MutableMapping[Tensor, Any]):
@@ -186,6 +180,9 @@ class _TableState(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._state[name] = value
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
 
     def __delitem__(self, name: str) -> None:
         del self._state[name]

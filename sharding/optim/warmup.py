@@ -1,7 +1,7 @@
 """A learning-rate schedule in stages, as an optimizer that wraps another."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import pairwise
@@ -13,9 +13,6 @@ from torch.optim import Optimizer
 
 from sharding.optim.base import unscale_or_skip
 from sharding.optim.wrappers import OptimizerWrapper
-
-# The option under which a checkpoint keeps the count, in each group.
-STEP_OPTION = "warmup_step"
 
 
 class WarmupPolicy(Enum):
@@ -64,8 +61,6 @@ class WarmupOptimizer(OptimizerWrapper):
         param_name: The name under which the count of steps is saved, from the first step on.
     """
 
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         optimizer: Optimizer,
@@ -97,8 +92,16 @@ class WarmupOptimizer(OptimizerWrapper):
             return None
         loss = super().step(closure)
         self._set_step(self._step() + 1)
-        self._set_rates()
         return loss
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return self._holds_tables()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned. Before the first step, that has no count."""
+        start = {self._name: {"warmup": torch.zeros(2, dtype=torch.int64)}} if self._step() else {}
+        super().load_state_dict({**state_dict, "state": {**start, **state_dict["state"]}})
 
     def post_load_state_dict(self) -> None:
         """Set the rates of the loaded step."""
@@ -106,14 +109,11 @@ class WarmupOptimizer(OptimizerWrapper):
         self._set_rates()
 
     def _step(self) -> int:
-        """Return the steps taken, or the count that a checkpoint has since left in the groups."""
-        for group in self.param_groups:
-            if STEP_OPTION in group:
-                self._set_step(group.pop(STEP_OPTION))
         return int(self._state["warmup"][0]) if self._state else 0
 
     def _set_step(self, step: int) -> None:
         self._state["warmup"] = torch.tensor([step, self._stage_at(step)], device="cpu")
+        self._set_rates()
 
     def _stage_at(self, step: int) -> int:
         return sum(stage.max_iters < step for stage in self._stages)
@@ -154,10 +154,10 @@ def _check_stages(stages: Sequence[WarmupStage]) -> None:
     if any(first >= second for first, second in pairwise([0, *ends])):
         raise ValueError(f"max_iters counts from the start, so it must grow from 1; got {ends}")
     for number, stage in enumerate(stages):
+        if stage.policy.name != "INTERPOLATE":
+            continue
         start = stage.start_interpolating_iters
-        if stage.policy.name == "INTERPOLATE" and (
-            start is None or start >= stage.max_iters or stage.end_value is None
-        ):
+        if start is None or start >= stage.max_iters or stage.end_value is None:
             raise ValueError(
                 f"stage {number} interpolates, so it needs an end_value and a "
                 f"start_interpolating_iters below {stage.max_iters}; they are {stage.end_value} "

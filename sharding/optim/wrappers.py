@@ -18,9 +18,11 @@ from sharding.optim.keyed_view import as_keyed
 class OptimizerWrapper(KeyedOptimizer):
     """A `KeyedOptimizer` that passes every call to another optimizer, keyed or not."""
 
+    _optimizer: Any
+
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = as_keyed(optimizer)
-        self._set_up()
+        self._wrapped = optimizer
+        self._set_up(_optimizer=as_keyed(optimizer))
 
     @property
     def params(self) -> Any:
@@ -64,10 +66,10 @@ class OptimizerWrapper(KeyedOptimizer):
 
     def _set_up(self, **attributes: Any) -> None:
         super()._set_up(**attributes)
-        self.defaults = dict(self._optimizer.defaults)
+        self.defaults = {**self._wrapped.defaults, **self._optimizer.defaults}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._optimizer!r})"
+        return f"{type(self).__name__}({self._wrapped!r})"
 
 
 def call_if_present(optimizers: Iterable[Any], method: str, *args: Any) -> None:
@@ -103,8 +105,6 @@ class GradientClippingOptimizer(OptimizerWrapper):
         last_total_grad_norm: The norm at the last step, before clipping.
     """
 
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         optimizer: Optimizer,
@@ -136,6 +136,10 @@ class GradientClippingOptimizer(OptimizerWrapper):
             clip.clip_grad_value_(self._parameters(), self._max_gradient)
         super().step()
         return loss
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return self._holds_tables()
 
     def clip_grad_norm_(self) -> Tensor:
         """Clip by norm now, and return the norm that the gradients had."""

@@ -20,7 +20,7 @@ from planner.spec.tables import optimizer_name
 from sharding.adapters.collections import replace_torchrec_collections
 from sharding.adapters.installation import warn_of_broken_fbgemm
 from sharding.adapters.options import divides_gradients, group_of_env
-from sharding.adapters.plans import convert_plan, warn_of_fused_replicas
+from sharding.adapters.plans import convert_plan, warn_of_dense_kernels
 from sharding.base.eager import run_eagerly
 from sharding.base.pytrees import find_tensors
 from sharding.base.torch_compat import detach_ddp, new_ddp
@@ -29,7 +29,8 @@ from sharding.comm.failures import group_error, is_gloo_error
 from sharding.modules.freq_aware import lone_bags
 from sharding.modules.replacing import replace_modules
 from sharding.modules.sharded import ShardedCollection, shard_collection
-from sharding.optim.dense_gradients import allow_dense_gradients
+from sharding.optim.combined import plain_optimizers
+from sharding.optim.dense_gradients import allow_dense_gradients, place_state
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.registry import IdleWatch
 from sharding.optim.state_dicts import name_parameters
@@ -117,7 +118,7 @@ class DistributedModelParallel(LeafModule):
             }
             own, own_plan = context.run_and_sync_errors(adopt, "wrapping")
             self._shard(own, own_plan, dense, wire_dtype, deferred_errors, **options)
-        warn_of_fused_replicas(plan, self.module)
+        warn_of_dense_kernels(plan, self.module)
         name_parameters(dict(self.module.named_parameters()))
         self._watch_tables()
         # In a list, so that the model's parameters are not registered a second time.
@@ -291,6 +292,8 @@ class DistributedModelParallel(LeafModule):
             self.plan = ShardingPlan(
                 resharding.rebuild_routing(self.module, tables, context.world_size), **assumed
             )
+            for each in {*plain_optimizers(optimizer)}.union(*registered.values()):
+                place_state(each)
         self.plan = plan
 
     def named_modules(

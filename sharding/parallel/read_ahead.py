@@ -1,12 +1,15 @@
 """Reading each of some iterators one batch ahead, without changing what they yield."""
 
+import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from planner.torchrec import is_torchrec
 from sharding.base.pytrees import find_tensors, moved
 from sharding.base.streams import SideStream
 from sharding.base.torch_compat import batches_yielded, is_sole_reference, version_of
@@ -65,16 +68,21 @@ class ReadAhead:
         self._device, self._stream = device, stream
         self._wait_for_copy: Callable[[], None] = lambda: None
         self._kept: dict[int, _Kept] = {}
+        # The key of the last step's iterator, if that had another batch.
+        self._last_key: int | None = None
+        self._lost_batches = 0
 
     def clear(self) -> None:
         """Forget the batches that were read ahead."""
         self._kept.clear()
+        self._last_key = None
 
     def take(self, batches: Iterator[Any]) -> tuple[Any, Any]:
         """Return what `next` would, and the batch after it or `None`."""
         key, kept = id(batches), self._kept
         own = kept.pop(key, None)
         self._drop_abandoned()
+        self._count_lost(is_lost=own is None and self._last_key not in (None, *kept))
         # With persistent workers, `iter(loader)` rewinds the same iterator.
         is_next = own and own.yielded <= batches_yielded(batches)
         batch, error = own.fetched if own and is_next else self._fetch(batches)
@@ -92,7 +100,18 @@ class ReadAhead:
         except TypeError:
             owner = batches
         kept[key] = _Kept(owner, batches_yielded(batches), coming)
+        self._last_key = key if coming.error is None else None
         return batch, coming.batch
+
+    def _count_lost(self, *, is_lost: bool) -> None:
+        """Warn once two steps in a row have each lost the batch that was read ahead."""
+        self._lost_batches = self._lost_batches + 1 if is_lost else 0
+        if self._lost_batches == 2:
+            warnings.warn(
+                "progress gets a new iterator at each step, and the batch that it reads ahead of "
+                "each is lost with that iterator; make the iterator once, outside the loop",
+                stacklevel=1,
+            )
 
     def _fetch(self, batches: Iterator[Any]) -> _Fetched:
         # The iterator may write its next batch to the pinned memory that the last is copied from.
@@ -100,7 +119,11 @@ class ReadAhead:
         try:
             batch = next(batches)
             with self._stream.running():
-                placed = moved(batch, self._device)
+                # TorchRec always calls `to`, so its batches may also convert themselves there.
+                if is_torchrec(batch, "Pipelineable"):
+                    placed = batch.to(self._device, non_blocking=self._device.type != "cpu")
+                else:
+                    placed = moved(batch, self._device)
             self._wait_for_copy = self._stream.mark()
             return _Fetched(placed, None)
         except StopIteration:
@@ -113,6 +136,35 @@ class ReadAhead:
         for key, each in list(self._kept.items()):
             if not isinstance(each.owner, weakref.ref) and is_sole_reference(each, "owner"):
                 self._kept.pop(key, None)
+
+
+class QueuedReadAhead(ReadAhead):
+    """Reads two batches ahead into one queue, from whichever iterators, as TorchRec does."""
+
+    def __init__(self, device: torch.device, stream: SideStream) -> None:
+        super().__init__(device, stream)
+        self._queue: deque[Any] = deque()
+        self._exhausted: object = None
+
+    def clear(self) -> None:
+        """Forget the batches that were read ahead."""
+        self._queue.clear()
+        self._exhausted = None
+
+    def take(self, batches: Iterator[Any]) -> tuple[Any, Any]:
+        """Return the oldest batch, and the one after it or `None`."""
+        for _ in range(1 if self._queue else 3):
+            if batches is not self._exhausted:
+                batch, error = self._fetch(batches)
+                self._exhausted = batches if isinstance(error, StopIteration) else None
+                if error is None:
+                    self._queue.append(batch)
+                elif self._exhausted is None:
+                    raise error
+        if not self._queue:
+            raise StopIteration
+        self._stream.join()
+        return self._queue.popleft(), self._queue[0] if self._queue else None
 
 
 def _bytes(tensor: Tensor) -> Tensor:

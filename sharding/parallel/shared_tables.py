@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from planner.spec.discovery import TableKey, find_shared_tables, table_configs, table_weights
+from planner.spec.discovery import TableKey, find_shared_tables, table_weights
 from sharding.tables.configs import init_range
 
 _ROW_FIELDS = ("num_embeddings", "embedding_dim", "data_type", "padding_idx", "hash_ids")
@@ -13,7 +13,7 @@ _ROW_FIELDS = ("num_embeddings", "embedding_dim", "data_type", "padding_idx", "h
 
 def check_shared_tables(model: nn.Module, collections: Mapping[str, Any]) -> None:
     """Raise unless each shared weight means the same rows to all its tables."""
-    configs = {(path, c.name): c for path, own in collections.items() for c in table_configs(own)}
+    infos = {(path, i.config.name): i for path, own in collections.items() for i in own._infos}
     shared = find_shared_tables(model)
     for user, owner in shared.items():
         pair = f"tables {_label(owner)} and {_label(user)} share a weight"
@@ -23,11 +23,16 @@ def check_shared_tables(model: nn.Module, collections: Mapping[str, Any]) -> Non
                 f"tables {own} of {user[0]!r} share a weight; list all their features on one table"
             )
         is_unset = table_weights(collections[user[0]])[user[1]].is_meta
-        first, second = (_row_settings(configs[key], is_unset) for key in (owner, user))
+        first, second = (_row_settings(infos[key].config, is_unset) for key in (owner, user))
         for name in (name for name in first if first[name] != second[name]):
             raise ValueError(
                 f"{pair}, but have {name}={first[name]} and {name}={second[name]}; give both "
                 f"configs the same"
+            )
+        fused = [infos[key].fused for key in (owner, user)]
+        if all(fused) and fused[0] != fused[1]:
+            raise ValueError(
+                f"{pair}, but have other optimizers in backward, {fused}; apply only one"
             )
 
 

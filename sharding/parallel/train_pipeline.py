@@ -52,7 +52,7 @@ class TrainPipelineBase:
 
         In training mode that is `zero_grad`, forward, backward and `step`; otherwise, forward.
         """
-        if not isinstance(dataloader_iter, Iterator):
+        if not hasattr(dataloader_iter, "__next__"):
             raise TypeError(
                 f"progress takes an iterator, got {type(dataloader_iter).__name__}; call iter() "
                 f"on it once, outside the loop"
@@ -63,15 +63,22 @@ class TrainPipelineBase:
             self._optimizer.zero_grad()
         loss, output = self._run_forward(batch, coming)
         if training:
-            loss.sum().backward()
-            if self._optimizer is not None:
-                self._optimizer.step()
+            self._backward(loss)
+            self._optimizer_step()
         self._end_step()
         return output
 
     def reset(self) -> None:
         """Forget the batches read ahead. Call it after rewinding an iterator in place."""
         self._read_ahead.clear()
+
+    # Subclasses of TorchRec's pipelines override these two.
+    def _backward(self, losses: Tensor) -> None:
+        losses.sum().backward()
+
+    def _optimizer_step(self) -> None:
+        if self._optimizer is not None:
+            self._optimizer.step()
 
     def _side_stream(self) -> SideStream:
         return SideStream(self._device)
@@ -92,7 +99,7 @@ class TrainPipelineBase:
 @torchrec_options(
     "apply_jit context_type pipeline_postproc custom_model_fwd",
     apply_jit=FEATURE_OMITTED,
-    context_type=FEATURE_OMITTED,
+    context_type=IGNORED,
     pipeline_postproc=IGNORED,
     dmp_collection_sync_interval_batches=IGNORED,
     enqueue_batch_after_forward=IGNORED,

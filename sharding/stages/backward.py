@@ -32,7 +32,7 @@ from sharding.kernels.backend import Call
 from sharding.optim.fused import FusedOptimizer
 from sharding.stages.accumulation import Accumulations
 from sharding.stages.state import CollectionState
-from sharding.tables.gradient import refuse_norms
+from sharding.tables.gradient import prepare_for_clipping
 from sharding.tables.info import TableInfo
 
 _USED, _OPEN = 1, 2
@@ -317,6 +317,6 @@ def _add_gradient(weight: Tensor, info: TableInfo, rows: Tensor, sums: Tensor) -
     )
     if weight.grad is not None:
         gradient = weight.grad + gradient
-    weight.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient
-    if info.placement and info.placement.context.others:
-        refuse_norms(gradient)
+    weight.grad = gradient.coalesce() if gradient.is_sparse else gradient
+    if info.placement:
+        prepare_for_clipping(weight, info.placement)

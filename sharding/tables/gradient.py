@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.base.torch_compat import NORMS, without_torch_function
+from sharding.base.torch_compat import NORMS, map_tensors, without_torch_function
+from sharding.tables.info import Placement
 
 
 class PieceGradient(Tensor):
@@ -14,10 +15,11 @@ class PieceGradient(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in NORMS:
+        if func in NORMS or func is Tensor.clamp_:
             raise NotImplementedError(
                 "each rank holds only a piece of a sharded table's sparse gradient, so torch "
-                "cannot take its norm; use sharding.optim.clip_grad_norm_"
+                "cannot clip it; use sharding.optim.clip_grad_norm_ or clip_grad_value_, leave the "
+                "table out, or give it an optimizer in backward"
             )
         with without_torch_function():
             return func(*args, **(kwargs or {}))
@@ -29,9 +31,29 @@ class PieceGradient(Tensor):
         return self.clone()
 
 
-def refuse_norms(gradient: Tensor) -> None:
-    """Make a sparse gradient a `PieceGradient`, unless this torch refuses its norm by itself."""
-    if gradient.is_sparse and _has_sparse_norms():
+class WholeGradient(PieceGradient):
+    """The sparse gradient of a table that this rank holds whole, which torch can clip."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in NORMS or func is Tensor.clamp_:
+            args = map_tensors(lambda each: each.values() if isinstance(each, cls) else each, args)
+        with without_torch_function():
+            return func(*args, **(kwargs or {}))
+
+
+def prepare_for_clipping(weight: Tensor, placement: Placement) -> None:
+    """Give a sparse `.grad` the class that makes torch's clipping right, or has it refused.
+
+    TorchRec's programs clip their tables, so theirs always get one. Other gradients stay plain
+    where this torch refuses their norm by itself.
+    """
+    gradient, is_torchrecs = weight.grad, hasattr(weight, "_allows_dense_gradient")
+    if gradient is None or not gradient.is_sparse:
+        return
+    if is_torchrecs and (placement.replicated or not placement.context.others):
+        gradient.__class__ = WholeGradient
+    elif placement.context.others and (is_torchrecs or _has_sparse_norms()):
         gradient.__class__ = PieceGradient
 
 

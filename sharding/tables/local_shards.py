@@ -1,7 +1,8 @@
 """`ShardedTensor`'s methods for a state dict's entry, and the entry as a real `ShardedTensor`."""
 
+import copy
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -60,6 +61,11 @@ class ShardedView:
 
     def __init__(self, tensor: Tensor, layout: TableLayout | None) -> None:
         self._tensor, self._known_layout = tensor, layout
+        # The entry that has this view's methods as attributes. It has `tensor`'s memory.
+        self.entry: Callable[[], Tensor | None] = lambda: None
+
+    def __deepcopy__(self, memo: Any) -> "ShardedView":
+        return ShardedView(copy.deepcopy(self._tensor, memo), self._known_layout)
 
     def local_shards(self) -> list[Any]:
         """Return torch's `Shard` for each box of this rank. Writing to its tensor changes ours."""
@@ -91,7 +97,8 @@ class ShardedView:
         """
         second = args[1] if len(args) > 1 else None
         if "index" in kwargs or getattr(second, "dtype", None) in (torch.int32, torch.int64):
-            return Tensor.gather(self._tensor, *args, **kwargs)
+            entry = self.entry()
+            return Tensor.gather(self._tensor if entry is None else entry, *args, **kwargs)
         return self._gather_shards(*args, **kwargs)
 
     def as_sharded_tensor(self, group: dist.ProcessGroup) -> Tensor:
@@ -163,6 +170,7 @@ def with_layout(tensor: Any, info: TableInfo | None) -> Tensor:
     # A whole table stays of the plain class, which `nn.Parameter` and `load_state_dict` need. It
     # gets the methods as attributes, and leaves them out of its pickles.
     view, tensor = sharded_view(tensor.detach(), info), tensor.detach()
+    view.entry = weakref.ref(tensor)
     tensor.local_shards, tensor.metadata = view.local_shards, view.metadata
     tensor.gather, tensor.__getstate__ = view.gather, dict
     return tensor

@@ -126,7 +126,9 @@ def run_substituted(function, *args, **kwargs):
 # TorchRec's own, which find no module of theirs in our wrapper, and so only copy batches ahead.
 PIPELINES = [
     *("TrainPipelineBase", "TrainPipelineSparseDist", "TrainPipelineSparseDistLite"),
-    *("PrefetchTrainPipelineSparseDist", "TrainPipelineFusedSparseDist"),
+    "TrainPipelineFusedSparseDist",
+    # TorchRec 1.6, which goes with torch 2.11, cannot run this one on CPU.
+    *["PrefetchTrainPipelineSparseDist"] * (torch.__version__ >= "2.13"),
 ]
 
 

@@ -203,7 +203,7 @@ class JaggedTensor(JaggedBase):
     def to_dense_weights(self) -> list[Tensor] | None:
         """Return `to_dense` of the weights, if there are any."""
         weights = self._weights
-        return None if weights is None else JaggedTensor(weights, None, self.lengths()).to_dense()
+        return None if weights is None else JaggedTensor(weights, offsets=self.offsets()).to_dense()
 
     def to_padded_dense_weights(
         self, desired_length: int | None = None, padding_value: float = 0.0
@@ -216,7 +216,7 @@ class JaggedTensor(JaggedBase):
 
     def to_dense(self) -> list[Tensor]:
         """Return the lists one by one."""
-        return list(self._values.split_with_sizes(self.lengths().tolist()))
+        return [self._values[start:stop] for start, stop in pairwise(self.offsets().tolist())]
 
     def to_padded_dense(
         self, desired_length: int | None = None, padding_value: float = 0.0

@@ -221,3 +221,9 @@ def test_a_keyed_tensor_may_have_no_keys_and_a_group_may_be_empty():
     assert KeyedTensor([], [], tensor([])).to_dict() == {}
     groups = KeyedTensor.regroup([KeyedTensor(["a"], [2], torch.ones(3, 2))], [[], ["a"]])
     assert [each.shape for each in groups] == [(3, 0), (3, 2)]
+
+
+def test_lists_may_start_after_the_first_value_and_end_before_the_last():
+    jagged = JaggedTensor(torch.arange(6), torch.arange(6.0), offsets=torch.tensor([1, 3, 4]))
+    assert [each.tolist() for each in jagged.to_dense()] == [[1, 2], [3]]
+    assert [each.tolist() for each in jagged.to_dense_weights()] == [[1, 2], [3]]

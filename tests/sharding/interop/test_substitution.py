@@ -1,7 +1,8 @@
 """TorchRec's names, as a program finds them under the launcher."""
 
-import functools
+import copy
 import warnings
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.support.peer import (
     PATH,
     PIPELINES,
     assert_pipeline_is_plain_loop,
+    clicks,
     combined,
     dlrm,
     needs_torchrec,
@@ -36,7 +38,7 @@ def substituted(body):
 
         body(torchrec.distributed, **kwargs)
 
-    @functools.wraps(body)
+    @wraps(body)
     def test(tmp_path):
         wanted = "tmp_path" in body.__code__.co_varnames[: body.__code__.co_argcount]
         run_substituted(call, **({"tmp_path": tmp_path} if wanted else {}))
@@ -72,7 +74,7 @@ def test_only_the_pipeline_itself_is_ours_and_the_others_equal_a_plain_loop(thei
 @substituted
 def test_entries_are_sharded_tensors_over_the_tables_and_their_state(theirs):
     layouts = theirs.sharding_plan
-    with pytest.warns(UserWarning, match=r"data_parallel tables \['c'\] follow their optimizer"):
+    with pytest.warns(UserWarning, match=r"tables \['c'\] follow their optimizer"):
         model = wrapped(theirs, b=layouts.column_wise([0, 1]), c=layouts.data_parallel())
     train(model, combined(model), [0])
     state, whole = model.state_dict(), full_state_dict(model)
@@ -158,6 +160,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(theirs):
         "DMPCollection": lambda: parallel.DMPCollection(dlrm(), CPU, None, 2, 1, None),
         "shard_modules": lambda: shard_modules(dlrm()),
         "SemiSync": lambda: theirs.train_pipeline.train_pipelines.TrainPipelineSemiSync(model),
+        "get_unsharded_module_names": lambda: theirs.get_unsharded_module_names(model),
         "reshard": lambda: model.reshard({}),
         "allreduce_comm_precision": lambda: wrap(dlrm(), data_parallel_wrapper=narrow),
         "data_parallel_wrapper object": lambda: wrap(dlrm(), data_parallel_wrapper=object()),
@@ -170,3 +173,40 @@ def test_what_cannot_be_honoured_is_refused_by_name(theirs):
         with warnings.catch_warnings(), pytest.raises(Exception, match=name):
             warnings.simplefilter("ignore")
             call()
+
+
+@substituted
+def test_the_pipeline_reads_and_converts_batches_as_torchrecs_does(theirs):
+    from torchrec.datasets.utils import Batch
+
+    class Doubling(Batch):
+        def to(self, device, non_blocking=False):
+            return Batch(2 * self.dense_features, self.sparse_features, self.labels)
+
+    class Original(theirs.TrainPipelineSparseDist):
+        pass
+
+    def seen_by(kind):
+        model = theirs.DistributedModelParallel(dlrm("SGD").eval())
+        pipeline = kind(model, combined(model), CPU, custom_model_fwd=partial(forward, model))
+        first, second, third = (
+            iter([Doubling(*clicks(n)) for n in range(k, k + 5)]) for k in (0, 9, 19)
+        )
+        iterators = [first, first, second, second, *(map(copy.copy, third) for _ in range(8))]
+        seen = [pipeline.progress(each) for each in iterators[:-1]]
+        with pytest.raises(StopIteration):
+            pipeline.progress(iterators[-1])
+        return torch.stack(seen)
+
+    def forward(model, batch):
+        loss = model(batch.dense_features, batch.sparse_features).square().mean()
+        return loss, loss.detach()
+
+    assert_equal(seen_by(theirs.TrainPipelineSparseDist), seen_by(Original))
+
+
+@substituted
+def test_a_rank_lists_only_its_own_tables_state(theirs):
+    model = wrapped(theirs)
+    keys = model.fused_optimizer.state_dict()["state"]
+    assert (TABLE.format("a") in keys, TABLE.format("b") in keys) == (dist.get_rank() == 1, True)

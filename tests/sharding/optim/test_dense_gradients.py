@@ -67,6 +67,9 @@ def test_a_job_equals_the_unsharded_one_across_a_change_of_plan(rank, name, layo
         state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
         dcp.load(state, checkpoint_id=tmp_path)
         set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    # DCP would mix the ranks' state if any of it had lost its place in the table.
+    dcp.save({"o": optimizer}, checkpoint_id=tmp_path / "again")
+    dcp.load({"o": optimizer}, checkpoint_id=tmp_path / "again")
     train(model, optimizer, [2, 3])
     torch.testing.assert_close(dict(full_state_dict(model)), unsharded(name, range(4)))
 
@@ -76,3 +79,18 @@ def test_an_optimizer_that_mixes_a_tables_values_is_refused_on_its_pieces(rank):
     model = shard(dlrm(), "row_wise")
     with pytest.raises(RuntimeError, match="sparse"):
         train(model, torch.optim.Adafactor(model.parameters()), [0])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["norm", "value"])
+def test_torchs_clipping_works_on_replicated_tables_and_is_refused_on_pieces(rank, kind):
+    clip, (dense, features, _) = getattr(torch.nn.utils, f"clip_grad_{kind}_"), clicks(0)
+    gradients = []
+    for model in (dlrm(), shard(dlrm(), "data_parallel")):
+        model(dense, features).sum().backward()
+        clip(model.parameters(), 0.01)
+        gradients.append({name: each.grad.to_dense() for name, each in model.named_parameters()})
+    torch.testing.assert_close(*gradients)
+    (model := shard(dlrm(), "row_wise"))(dense, features).sum().backward()
+    with pytest.raises(NotImplementedError, match=r"only a piece .* give it an optimizer in back"):
+        getattr(torch.nn.utils, f"clip_grad_{kind}_")(model.parameters(), 1)

@@ -1,14 +1,12 @@
 """The keyed optimizers, with TorchRec's as the oracle."""
 
 import copy
-import io
 import pickle
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from sharding import checkpoint, optim
 from sharding.dense import shard_optimizer
@@ -97,22 +95,6 @@ def test_an_optimizer_with_a_scheduler_is_pickled_whole(form):
         train(*copied)
     train(model, optimizer)
     assert_equal(copied[0].state_dict(), model.state_dict())
-
-
-def test_by_default_state_dicts_keep_their_stored_keys_and_answer_to_names():
-    (model, wrapper), (other, combined) = job(optim, "wrapper"), job(optim, "combined")
-    train(model, wrapper), train(other, combined)
-    assert isinstance(wrapper, torch.optim.Adam) and wrapper.defaults["lr"] == 1e-3
-    saved, both = wrapper.state_dict(), combined.state_dict()
-    assert (list(saved["state"]), list(both)) == ([0, 1], ["0", "1"])
-    assert saved["state"]["bias"]["exp_avg"] is saved["state"][1]["exp_avg"]
-    assert list(both["state"]) == ["weight", "bias", "top.weight", "top.bias"]
-    torch.save(both, file := io.BytesIO())
-    (fresh := job(optim, "combined")[1]).load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    assert_equal(fresh.state_dict()["state"], both["state"])
-    assert list(get_optimizer_state_dict(model, wrapper)["state"]) == ["0.weight", "0.bias"]
-    with pytest.raises(TypeError, match="cannot take a CombinedOptimizer; give them a list"):
-        get_optimizer_state_dict(other, combined)
 
 
 class Counter:
@@ -219,8 +201,9 @@ def test_torchrecs_wrappers_take_ours():
 
 
 @on_ranks(2)
-def test_shard_optimizer_splits_the_state_within_a_keyed_wrapper(rank):
-    (model, optimizer), (plain, whole) = job(optim, "wrapper"), job(optim, "wrapper")
+@pytest.mark.parametrize("form", ["wrapper", "combined", "warmup"])
+def test_shard_optimizer_splits_the_state_within_a_keyed_optimizer(rank, form):
+    (model, optimizer), (plain, whole) = job(optim, form), job(optim, form)
     train(model, shard_optimizer(optimizer, stage=1)), train(plain, whole)
     assert optimizer.state[model[0].weight]["exp_avg"].to_local().shape == (2, 3)
     assert_equal(model.state_dict(), plain.state_dict())

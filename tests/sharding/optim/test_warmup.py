@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sharding import optim
+from sharding import checkpoint, optim
 from tests.support.peer import needs_torchrec
 
 
@@ -20,8 +20,12 @@ def rates(library, stages, steps=30):
 def test_every_policy_gives_torchrecs_rates(policy, decay_iters):
     import torchrec
 
+    if policy.name not in torchrec.optim.WarmupPolicy.__members__:
+        pytest.skip("TorchRec 1.6 lacks this policy")
+
     def stages(library):
-        second = library.WarmupPolicy[policy.name], 20, 0.7, 0.5, decay_iters, 6, 4, 0.2
+        second = library.WarmupPolicy[policy.name], 20, 0.7, 0.5, decay_iters, 6
+        second += (4, 0.2) if policy.name == "INTERPOLATE" else ()
         return [library.WarmupStage(max_iters=4, value=0.1), library.WarmupStage(*second)]
 
     expected = rates(torchrec.optim, stages(torchrec.optim))
@@ -40,3 +44,27 @@ def test_stages_that_cannot_be_run_are_named():
         rates(optim, [optim.WarmupStage(max_iters=5)] * 2)
     with pytest.raises(ValueError, match="stage 0 interpolates, so it needs an end_value"):
         rates(optim, [optim.WarmupStage(optim.WarmupPolicy.INTERPOLATE, 5)])
+
+
+def test_checkpoints_keep_each_warmups_count_and_leave_none_in_the_groups(tmp_path):
+    def build():
+        model, stages = torch.nn.Linear(1, 1), [optim.WarmupStage(max_iters=4, value=0)]
+        inner = torch.optim.Adam(model.parameters())
+        rate = optim.WarmupOptimizer(inner, stages, 1)
+        return model, inner, optim.WarmupOptimizer(rate, stages, 2, "eps", "eps warmup")
+
+    model, inner, nested = build()
+    start = nested.state_dict()
+    checkpoint.save(tmp_path / "plain", model, torch.optim.Adam(model.parameters()))
+    nested.step(), nested.step()
+    checkpoint.save(tmp_path / "nested", model, nested)
+    for folder, expected in ("nested", (0.75, 1.5)), ("plain", (0.25, 0.5)):
+        checkpoint.load(tmp_path / folder, (built := build())[0], built[2])
+        assert built[1].param_groups[0]["lr"] == expected[0] - 0.25
+        built[2].step()
+        assert (built[1].param_groups[0]["lr"], built[1].param_groups[0]["eps"]) == expected
+    checkpoint.load(tmp_path / "nested", model, inner)
+    assert inner.param_groups[0].keys() == built[1].param_groups[0].keys()
+    (single := optim.WarmupOptimizer(inner, [optim.WarmupStage(max_iters=4, value=0)])).step()
+    single.load_state_dict(start)
+    assert inner.param_groups[0]["lr"] == 0

@@ -70,3 +70,12 @@ def test_only_an_abandoned_iterator_is_let_go(ahead, around):
     gc.collect()
     assert [each() is not None for each in alive] == [True, False]
     assert ahead.take(kept)[0] == first[1]
+
+
+def test_a_new_iterator_at_each_step_warns_of_the_lost_batches(ahead):
+    batches = iter(range(20))
+    for _ in range(2):
+        epoch = iter(range(9))
+        assert [ahead.take(epoch)[0] for _ in range(2)] == [0, 1]
+    with pytest.warns(UserWarning, match="a new iterator at each step"):
+        assert [ahead.take(map(abs, batches))[0] for _ in range(3)] == [0, 2, 4]

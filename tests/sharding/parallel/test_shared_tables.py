@@ -10,8 +10,8 @@ from torch import nn
 import sharding
 from planner import EmbeddingShardingPlanner, ParameterConstraints, PlannerError, Topology
 from quant import quantize_checkpoint, quantize_inference_model
-from sharding import DistributedModelParallel, checkpoint, full_state_dict
-from sharding.optim import Adagrad, apply_optimizer_in_backward
+from sharding import CheckpointError, DistributedModelParallel, checkpoint, full_state_dict
+from sharding.optim import SGD, Adagrad, apply_optimizer_in_backward
 from tests.support.models import T, assert_equal, assert_near, batch, plan_for, shard, tables
 from tests.support.peer import needs_torchrec
 from tests.support.ranks import on_ranks
@@ -151,3 +151,37 @@ def test_tables_that_would_not_be_one_are_refused_and_nothing_changes(rank):
         model.reshard(plan_for(Model(), apart))
     model.reshard(plan_for(Model(), "column_wise", "bags"))
     assert model([0], [1]).item() == 11 + 2 * 22
+
+
+def untied():
+    model = filled()
+    model.rows.embeddings["item"].weight = nn.Parameter(-T)
+    return model
+
+
+def test_two_saved_tables_do_not_load_into_one_but_one_loads_into_two(tmp_path):
+    models = {"tied": filled(), "untied": untied()}
+    for name, model in models.items():
+        apply_optimizer_in_backward(Adagrad, model.parameters(), {"lr": 1})
+        models[name] = shard(model, "row_wise")
+        step(models[name])
+        checkpoint.save(tmp_path / name, models[name])
+    with pytest.raises(CheckpointError, match="share a weight here, but are two tables"):
+        checkpoint.load(tmp_path / "untied", models["tied"])
+    checkpoint.load(tmp_path / "tied", models["untied"])
+    (state,) = models["tied"].fused_optimizer.state.values()
+    for copied in models["untied"].fused_optimizer.state.values():
+        assert_equal(copied["sum"], state["sum"])
+
+
+def test_two_optimizers_are_refused_but_a_weight_can_move_to_a_model_with_another():
+    old, model = filled(), untied()
+    apply_optimizer_in_backward(SGD, old.parameters(), {"lr": 9})
+    apply_optimizer_in_backward(SGD, model.bags.parameters(), {"lr": 9})
+    apply_optimizer_in_backward(Adagrad, model.rows.parameters(), {"lr": 1})
+    model.rows.embeddings["item"].weight = model.bags.embedding_bags["seen"].weight
+    with pytest.raises(ValueError, match="share a weight, but have other optimizers in backward"):
+        DistributedModelParallel(model)
+    (new := Model().rows).embeddings["item"].weight = next(old.parameters())
+    apply_optimizer_in_backward(Adagrad, new.parameters(), {"lr": 1})
+    assert DistributedModelParallel(new).fused_optimizer.param_groups[0]["optimizer"] == "Adagrad"

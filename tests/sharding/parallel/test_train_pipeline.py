@@ -261,9 +261,8 @@ def test_misuse_is_named(rank):
     with pytest.raises(ValueError, match="no sharded collection; wrap it"):
         TrainPipelineSparseDist(Model(), None)
     model, (clicks,) = shard(Model(), "row_wise"), make_clicks(1)
-    for option in ("apply_jit", "context_type"):
-        with pytest.raises(ValueError, match=f"does not support {option}=True"):
-            TrainPipelineSparseDist(model, None, **{option: True})
+    with pytest.raises(ValueError, match="does not support apply_jit=True"):
+        TrainPipelineSparseDist(model, None, apply_jit=True)
     with pytest.raises(ValueError, match="execute_all_batches=False"):
         TrainPipelineSparseDist(model, None, "cpu", False)
     loop = TrainPipelineSparseDist(model, None, custom_model_fwd=lambda each: model(each)[0])
@@ -356,3 +355,17 @@ def test_a_pipeline_detaches_and_attaches_only_its_own_model(rank):
     loop.attach(model)
     with pytest.raises(ValueError, match="make a new pipeline"):
         loop.attach(Model())
+
+
+def test_a_subclass_can_override_backward_and_an_iterator_needs_only_next():
+    class Halving(TrainPipelineBase):
+        def _backward(self, losses):
+            super()._backward(losses / 2)
+
+    class Ones:
+        def __next__(self):
+            return torch.ones(1)
+
+    model = nn.Linear(1, 1)
+    Halving(model, None, custom_model_fwd=lambda each: (model(each), None)).progress(Ones())
+    assert model.bias.grad == 0.5

@@ -71,3 +71,5 @@ def test_a_whole_table_stays_a_plain_tensor_in_copies_and_files():
     copied.local_shards()[0].tensor.zero_()
     assert not copied.any()
     assert_equal(tables(model)["U"], U)
+    entry.requires_grad_().gather(0, torch.zeros(1, 3, dtype=torch.int64)).sum().backward()
+    assert entry.grad.sum() == 3
