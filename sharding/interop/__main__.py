@@ -1,7 +1,4 @@
-"""Run an unedited TorchRec program on shardwise.
-
-torchrun --nproc-per-node 2 -m sharding.interop train.py ARGS
-"""
+"""Run an unedited TorchRec program on shardwise: `torchrun -m sharding.interop train.py ARGS`."""
 
 import argparse
 import importlib.util

@@ -1,5 +1,6 @@
 """TorchRec programs on TorchRec itself, and unedited on shardwise."""
 
+import os
 import runpy
 import subprocess
 import sys
@@ -95,11 +96,16 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_arguments_exit_code_and_spawned_ranks_pass_through(tmp_path):
+@pytest.mark.parametrize(
+    "program", ["train.py", pytest.param("-m train", marks=pytest.mark.exhaustive)]
+)
+def test_arguments_exit_code_and_spawned_ranks_pass_through(program, tmp_path):
     (tmp_path / "train.py").write_text(SPAWNS)
-    arguments = ["-m", "--help", "--", "a b"]
-    command = [sys.executable, "-m", "sharding.interop", str(tmp_path / "train.py"), *arguments]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    arguments, variables = ["-m", "--help", "--", "a b"], os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-m", "sharding.interop", *program.split(), *arguments]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=280
+    )
     assert (done.returncode, done.stdout) == (3, f"sharding.interop.model_parallel {arguments}\n")
     assert done.stderr.count("shardwise") == 1
 
