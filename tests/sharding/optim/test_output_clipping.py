@@ -94,7 +94,7 @@ def test_an_output_that_is_waited_for_with_gradients_off_still_trains():
 def test_an_output_gets_no_extra_node_unless_its_table_clips():
     plain, off = collection(T=T), clipped(collection(T=T), gradient_clipping=False)
     for wrap in (lambda module: module, DistributedModelParallel):
-        nodes = [wrap(each)(batch(T=[[0]])).values().grad_fn.name() for each in (plain, off)]
+        nodes = [type(wrap(each)(batch(T=[[0]])).values().grad_fn) for each in (plain, off)]
         assert nodes[0] == nodes[1]
 
 
