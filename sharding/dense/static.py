@@ -31,6 +31,7 @@ from sharding.dense.tensor_parallel import has_regions
 from sharding.dense.zero import is_sharded, replace_stale_parameters, shard_optimizer
 from sharding.optim import clip_grad_norm_
 from sharding.optim.combined import plain_optimizers
+from sharding.optim.registry import parameters_of
 from sharding.optim.torch_optim_checks import replacement_of
 from sharding.parallel.averaging import all_reduce
 from sharding.parallel.checks import refuse_differences
@@ -296,7 +297,7 @@ def _check_arguments(
             raise ValueError(
                 "sharding_stage is set, but the optimizer is already sharded; drop one"
             )
-        for param in (param for group in optimizer.param_groups for param in group["params"]):
+        for param in parameters_of(optimizer):
             if id(replacement_of(param)) not in own:
                 raise ValueError(
                     f"the {type(optimizer).__name__} holds a parameter of shape "

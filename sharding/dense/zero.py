@@ -26,6 +26,7 @@ from sharding.dense.dtensors import (
 from sharding.dense.layout import DenseLayout, layout_of
 from sharding.dense.mesh import BATCH_AXES, build_mesh, require_axis, require_mesh, sizes_of
 from sharding.optim.combined import plain_optimizers
+from sharding.optim.registry import parameters_of
 from sharding.optim.torch_optim_checks import replacement_of
 from sharding.parallel.averaging import buckets, unflatten_into
 from sharding.parallel.checks import refuse_differences
@@ -118,7 +119,7 @@ def replace_stale_parameters(optimizer: Optimizer) -> None:
 
 
 def _dense_parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (p for group in optimizer.param_groups for p in group["params"] if not table_info(p))
+    return (param for param in parameters_of(optimizer) if not table_info(param))
 
 
 def _default_mesh(params: list[Tensor], layout: DenseLayout | None, axis: str | None) -> Any:

@@ -21,6 +21,7 @@ from sharding.base.pytrees import find_tensors
 from sharding.base.torch_compat import uncompiled
 from sharding.interop.optimizers import replace_parameters
 from sharding.optim.combined import plain_optimizers
+from sharding.optim.registry import parameters_of
 from sharding.optim.torch_optim_checks import install_step_checks
 from sharding.parallel.model_parallel import DistributedModelParallel
 from sharding.parallel.weights import full_state_dict
@@ -100,7 +101,7 @@ class ShardwiseAccelerator(Accelerator):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Optimizer:
         """Return the prepared optimizer."""
         replace_parameters(_unwrap_optimizer(optimizer), self._replacements)
-        if any(table_info(param) for param in _parameters(optimizer)):
+        if any(table_info(param) for param in parameters_of(optimizer)):
             # The state is on the device, and Accelerate would copy it through a state dict.
             device_placement = False
         return super().prepare_optimizer(optimizer, device_placement)
@@ -268,10 +269,6 @@ def _unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
     return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
 def _planned_optimizer(model: nn.Module, optimizers: list[Optimizer]) -> str | None:
     """Return the name of the optimizer that holds the model's tables, if the planner knows it."""
     tables = {
@@ -281,7 +278,7 @@ def _planned_optimizer(model: nn.Module, optimizers: list[Optimizer]) -> str | N
         if not hasattr(weight, "_optimizer_classes")
     }
     for each in plain_optimizers(list(map(_unwrap_optimizer, optimizers))):
-        if tables.intersection(_parameters(each)):
+        if tables.intersection(parameters_of(each)):
             with suppress(PlannerError):
                 return optimizer_name(type(each))
     return None

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sharding.optim.combined import plain_optimizers
+from sharding.optim.registry import parameters_of
 from sharding.tables.info import table_info
 
 
@@ -47,7 +48,7 @@ def _restart_adagrad(optimizer: torch.optim.Adagrad) -> None:
     It makes its state when it is built, and on the device, perhaps `meta`, of that time.
     """
     start = optimizer.defaults["initial_accumulator_value"]
-    for param in (param for group in optimizer.param_groups for param in group["params"]):
+    for param in parameters_of(optimizer):
         state = optimizer.state[param]
         if not state or (state["sum"].device != param.device and not state["step"]):
             state["step"] = torch.tensor(0.0, device="cpu")

@@ -10,7 +10,7 @@ from planner.spec.errors import format_bytes
 from planner.spec.tables import state_row_bytes
 from sharding.base.torch_compat import without_dynamo_import
 from sharding.optim.methods import Group, Method
-from sharding.optim.registry import register_optimizer
+from sharding.optim.registry import parameters_of, register_optimizer
 from sharding.optim.state_dicts import export_state, import_state
 from sharding.optim.tables import (
     TableStep,
@@ -159,7 +159,7 @@ def unscale_or_skip(optimizer: torch.optim.Optimizer) -> bool:
     found_inf = getattr(optimizer, "found_inf", None)
     if found_inf is None:
         return True
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = parameters_of(optimizer)
     infos = [info for param in params if (info := table_info(param))]
     for info in infos:
         if info.fused:

@@ -43,7 +43,7 @@ def apply_optimizer_in_backward(
 
 def step_after_gradient(weight: Tensor, info: TableInfo) -> None:
     """Make an unsharded table take its fused step whenever autograd has given it a gradient."""
-    if any(isinstance(hook, _FusedStep) for hook in gradient_hooks(weight)):
+    if _fused_steps(weight):
         return
     trains = weight.requires_grad
     hook = torch.utils.hooks.unserializable_hook(_FusedStep(info))
@@ -53,7 +53,7 @@ def step_after_gradient(weight: Tensor, info: TableInfo) -> None:
 
 def own_optimizer(weight: Tensor) -> FusedOptimizer | None:
     """Return the optimizer that an unsharded table runs in backward, if it has one."""
-    steps = [hook for hook in gradient_hooks(weight) if isinstance(hook, _FusedStep)]
+    steps = _fused_steps(weight)
     return steps[0].optimizer(weight) if steps else None
 
 
@@ -71,6 +71,10 @@ class _FusedStep:
         return self._optimizer
 
 
+def _fused_steps(weight: Tensor) -> list[_FusedStep]:
+    return [hook for hook in gradient_hooks(weight) if isinstance(hook, _FusedStep)]
+
+
 def _fusable_info(weight: Tensor) -> TableInfo:
     info = table_info(weight)
     if info is None:
@@ -85,8 +89,7 @@ def _fusable_info(weight: Tensor) -> TableInfo:
     if info.placement or info.replaced:
         raise ValueError(f"{table} is already sharded; apply the optimizer before wrapping")
     # A collection that shares another's weight only reports that one's optimizer.
-    hooks = [hook for hook in gradient_hooks(weight) if isinstance(hook, _FusedStep)]
-    if info.fused and all(hook._info is info for hook in hooks):
+    if info.fused and all(step._info is info for step in _fused_steps(weight)):
         raise ValueError(
             f"{table} already has {info.fused[0].__name__} in backward; apply only one"
         )

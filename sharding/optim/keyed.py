@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sharding.base.torch_compat import is_in_get_state_dict
+from sharding.optim.registry import parameters_of
 from sharding.optim.tables import compute_dtype
 from sharding.tables.info import table_info
 from sharding.tables.piece_tensor import can_fill, fill_from, restore_placement, whole_shape
@@ -108,7 +109,7 @@ class KeyedOptimizer(Optimizer, metaclass=ABCMeta):
         return {name: each for name, each in kept if name != "step" and not name.endswith("_hooks")}
 
     def _holds_tables(self) -> bool:
-        return any(table_info(param) for group in self.param_groups for param in group["params"])
+        return any(table_info(param) for param in parameters_of(self))
 
     def _names(self) -> dict[Tensor, str]:
         return {param: name for name, param in self.params.items()}

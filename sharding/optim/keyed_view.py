@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from planner.torchrec import is_torchrec
 from sharding.base.torch_compat import locals_of_caller
 from sharding.optim.keyed import SAVES_GROUPS, KeyedOptimizer
+from sharding.optim.registry import parameters_of
 from sharding.optim.state_dicts import whole_state
 from sharding.tables.info import table_info
 
@@ -46,7 +47,7 @@ class KeyedView(KeyedOptimizer):
         """The parameters by name, and what wrappers have added."""
         own: dict[str, Tensor] = {}
         for position, (param, given) in enumerate(
-            zip(self._held(), chain(self.names, repeat(None)), strict=False)
+            zip(parameters_of(self._optimizer), chain(self.names, repeat(None)), strict=False)
         ):
             name = given or getattr(param, "_unsharded_name", None)
             own[str(position) if name is None or name in own else name] = param
@@ -91,9 +92,6 @@ class KeyedView(KeyedOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    def _held(self) -> Iterator[Any]:
-        return (param for group in self._optimizer.param_groups for param in group["params"])
-
 
 class FusedView(KeyedView):
     """The view that a fused optimizer keeps of itself."""
@@ -111,7 +109,7 @@ class FusedView(KeyedView):
         """Raise if TorchRec's `GradientClippingOptimizer` is calling, and would skip the tables."""
         caller = locals_of_caller(_TORCHREC_CLIPPING)
         kind = caller.get("clipping") or getattr(caller.get("self"), "_clipping", None)
-        trained = (each for each in self._held() if each.requires_grad)
+        trained = (each for each in parameters_of(self._optimizer) if each.requires_grad)
         if kind and kind.name != "NONE" and (table := next(trained, None)) is not None:
             raise ValueError(
                 f"table {table._unsharded_name!r} is updated in backward, before "
@@ -149,8 +147,7 @@ class _State(MutableMapping[Tensor, Any]):
         return _TableState(param, state) if info and info.placement else state
 
     def __setitem__(self, param: Tensor, state: Any) -> None:
-        groups = self._optimizer.param_groups
-        is_held = any(each is param for group in groups for each in group["params"])
+        is_held = any(each is param for each in parameters_of(self._optimizer))
         (self._optimizer.state if is_held else self._added)[param] = state
 
     def __delitem__(self, param: Tensor) -> None:

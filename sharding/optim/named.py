@@ -13,6 +13,7 @@ from planner.torchrec import is_torchrec
 from sharding.base.torch_compat import is_in_get_state_dict, register_mapping
 from sharding.optim.keyed import SAVES_GROUPS, KeyedOptimizer
 from sharding.optim.keyed_view import KeyedView
+from sharding.optim.registry import parameters_of
 
 
 @KeyedOptimizer.register
@@ -42,7 +43,7 @@ class KeyedOptimizerWrapper(Optimizer):
         if isinstance(optimizer, KeyedOptimizer) or is_torchrec(optimizer, "KeyedOptimizer"):
             return optimizer
         names = {param: name for name, param in params.items()}
-        held = [names.get(param) for group in optimizer.param_groups for param in group["params"]]
+        held = [names.get(param) for param in parameters_of(optimizer)]
         optimizer.__class__ = _keyed_class(cls, type(optimizer))  # type: ignore[arg-type]
         optimizer._add_view(KeyedView(optimizer, held, is_owned=True))
         return optimizer

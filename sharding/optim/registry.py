@@ -24,6 +24,11 @@ class _Registry:
         self.count = 0
 
 
+def parameters_of(optimizer: Optimizer) -> list[Any]:
+    """Return the parameters of all an optimizer's groups, in order."""
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def register_optimizer(optimizer: Optimizer) -> None:
     """Record an optimizer on each sharded table that it holds, so that resharding finds its state.
 
@@ -32,7 +37,7 @@ def register_optimizer(optimizer: Optimizer) -> None:
     if hasattr(optimizer, "_optimizer") or hasattr(optimizer, "optimizers"):
         # It only wraps others, which are recorded themselves.
         return
-    for param in (param for group in optimizer.param_groups for param in group["params"]):
+    for param in parameters_of(optimizer):
         if (info := table_info(param)) and info.placement:
             registry = _registry_of(param)
             if optimizer not in registry.numbers:

@@ -8,7 +8,7 @@ from torch import Tensor
 from sharding.base.torch_compat import before_every_optimizer_step
 from sharding.optim.base import TableOptimizer
 from sharding.optim.dense_gradients import densify
-from sharding.optim.registry import register_optimizer
+from sharding.optim.registry import parameters_of, register_optimizer
 from sharding.tables.info import table_info
 from sharding.tables.store import store_of
 
@@ -36,7 +36,7 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not isinstance(optimizer, TableOptimizer):
         register_optimizer(optimizer)
     kind = type(optimizer)
-    for param in (param for group in optimizer.param_groups for param in group["params"]):
+    for param in parameters_of(optimizer):
         if hasattr(param, "_replacement"):
             raise RuntimeError(
                 f"this {kind.__name__} holds a parameter of shape {list(param.shape)} as it was "

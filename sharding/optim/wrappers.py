@@ -13,6 +13,7 @@ from sharding.optim import clipping as clip
 from sharding.optim.base import unscale_or_skip
 from sharding.optim.keyed import KeyedOptimizer
 from sharding.optim.keyed_view import as_keyed
+from sharding.optim.registry import parameters_of
 
 
 class OptimizerWrapper(KeyedOptimizer):
@@ -23,6 +24,7 @@ class OptimizerWrapper(KeyedOptimizer):
     def __init__(self, optimizer: Optimizer) -> None:
         self._wrapped = optimizer
         self._set_up(_optimizer=as_keyed(optimizer))
+        self.defaults = {**optimizer.defaults, **self._optimizer.defaults}
 
     @property
     def params(self) -> Any:
@@ -63,10 +65,6 @@ class OptimizerWrapper(KeyedOptimizer):
     def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
         """Pass options to the wrapped optimizer, if it has such a method."""
         call_if_present([self._optimizer], "update_hyper_parameters", params_dict)
-
-    def _set_up(self, **attributes: Any) -> None:
-        super()._set_up(**attributes)
-        self.defaults = {**self._wrapped.defaults, **self._optimizer.defaults}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._wrapped!r})"
@@ -120,7 +118,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         self._tracks_norm = track_grad_norm
         self.last_total_grad_norm: Tensor | None = None
         if self._clipping is not GradientClipping.NONE or track_grad_norm:
-            clip.clippable(self._parameters())
+            clip.clippable(parameters_of(self))
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         """Run the closure, clip, and step the wrapped optimizer."""
@@ -133,7 +131,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         elif self._tracks_norm:
             self.last_total_grad_norm = self.compute_total_grad_norm()[0]
         if self._clipping is GradientClipping.VALUE:
-            clip.clip_grad_value_(self._parameters(), self._max_gradient)
+            clip.clip_grad_value_(parameters_of(self), self._max_gradient)
         super().step()
         return loss
 
@@ -143,13 +141,10 @@ class GradientClippingOptimizer(OptimizerWrapper):
 
     def clip_grad_norm_(self) -> Tensor:
         """Clip by norm now, and return the norm that the gradients had."""
-        return clip.clip_grad_norm_(self._parameters(), self._max_gradient, self._norm_type)
+        return clip.clip_grad_norm_(parameters_of(self), self._max_gradient, self._norm_type)
 
     def compute_total_grad_norm(self) -> tuple[Tensor, list[Tensor]]:
         """Return the gradients' norm, and this rank's gradients."""
-        params = self._parameters()
+        params = parameters_of(self)
         norm = clip.total_norm(params, self._norm_type)
         return norm, [param.grad for param in params if param.grad is not None]
-
-    def _parameters(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]

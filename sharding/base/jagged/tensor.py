@@ -272,9 +272,5 @@ def select_lists(lengths: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
 
 def as_lists(batch: JaggedTensor) -> tuple[list[Any], list[Any] | None]:
     """Return the values and any weights as nested lists, even if the lengths do not add up."""
-    spans = list(pairwise(batch.offsets().tolist()))
-
-    def cut(entries: Tensor) -> list[Any]:
-        return [entries[start:stop].tolist() for start, stop in spans]
-
-    return cut(batch.values()), None if batch.weights_or_none() is None else cut(batch.weights())
+    values, weights = [each.tolist() for each in batch.to_dense()], batch.to_dense_weights()
+    return values, None if weights is None else [each.tolist() for each in weights]
