@@ -22,12 +22,18 @@ Blocks = dict[str, list[list[float]]]
 class Model(nn.Module):
     """A workload's tables, on `meta`, built from the classes of either library."""
 
-    def __init__(self, library: Any, workload: Workload) -> None:
+    def __init__(self, library: Any, workload: Workload, **options: Any) -> None:
         super().__init__()
         config = library.EmbeddingBagConfig if workload.pooled else library.EmbeddingConfig
         kind = library.EmbeddingBagCollection if workload.pooled else library.EmbeddingCollection
         tables = [
-            config(num_embeddings=rows, embedding_dim=workload.dim, name=name, feature_names=[name])
+            config(
+                num_embeddings=rows,
+                embedding_dim=workload.dim,
+                name=name,
+                feature_names=[name],
+                **options,
+            )
             for name, rows in zip(workload.names, workload.rows, strict=True)
         ]
         self.tables = kind(tables=tables, device=torch.device("meta"))
@@ -51,6 +57,8 @@ class Side:
     def forward(self, ids: Tensor, lengths: Tensor) -> Any:
         """Build the input, and return the finished output."""
         output = self.model(self.features(ids, lengths))
+        # TorchRec's managed-collision collections also return their remapped features.
+        output = output[0] if isinstance(output, tuple) else output
         return output.wait() if hasattr(output, "wait") else output
 
     def by_feature(self, ids: Tensor, lengths: Tensor) -> dict[str, Tensor]:
@@ -108,12 +116,12 @@ def ratio_cells(over: Sequence[Sequence[float]], under: Sequence[Sequence[float]
     return [f"{median_ms(over) / median_ms(under):.2f}", f"{min(ratios):.1f}-{max(ratios):.1f}"]
 
 
-def shardwise_model(workload: Workload) -> nn.Module:
-    """Return our model, on `meta`, with its fused optimizer."""
+def shardwise_model(workload: Workload, **options: Any) -> nn.Module:
+    """Return our model, on `meta`, with its fused optimizer. `options` go to the configs."""
     import sharding
     from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 
-    model = Model(sharding, workload)
+    model = Model(sharding, workload, **options)
     apply_optimizer_in_backward(RowWiseAdagrad, model.parameters(), _OPTIONS)
     return model
 
@@ -123,13 +131,18 @@ def _bare(tables: nn.Module) -> nn.Module:
 
 
 def build_shardwise(
-    workload: Workload, around: _Around = _bare, device: torch.device = _CPU, **options: Any
+    workload: Workload,
+    around: _Around = _bare,
+    device: torch.device = _CPU,
+    *,
+    dynamic: Any = None,
+    **options: Any,
 ) -> Side:
     """Return our side. `around` makes a model of the tables, and `options` go to the wrapper."""
     import planner
     import sharding
 
-    model = around(shardwise_model(workload))
+    model = around(shardwise_model(workload, dynamic=dynamic))
     plan = planner.EmbeddingShardingPlanner(**_planning(planner, workload, device)).collective_plan(
         model
     )

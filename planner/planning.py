@@ -18,6 +18,7 @@ from planner.shared_tables import (
     merge_workloads,
     modules_of,
 )
+from planner.spec.buckets import NOT_CACHED, NOT_ON_TORCHREC
 from planner.spec.constraints import ParameterConstraints
 from planner.spec.discovery import TableKey, dense_bytes, describe_model, find_shared_tables
 from planner.spec.errors import PlannerError, require_count, suggest
@@ -251,6 +252,10 @@ class EmbeddingShardingPlanner:
             trained=table.trained and self._training,
         )
         table.check_limits()
+        if table.dynamic and constraints.cache_ratio:
+            raise PlannerError(f"table {table.label} is dynamic, and {NOT_CACHED}")
+        if table.dynamic and self._runtime == "torchrec":
+            raise PlannerError(f"table {table.label} is dynamic, and {NOT_ON_TORCHREC}")
         optimizer = self._optimizer or table.fused_optimizer or DEFAULT_OPTIMIZER
         return Workload(table, optimizer, constraints, statistics, constraints.cache_ratio)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from planner.spec.discovery import table_configs
 from planner.spec.placement import ModulePlan
-from quant.modules import QuantCollection
+from quant.modules import QuantCollection, copy_ids
 from sharding.base.eager import run_eagerly
 from sharding.base.jagged import KeyedJaggedTensor
 from sharding.comm.context import local_contexts
@@ -21,6 +22,7 @@ from sharding.stages.lookup import Results, lookup
 from sharding.stages.output_dist import output_dist
 from sharding.stages.state import CollectionState
 from sharding.tables.boxes import Box, Part
+from sharding.tables.dynamic.state_dicts import ENTRIES, ROW_ENTRIES, load_with_ids
 from sharding.tables.info import TableInfo, attach_info
 from sharding.tables.initial import row_blocks
 from sharding.tables.piece_tensor import parts_of
@@ -35,9 +37,21 @@ class SpreadTable(nn.Module):
     def __init__(self, shards: Sequence[LocalShard], info: TableInfo) -> None:
         super().__init__()
         self.shards = tuple(shards)
-        whole = SpreadTensor(shards[0].whole_shape, shards[0].weight, lambda: _parts(shards))
+        whole = SpreadTensor(
+            shards[0].whole_shape, shards[0].weight, partial(_parts, shards, "weight")
+        )
         self.weight = nn.Parameter(whole, requires_grad=False)
         attach_info(self.weight, info)
+        if store := shards[0].dynamic:
+            shape = shards[0].whole_shape[:1]
+            self.ids, self.stamps = (
+                SpreadTensor(shape, store.ids, partial(_parts, shards, name))
+                for name in ROW_ENTRIES
+            )
+            self.header = store.header
+
+    def _dynamic_entries(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in ENTRIES if self.shards[0].dynamic}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and "weight" in self._parameters:
@@ -52,12 +66,18 @@ class SpreadTable(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: each for name, each in self._dynamic_entries().items()})
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]].update(row_metadata(self.shards[0].config))
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
     ) -> None:
+        load_weight = partial(self._load_weight, state_dict, prefix, metadata, *rest)
+        stores = [shard.dynamic for shard in self.shards if shard.dynamic]
+        load_with_ids(load_weight, stores, self._dynamic_entries(), state_dict, prefix, *rest[-3:])
+
+    def _load_weight(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         given = state_dict.get(key := f"{prefix}weight")
         if isinstance(given, Tensor) and (
             problem := type_mismatch(self.shards[0].config, given, metadata)
@@ -88,7 +108,7 @@ class LocalCollection(nn.Module):
         for index, (old, weight) in enumerate(zip(source._infos, source._weights(), strict=True)):
             shards = [state.shards[index] for state in states]
             for shard in shards:
-                _fill(shard, weight.detach(), old.key)
+                _fill(shard, weight, old.key)
             tables[old.config.name] = SpreadTable(shards, copy.copy(old))
         for state in states:
             state.register()
@@ -120,9 +140,7 @@ class LocalCollection(nn.Module):
     def output_dist(self, results: Sequence[Results]) -> Awaitable[Any]:
         """Bring the results to the first device. `wait()` gives the collection's output."""
         outputs, *_ = [output_dist(each.requests.state, each) for each in results]
-        return Awaitable(
-            lambda: self._ranks[0]._label(outputs.wait(), results[0].requests.call.batch)
-        )
+        return Awaitable(lambda: self._ranks[0]._label(outputs.wait(), results[0].requests.batch))
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
         """Return what the unsharded collection would."""
@@ -185,14 +203,17 @@ def _fill(shard: LocalShard, whole: Tensor, key: int) -> None:
         shard.initialise(key)
         return
     for rows in row_blocks(shard.config, shard.piece.rows):
-        shard.write(rows, whole[rows.start : rows.stop])
+        shard.write(rows, whole.detach()[rows.start : rows.stop])
+    copy_ids(shard, whole)
 
 
-def _parts(shards: Sequence[LocalShard]) -> list[Part]:
-    """Return every piece's parts. Of replicas, the first speaks for all."""
+def _parts(shards: Sequence[LocalShard], entry: str) -> list[Part]:
+    """Return every piece's parts of an entry. Of replicas, the first speaks for all."""
     parts, spoken_for = [], set[Box]()
     for shard in shards:
-        for part in parts_of(shard.whole_weight()):
+        for part in parts_of(
+            shard.whole_weight() if entry == "weight" else shard.dynamic_entries()[entry]
+        ):
             parts.append(part._replace(is_primary=part.is_primary and part.box not in spoken_for))
             spoken_for.update([part.box] * part.is_primary)
     return parts

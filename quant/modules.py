@@ -28,6 +28,7 @@ from sharding.stages.inputs import view_batch
 from sharding.stages.lookup import look_up_alone
 from sharding.stages.state import CollectionState, whole_tables
 from sharding.tables.configs import FLOAT_DTYPES, EmbeddingBagConfig, EmbeddingConfig, TableConfig
+from sharding.tables.dynamic.store import dynamic_store
 from sharding.tables.info import TableInfo
 from sharding.tables.initial import initial_rows
 from sharding.tables.shard import LocalShard, whole_piece
@@ -124,6 +125,7 @@ class QuantCollection(Collection):
             if not weight.is_meta:
                 shard = self._build_shard(config, whole_piece(config), weight.device)
                 fill_shard(shard, shard_blocks(info, weight), self._output_dtype)
+                copy_ids(shard, weight)
                 getattr(self, self._HOLDERS)[config.name] = shard
         self._attach_infos()
         return self
@@ -233,6 +235,12 @@ def fill_shard(shard: LocalShard, blocks: Iterable[Block], output_dtype: torch.d
         check_bounds(bounds, name, first_row, data_type, output_dtype)
         rows = range(first_row, first_row + len(values))
         shard.rows(rows).copy_(encode(values, data_type, bounds))
+
+
+def copy_ids(shard: LocalShard, weight: Tensor) -> None:
+    """Give a dynamic table's shard the ids of a weight that has all of its rows."""
+    if shard.dynamic and (source := dynamic_store(weight)):
+        shard.dynamic.copy_from(source)
 
 
 def check_output_dtype(dtype: torch.dtype) -> None:

@@ -16,6 +16,7 @@ from quant.modules import (
     QuantEmbeddingCollection,
     Tables,
     check_output_dtype,
+    copy_ids,
     fill_shard,
 )
 from quant.widths import TableName, Width, resolve_widths
@@ -128,6 +129,7 @@ def _quantize_sharded(
         blocks = shard_blocks(info, weight, shard.config.data_type.packing)
         try:
             fill_shard(shard, () if failure else blocks, target._output_dtype)
+            copy_ids(shard, weight)
         except Exception as error:
             # Raising now would leave the other ranks waiting in the next table's exchange.
             failure = error

@@ -15,10 +15,12 @@ from sharding.base.errors import CacheError, CheckpointError, ExchangeError, Inp
 from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor, jt_is_equal, kjt_is_equal
 from sharding.base.keyed import KeyedTensor
 from sharding.base.pickle_aliases import alias_module as _alias_module
+from sharding.kernels.hashing import hash_ids
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.modules.freq_aware import FreqAwareEmbeddingBag
 from sharding.parallel.batches import pad_batches
+from sharding.parallel.dynamic import DynamicStatistics, dynamic_rows, dynamic_statistics
 from sharding.parallel.freq_aware import ParallelFreqAwareEmbeddingBag
 from sharding.parallel.model_parallel import DistributedModelParallel
 from sharding.parallel.train_pipeline import TrainPipelineBase, TrainPipelineSparseDist
@@ -28,13 +30,15 @@ from sharding.tables import info as _info
 from sharding.tables import piece_tensor as _piece_tensor
 from sharding.tables.cache import base as _cache
 from sharding.tables.cache.shard import find_caches
-from sharding.tables.configs import EmbeddingBagConfig, EmbeddingConfig
+from sharding.tables.configs import DynamicIds, EmbeddingBagConfig, EmbeddingConfig
 
 __all__ = [
     "CacheError",
     "CheckpointError",
     "DataType",
     "DistributedModelParallel",
+    "DynamicIds",
+    "DynamicStatistics",
     "EmbeddingBagCollection",
     "EmbeddingBagCollectionSharder",
     "EmbeddingBagConfig",
@@ -52,9 +56,12 @@ __all__ = [
     "ShardingEnv",
     "TrainPipelineBase",
     "TrainPipelineSparseDist",
+    "dynamic_rows",
+    "dynamic_statistics",
     "find_caches",
     "full_state_dict",
     "get_default_sharders",
+    "hash_ids",
     "jt_is_equal",
     "kjt_is_equal",
     "pad_batches",

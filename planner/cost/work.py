@@ -71,7 +71,10 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
     bags = (arrays.group_bags[:, table] * (1 - missed)).sum(axis=0)
     sent, results = np.where(pools, ids, distinct), np.where(pools, bags, distinct)
     entries, result_row = np.where(pools, bags, ids), np.where(pools, vector, stored)
-    id_bytes = 4 * (sent + pools * (bags + ids * arrays.weighted[table])) * (trained | ~replicated)
+    # A dynamic table's distinct ids travel too, each as an int64 with an int64 count.
+    dynamic = arrays.dynamic[table]
+    id_words = sent + pools * (bags + ids * arrays.weighted[table]) + 4 * distinct * dynamic
+    id_bytes = 4 * id_words * (trained | ~replicated)
     result_bytes, gradient_bytes = results * result_row * ~replicated, results * vector * trained
 
     # Work that is done once per table is divided among its pieces, by area.
@@ -83,6 +86,7 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
     zeroing_s = arrays.pooled[table] * arrays.outputs[table] * 8 * dim * buffer
     route_s = area * (
         arrays.ids[table] * (profile.route_id_s + splits_rows * profile.split_id_s)
+        + arrays.ids[table] * profile.repeat_id_s * dynamic
         + arrays.outputs[table] * profile.route_bag_s * (1 + splits_rows)
         + splits_rows * zeroing_s
         + keeps_gradient * profile.gradient_s
@@ -95,6 +99,8 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
     answer_s = np.where(pools, pool_s, distinct * (profile.pool_id_s + stored * buffer))
     lookup_s = pool_s + jobs_s + peers * (answer_s + profile.job_s) * ~replicated
     lookup_s += np.where(replicated, distinct, touched) * stored * cold
+    # Finding an id reads three cache lines: its bucket's digests, the id and its stamp.
+    lookup_s += dynamic * (world_size * distinct * profile.pool_id_s + touched * 3 * 64 * cold)
 
     def requester_s(row: Floats | Ints) -> Floats:
         return entries * (profile.pool_id_s + row * hot) + bags * vector * buffer + jobs_s

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.spec.buckets import BUCKET_ROWS, DYNAMIC_ROW_BYTES
 from planner.spec.constraints import ParameterConstraints
 from planner.spec.ids import IdStatistics, expected_distinct
 from planner.spec.tables import (
@@ -63,7 +64,8 @@ class WorkloadArrays:
         stored: `[2, tables]`: a row's bytes are `stored[0] + stored[1] * width`; likewise `state`.
             That is exact but for a column shard that ends within a byte of INT4 or INT2 codes.
         held: Likewise, the device memory of a row: `held_weights` and `held_state`, which for a
-            cached table are only a share of the above.
+            cached table are only a share of the above. A dynamic table's ids and stamps count as
+            weights.
         table_bytes: The device memory of the whole table, with its optimizer state.
         unfused: Whether the gradient is stored before it is applied, under any layout.
         needs_norms: Whether the optimizer needs the norm of each whole row.
@@ -79,6 +81,8 @@ class WorkloadArrays:
             np.array([getattr(table, name) for table in tables])
             for name in ("rows", "dim", "pooled", "weighted", "trained")
         )
+        self.dynamic = np.array([table.dynamic for table in tables])
+        self.row_units = np.array([table.row_units for table in tables])
         self.features = np.array([len(table.ids_per_sample) for table in tables])
         self.ids = batch_size * np.array([float(sum(table.ids_per_sample)) for table in tables])
         self.distinct, self.touched = (
@@ -98,6 +102,7 @@ class WorkloadArrays:
         # One bit a row says whether it has been written, for the weight and each tensor of state.
         tensors = [1 + state_tensors(d.optimizer) * d.table.trained for d in workloads]
         self.held_weights[0] += (ratios > 0) * np.array(tensors) / 8
+        self.held_weights[0] += DYNAMIC_ROW_BYTES * self.dynamic
         self.held_state = shares * self.state
         self.held = self.held_weights + self.held_state
         self.table_bytes = self.rows * (self.held[0] + self.held[1] * self.dim)
@@ -113,6 +118,11 @@ class WorkloadArrays:
         """Return the device memory of weights and optimizer state for a row of `width` columns."""
         fixed, per_column = self.held[:, table]
         return fixed + per_column * width
+
+    def unit_edges(self, table: Ints | int, unit: Ints) -> Ints:
+        """Return what `Table.unit_edge` does, for many."""
+        rows = np.where(self.dynamic[table], BUCKET_ROWS, 1) * unit
+        return np.where(unit < self.row_units[table], rows, self.rows[table])
 
     def shares(self, table: Ints, start: Ints, stop: Ints) -> Floats:
         """Return `[2, ranges]`: each row range's share of its table's ids, and of the distinct."""

@@ -166,7 +166,7 @@ def _slow_tier_error(problem: Problem, found: Solution, ranks: int | None) -> Pl
 
 def _may_cache(workload: Workload) -> bool:
     must_replicate = workload.constraints.sharding_types == ("data_parallel",)
-    return workload.cache_ratio is None and not must_replicate
+    return workload.cache_ratio is None and not must_replicate and not workload.table.dynamic
 
 
 def _row_bytes(workload: Workload, width: int) -> int:

@@ -66,7 +66,8 @@ def build_pieces(model: CostModel, options: Records) -> list[PlacedTable]:
     row_part, col_part = np.divmod(position, each["col_parts"])
     pieces = np.zeros(len(each), PIECE)
     pieces["table"], pieces["route"] = each["table"], each["route"]
-    pieces["start"], pieces["stop"] = _part(arrays.rows[each["table"]], each["row_parts"], row_part)
+    units = _part(arrays.row_units[each["table"]], each["row_parts"], row_part)
+    pieces["start"], pieces["stop"] = (arrays.unit_edges(each["table"], own) for own in units)
     left, right = _part(arrays.dim[each["table"]], each["col_parts"], col_part)
     pieces["column"], pieces["width"] = left, right - left
     is_uneven = arrays.has_statistics[options["table"]] & (options["row_parts"] > 1)
@@ -93,9 +94,10 @@ def edges_by_work(model: CostModel, table: int, route: int, shares: Floats) -> I
         weights = sizes[:2] - sizes[2] + 1e-15
         below = weights @ [known.ids_below, known.distinct_below] / weights.sum()
         edges = np.interp(wanted, below, known.row_edges)
-    order = np.arange(1, count + 1)
-    spare = np.maximum.accumulate(np.rint(edges).astype(np.int64) - order).clip(0, rows - count)
-    return np.concatenate([[0], (spare + order)[:-1], [rows]])
+    order, units = np.arange(1, count + 1), arrays.row_units[table]
+    nearest = np.rint(edges * (units / rows)).astype(np.int64)
+    spare = np.maximum.accumulate(nearest - order).clip(0, units - count)
+    return arrays.unit_edges(table, np.concatenate([[0], (spare + order)[:-1], [units]]))
 
 
 def _part(size: Ints, parts: Ints, index: Ints) -> tuple[Ints, Ints]:
@@ -119,7 +121,7 @@ def _allowed_grids(workload: Workload, model: CostModel, max_pieces: int) -> Int
     may_replicate = ranks == model.ranks and workload.cache_ratio is None
     grids = _grids(
         tuple(name for name in types if name != "data_parallel" or may_replicate),
-        row_parts=min(ranks, table.rows),
+        row_parts=min(ranks, table.row_units),
         col_parts=max(min(ranks, col_parts), 1),
         pieces=min(ranks, max(max_pieces, 4)),
         host=host if limits.sharding_types else 0,
@@ -235,7 +237,7 @@ def _balance_rows(
     of which nothing is in `loads`.
     """
     model, table, slots = loads.model, whole.table, loads.slots_of(whole.table)
-    rows = int(model.arrays.rows[table])
+    rows, units = int(model.arrays.rows[table]), int(model.arrays.row_units[table])
     row_bytes = float(model.arrays.held_row_bytes(table, model.arrays.dim[table]))
     buffers = max(whole.extra[0, -1] - rows * row_bytes, 0)
     slope = whole.extra[0] * weights[slots]
@@ -248,14 +250,17 @@ def _balance_rows(
         (free - buffers) / row_bytes,
     ):
         room = np.floor(room).clip(0, rows)
-        ranks = _ranks_with_room(levels, room, rows, count)
-        if ranks is None:
+        ranks = _ranks_with_room(levels, room, rows, min(count, units))
+        if ranks is None or len(ranks) > units:
             return None
         shares = _water_fill(levels[ranks], room[ranks] / rows)
         ranks, shares = ranks[shares > 0], shares[shares > 0]
         sizes = np.diff(edges_by_work(model, table, int(whole.pieces["route"][0]), shares))
         if (sizes > room[ranks]).any():
-            sizes = _add_remainder(np.floor(shares * rows).astype(np.int64), room[ranks], rows)
+            fitting = np.floor(room[ranks] * (units / rows))
+            counts = np.minimum(np.floor(shares * units), fitting).astype(np.int64)
+            ends = np.append(0, _add_remainder(counts, fitting, units).cumsum()[:-1])
+            sizes = np.diff(model.arrays.unit_edges(table, ends), append=rows)
         ranks, sizes = ranks[sizes > 0], sizes[sizes > 0]
         pieces = np.repeat(whole.pieces, len(sizes))
         pieces["rank"], pieces["stop"] = ranks, np.cumsum(sizes)

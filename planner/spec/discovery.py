@@ -1,5 +1,6 @@
 """Read a model's collections and tables by duck typing, so that torch is never imported."""
 
+from dataclasses import replace
 from typing import Any
 
 from planner.spec.tables import DataType, Table, optimizer_name
@@ -10,7 +11,18 @@ TableKey = tuple[str, str]
 
 def is_collection(module: Any) -> bool:
     """Whether `module` describes embedding tables the way a collection does."""
-    return hasattr(module, "embedding_bag_configs") or hasattr(module, "embedding_configs")
+    has_tables = hasattr(module, "embedding_bag_configs") or hasattr(module, "embedding_configs")
+    return has_tables and not hasattr(module, "_managed_collision_modules")
+
+
+def is_managed(module: Any) -> bool:
+    """Whether `module` is TorchRec's managed-collision collection, whose tables become dynamic."""
+    return hasattr(module, "_managed_collision_collection") and hasattr(module, "_embedding_module")
+
+
+def find_managed(model: Any) -> dict[str, Any]:
+    """Return each of those by its module path."""
+    return {path: module for path, module in model.named_modules() if is_managed(module)}
 
 
 def find_collections(model: Any) -> dict[str, Any]:
@@ -49,6 +61,10 @@ def find_shared_tables(model: Any) -> dict[TableKey, TableKey]:
 
 def describe_tables(collection: Any, path: str = "") -> tuple[Table, ...]:
     """Return the tables of one collection, in its order."""
+    if is_managed(collection):
+        return tuple(
+            replace(t, dynamic=True) for t in describe_tables(collection._embedding_module, path)
+        )
     pooled = hasattr(collection, "embedding_bag_configs")
     weights, tables = table_weights(collection), []
     for config in table_configs(collection):
@@ -66,6 +82,7 @@ def describe_tables(collection: Any, path: str = "") -> tuple[Table, ...]:
                 weighted=pooled and collection.is_weighted(),
                 trained=weight.requires_grad,
                 fused_optimizer=optimizer_name(fused[0]) if fused else None,
+                dynamic=getattr(config, "dynamic", None) is not None,
             )
         )
     return tuple(tables)
@@ -73,7 +90,8 @@ def describe_tables(collection: Any, path: str = "") -> tuple[Table, ...]:
 
 def describe_model(model: Any) -> tuple[Table, ...]:
     """Return the tables of every collection in `model`."""
-    collections = find_collections(model).items()
+    around = {id(each._embedding_module): each for each in find_managed(model).values()}
+    collections = ((path, around.get(id(c), c)) for path, c in find_collections(model).items())
     return tuple(table for path, module in collections for table in describe_tables(module, path))
 
 

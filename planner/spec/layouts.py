@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from planner.spec.discovery import describe_tables, is_collection
+from planner.spec.discovery import describe_tables, is_collection, is_managed
 from planner.spec.errors import PlannerError, require_count
 from planner.spec.options import torchrec_options
 from planner.spec.placement import ModulePlan, Route, Shard, TablePlan, check_names
@@ -60,7 +60,10 @@ def row_wise(
     route: Route = "rows",
     cache_ratio: float | None = None,
 ) -> Layout:
-    """Give each of `ranks` (default: all) a block of rows: `sizes`, or `ceil(rows / ranks)`."""
+    """Give each of `ranks` (default: all) a block of rows: `sizes`, or `ceil(rows / ranks)`.
+
+    A dynamic table's blocks are whole buckets.
+    """
 
     def cut(table: Table, topology: Topology) -> list[Shard]:
         return _cut_rows(table, range(table.dim), _holders(ranks, sizes, topology), sizes)
@@ -153,7 +156,7 @@ def construct_module_sharding_plan(
         world_size: Defaults to the running job's.
         device_type: "cpu" or "cuda". The rectangles are the same on both.
     """
-    if not is_collection(module):
+    if not is_collection(module) and not is_managed(module):
         raise PlannerError(
             f"expected an embedding collection, got {type(module).__name__}; pass the collection "
             f"itself, and put the result in a ShardingPlan under its module path"
@@ -188,8 +191,9 @@ def _cut_rows(
 ) -> list[Shard]:
     require_count("the number of ranks", len(ranks))
     if sizes is None:
-        block = -(-table.rows // len(ranks))
-        sizes = [max(0, min(block, table.rows - i * block)) for i in range(len(ranks))]
+        block = -(-table.row_units // len(ranks))
+        edges = (table.unit_edge(i * block) for i in range(len(ranks) + 1))
+        sizes = [stop - start for start, stop in pairwise(edges)]
     return [Shard(rank, rows, cols) for rank, rows in _blocks(ranks, sizes)]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Literal
 
+from planner.spec.buckets import BUCKET_ROWS, MAX_PIECE_ROWS, NOT_CACHED, nearest_edge
 from planner.spec.errors import PlannerError, require_count, suggest
 from planner.spec.tables import Table
 
@@ -228,6 +229,26 @@ class ModulePlan(Mapping[str, TablePlan]):
                     f"table {table.label} returns sequences, so it has no bags to pool; "
                     f"use route='rows'"
                 )
+            if table.dynamic:
+                _check_dynamic(table, plan)
+
+
+def _check_dynamic(table: Table, plan: TablePlan) -> None:
+    subject = f"table {table.label} is dynamic"
+    if plan.cache_ratio is not None:
+        raise PlannerError(f"{subject}, and {NOT_CACHED}")
+    for shard in plan.shards:
+        if (edge := nearest_edge(table.rows, shard.rows.start)) != shard.rows.start:
+            raise PlannerError(
+                f"{subject}, so it is cut only between buckets: at multiples of {BUCKET_ROWS} that "
+                f"leave at least {BUCKET_ROWS} rows. Rank {shard.rank}'s rows begin at "
+                f"{shard.rows.start:,}; cut at {edge:,}, or use row_wise() without sizes"
+            )
+        if len(shard.rows) > MAX_PIECE_ROWS:
+            raise PlannerError(
+                f"{subject}, and rank {shard.rank} would hold {len(shard.rows):,} of its rows, "
+                f"past the limit of {MAX_PIECE_ROWS:,}; split it by rows over more ranks"
+            )
 
 
 def check_names(kind: str, *, given: Sequence[str], needed: Sequence[str]) -> None:

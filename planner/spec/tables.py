@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from planner.spec.buckets import bucket_count, bucket_edge
 from planner.spec.errors import PlannerError, require_count, suggest
 
 
@@ -110,6 +111,7 @@ class Table:
     weighted: bool
     trained: bool
     fused_optimizer: str | None
+    dynamic: bool = False
 
     @property
     def key(self) -> str:
@@ -120,6 +122,15 @@ class Table:
     def label(self) -> str:
         """The table's name as messages give it, with its collection."""
         return f"{self.name!r} of {self.path!r}" if self.path else repr(self.name)
+
+    @property
+    def row_units(self) -> int:
+        """What a plan may not cut: the table's rows, or if it is dynamic its buckets."""
+        return bucket_count(self.rows) if self.dynamic else self.rows
+
+    def unit_edge(self, unit: int) -> int:
+        """Return the first row of one of the `row_units`, or past the last one the rows."""
+        return bucket_edge(self.rows, unit) if self.dynamic else min(unit, self.rows)
 
     def check_limits(self) -> None:
         """Raise if the table is too large for the planner."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from planner.spec.discovery import (
     TableKey,
     find_collections,
+    find_managed,
     find_shared_tables,
     table_configs,
     table_weights,
@@ -17,11 +19,17 @@ from planner.spec.discovery import (
 from planner.spec.options import refuse_options
 from planner.torchrec import fused_params, is_torchrec
 from sharding.adapters.fused_params import apply_fused_optimizers
+from sharding.adapters.managed_collision import (
+    ManagedCollisionAdapter,
+    check_managed,
+    keep_learnt_rows,
+)
 from sharding.base.torch_compat import gradient_hooks, has_forward_hooks
 from sharding.modules.collection import Collection
 from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.modules.replacing import refuse_aliases, replace_modules
+from sharding.tables.configs import DynamicIds
 from sharding.tables.info import hook_refusal
 
 _CLASS_NAMES = ("EmbeddingBagCollection", "EmbeddingCollection")
@@ -39,9 +47,21 @@ def replace_torchrec_collections(
     """
     theirs = {p: c for p, c in find_collections(model).items() if is_torchrec(c, *_CLASS_NAMES)}
     refuse_aliases(model, theirs)
-    replacements: dict[nn.Module, nn.Module] = {c: _convert(path, c) for path, c in theirs.items()}
+    managed = {each._embedding_module: (path, each) for path, each in find_managed(model).items()}
+    replacements: dict[nn.Module, nn.Module] = {
+        c: _convert_managed(*managed[c]) if c in managed else _convert(path, c)
+        for path, c in theirs.items()
+    }
+    adapters: dict[nn.Module, nn.Module] = {}
+    for source, (path, each) in managed.items():
+        if source not in replacements:
+            raise TypeError(
+                f"{type(each).__name__} at {path!r} holds a {type(source).__name__}; give it "
+                f"TorchRec's float collection, or use dynamic=DynamicIds() in its place"
+            )
+        adapters[each] = ManagedCollisionAdapter(replacements[source])
     shared = find_shared_tables(model)
-    result = replace_modules(model, replacements)
+    result = replace_modules(replace_modules(model, replacements), adapters)
     try:
         _share_again(find_collections(result), shared, sharders if is_trained else None)
         for collection in find_collections(result).values():
@@ -52,7 +72,8 @@ def replace_torchrec_collections(
                 )
         yield result
     except BaseException:
-        replace_modules(model, {ours: source for source, ours in replacements.items()})
+        for done in (adapters, replacements):
+            replace_modules(model, {ours: source for source, ours in done.items()})
         raise
 
 
@@ -81,6 +102,29 @@ def _is_pooled(collection: Any) -> bool:
     return hasattr(collection, "embedding_bag_configs")
 
 
+def _convert_managed(path: str, managed: Any) -> Collection:
+    """Return the collection within a managed-collision one, with dynamic tables of its own."""
+    check_managed(path, managed)
+    source = managed._embedding_module
+    static, weights = _convert(path, source), table_weights(source)
+    configs = [replace(config, dynamic=DynamicIds()) for config in static._configs]
+    ours = _build(source, configs, static.device)
+    for own, theirs in zip(ours._weights(), weights.values(), strict=True):
+        own.requires_grad_(theirs.requires_grad)
+    keep_learnt_rows(path, managed, weights, ours)
+    return ours.train(source.training)
+
+
+def _build(source: Any, configs: Sequence[Any], device: torch.device | str) -> Collection:
+    ours: Collection
+    if _is_pooled(source):
+        ours = EmbeddingBagCollection(configs, source.is_weighted(), device)
+    else:
+        ours = EmbeddingCollection(configs, device, source.need_indices())
+    ours._is_torchrec = True
+    return ours
+
+
 def _convert(path: str, source: Any) -> Collection:
     what, configs = f"{type(source).__name__} at {path!r}", table_configs(source)
     holders = source.embedding_bags if _is_pooled(source) else source.embeddings
@@ -94,13 +138,9 @@ def _convert(path: str, source: Any) -> Collection:
             f"{what} has a forward, a hook or parameters of its own, which sharding would drop; "
             f"put them in a module that holds a float collection"
         )
-    ours: Collection
     # A collection draws the seed of its initial weights, which only tables on `meta` will use.
     with torch.random.fork_rng([], not any(weight.is_meta for weight in source.parameters())):
-        if _is_pooled(source):
-            ours = EmbeddingBagCollection(configs, source.is_weighted(), "meta")
-        else:
-            ours = EmbeddingCollection(configs, "meta", source.need_indices())
+        ours = _build(source, configs, "meta")
     for info, own in zip(ours._infos, getattr(ours, ours._HOLDERS).values(), strict=True):
         holder = holders[info.config.name]
         options = {name: getattr(holder, name) for name in _HOLDER_OPTIONS}
@@ -118,6 +158,5 @@ def _convert(path: str, source: Any) -> Collection:
             values = holder.weight.detach()
             own.weight = nn.Parameter(values.bfloat16() if is_bf16 else values)
         own.weight.requires_grad_(holder.weight.requires_grad)
-    ours._is_torchrec = True
     ours._attach_infos()
     return ours.train(source.training)

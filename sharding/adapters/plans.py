@@ -1,6 +1,7 @@
 """Converting sharding plans from and to TorchRec's."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from planner import PlannerError, ShardingPlan
 from planner.search.torchrec_layouts import COLUMN_MULTIPLE
 from planner.shared_tables import follow_owners, modules_of
+from planner.spec.buckets import NOT_ON_TORCHREC, nearest_edge
 from planner.spec.discovery import describe_model, find_shared_tables
 from planner.spec.options import IGNORED, refuse_options
 from planner.spec.placement import ModulePlan, Shard, TablePlan, check_names
@@ -49,7 +51,9 @@ def to_torchrec_plan(
     if not isinstance(plan, ShardingPlan):
         raise TypeError(f"plan must be shardwise's ShardingPlan, got {type(plan).__name__}")
     world_size = max((module.world_size for module in plan.values()), default=1)
-    plan.check_covers(describe_model(model), world_size)
+    plan.check_covers(tables := describe_model(model), world_size)
+    for table in (each for each in tables if each.dynamic):
+        raise PlannerError(f"table {table.label} is dynamic, and {NOT_ON_TORCHREC}")
     if shared := find_shared_tables(model):
         raise PlannerError(
             f"table {min(shared)[1]!r} shares its weight with another collection, and TorchRec "
@@ -142,11 +146,12 @@ def _read_table(table: Table, sharding: Any, world_size: int) -> TablePlan:
     elif sharding.sharding_spec is None:
         raise PlannerError(f"the plan of table {table.label} has no sharding_spec")
     else:
+        edge = partial(nearest_edge, table.rows) if table.dynamic else int
         shards = [
-            Shard(each.placement.rank(), range(top, top + rows), range(left, left + width))
+            Shard(each.placement.rank(), own, range(left, left + width))
             for each in sharding.sharding_spec.shards
             for (top, left), (rows, width) in [(each.shard_offsets, each.shard_sizes)]
-            if rows and width
+            if (own := range(edge(top), edge(top + rows))) and width
         ]
     return TablePlan(table.name, table.rows, table.dim, tuple(shards), cache_ratio=ratio)
 

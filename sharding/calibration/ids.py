@@ -11,6 +11,7 @@ from torch import nn
 from planner import IdStatistics
 from planner.spec.discovery import describe_tables, find_collections, table_configs
 from sharding.base.errors import InputError
+from sharding.kernels.dynamic import home_rows
 from sharding.kernels.jobs import Ints
 from sharding.modules.collection import table_rows
 from sharding.stages.inputs import check_ids, read_batch
@@ -85,7 +86,10 @@ class _IdSample:
         _, firsts = np.unique(ids, return_index=True)
         read = sorted({len(ids) >> shift for shift in range(len(ids).bit_length())})
         distinct = np.searchsorted(np.sort(firsts), read).tolist()
-        sorted_ids = np.sort(ids), np.sort(np.concatenate([np.unique(own) for own in self.batches]))
+        both = [ids, np.concatenate([np.unique(own) for own in self.batches])]
+        if self.config.dynamic:
+            both = [home_rows(torch.from_numpy(own), rows).numpy() for own in both]
+        sorted_ids = list(map(np.sort, both))
         quantiles = [own[:: len(own) // _QUANTILES + 1] for own in sorted_ids]
         edges = np.unique(np.concatenate([[0, rows], *quantiles, *(own + 1 for own in quantiles)]))
         ids_below, distinct_below = (

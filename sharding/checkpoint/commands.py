@@ -29,6 +29,7 @@ from sharding.checkpoint.locations import locate
 from sharding.checkpoint.reader import Checkpoint, Progress
 from sharding.checkpoint.writer import WriteItem, sync_folder, write_checkpoint, write_safetensors
 from sharding.tables.boxes import Box, table_regions, whole_box
+from sharding.tables.dynamic.state_dicts import ROW_ENTRIES
 
 
 def inspect(checkpoint: Checkpoint) -> None:
@@ -159,8 +160,10 @@ def _check_plan(manifest: Manifest, plan: ShardingPlan) -> None:
 
 def _planned_boxes(manifest: Manifest, key: Key, plan: ShardingPlan) -> dict[Box, int]:
     """Return the rank that would write each box of a tensor."""
-    shape, saved = manifest.tensors[key].shape, manifest.tables.get(key.name)
-    table_shape = manifest.tensors[Key(key.name)].shape if saved else ()
+    owner, _, entry = key.name.rpartition(".")
+    name = f"{owner}.weight" if entry in ROW_ENTRIES else key.name
+    shape, saved = manifest.tensors[key].shape, manifest.tables.get(name)
+    table_shape = manifest.tensors[Key(name)].shape if saved else ()
     if not saved or not shape or shape not in (table_shape, table_shape[:1]):
         return {whole_box(shape): 0} if all(shape) else {}
     boxes, packing = dict[Box, int](), DataType[saved.data_type].packing

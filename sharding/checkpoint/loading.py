@@ -1,6 +1,7 @@
 """Loading a checkpoint: match the names, check every byte that is needed, and only then copy."""
 
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -26,6 +27,7 @@ from sharding.checkpoint.format import (
 )
 from sharding.checkpoint.locations import RemotePath
 from sharding.checkpoint.reader import Checkpoint
+from sharding.checkpoint.resizing import Rehash
 from sharding.comm.objects import gather, gather_distinct, run_and_sync_errors
 from sharding.kernels.memory import allocate
 from sharding.modules.model_state import ModelState, NamedParamGroup, Optimizers, find_process_group
@@ -34,12 +36,17 @@ from sharding.optim.dense_gradients import place_state
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.registry import register_optimizer
 from sharding.optim.state_dicts import whole_state
-from sharding.optim.tables import allocate_state, compute_dtype
-from sharding.tables.boxes import Part, format_box, intersect
+from sharding.optim.tables import allocate_state, compute_dtype, starting_value
+from sharding.tables.boxes import Part, format_box, intersect, whole_box
 from sharding.tables.cache.tensor import CachedTensor
+from sharding.tables.dynamic.state_dicts import (
+    ROW_ENTRIES,
+    entry_name,
+    header_problem,
+    kind_mismatch,
+)
 from sharding.tables.info import table_info
 from sharding.tables.piece_tensor import parts_of, whole_shape
-from sharding.tables.shard import LocalShard
 
 MAX_PROBLEMS_SHOWN = 10
 _WHAT = "loading a checkpoint"
@@ -83,6 +90,7 @@ class LoadPlan:
         optimizer_states: Each parameter's new state, whose tensors are among `tensors`.
         options: Each parameter group's saved hyperparameters.
         used_names: The saved names that the model has.
+        rehashed: By the key of each tensor with its rows, a dynamic table of another capacity.
         used_states: Those whose parameter one of the optimizers holds.
     """
 
@@ -93,6 +101,7 @@ class LoadPlan:
     options: list[tuple[NamedParamGroup, dict[str, Any]]] = field(default_factory=list)
     used_names: list[str] = field(default_factory=list)
     used_states: list[str] = field(default_factory=list)
+    rehashed: dict[Key, Rehash] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
 
@@ -104,6 +113,7 @@ def load(
     strict: bool = True,
     rename: Mapping[str, str] | None = None,
     mmap: bool = False,
+    grow: bool = False,
     process_group: dist.ProcessGroup | None = None,
 ) -> LoadResult:
     """Fill a model and its optimizers, in place, under whatever plan and float types they have.
@@ -118,6 +128,8 @@ def load(
         rename: From saved names, or their prefixes, to present ones.
         mmap: Serve a quantized collection's shards from the files, where they are whole rows on
             CPU, and share their memory with other processes. The rest is copied as usual.
+        grow: Let a static table load into one with more rows, whose other rows stay as they are
+            and get fresh optimizer state. A dynamic table always loads at any capacity.
         process_group: As in `save`.
     """
     group = find_process_group(model, process_group)
@@ -130,11 +142,11 @@ def load(
                 raise CheckpointError(
                     f"mmap=True needs a local folder, not {checkpoint.folder}; download it first"
                 )
-            plan = _plan_load(checkpoint, state, rename, needs_state=needs_state)
+            plan = _plan_load(checkpoint, state, rename, needs_state=needs_state, grow=grow)
             return checkpoint, state, plan
 
         checkpoint, state, plan = run_and_sync_errors(group, prepare, _WHAT)
-        call = checkpoint.identity, bool(strict), needs_state
+        call = checkpoint.identity, bool(strict), needs_state, bool(grow)
         _refuse_different_calls(gather(group, call, _WHAT))
         problems = _gather_problems(group, checkpoint.manifest, plan, needs_state=needs_state)
         if problems and strict:
@@ -142,6 +154,7 @@ def load(
         run_and_sync_errors(group, lambda: _check_values(checkpoint, plan), _WHAT)
         run_and_sync_errors(group, lambda: _apply(checkpoint, state, plan, mmap=mmap), _WHAT)
 
+    _warn_of_dropped_ids(group, plan)
     manifest = checkpoint.manifest
     distinct = decode_value(list(manifest.extras))
     by_rank = [distinct[number] for number in manifest.extras_by_rank]
@@ -203,6 +216,7 @@ def _plan_load(
     rename: Mapping[str, str] | None,
     *,
     needs_state: bool,
+    grow: bool,
 ) -> LoadPlan:
     """Pair the saved entries with the model's. The model and its optimizers do not change.
 
@@ -212,6 +226,11 @@ def _plan_load(
     manifest = checkpoint.manifest
     keys = [*manifest.tensors, *manifest.values]
     plan = LoadPlan(apply_renames([key.name for key in keys if not key.state], rename))
+    for name, (weight, entry) in state.dynamic_entries.items():
+        # Ids and stamps come with their weight, whatever it is renamed from, or not at all.
+        plan.saved_names.pop(name, None)
+        if (source := plan.saved_names.get(weight)) and _is_dynamic(manifest, source):
+            plan.saved_names[name] = entry_name(source, entry)
     spare = plan.saved_names.keys() - state.state_dict.keys()
     # A table that had several names has its optimizer state under the first.
     aliases = manifest.aliases().items()
@@ -226,16 +245,30 @@ def _plan_load(
         first = (
             fillers.setdefault(id(state.variables[name]), name) if name in state.tables else name
         )
-        if sources[first] != sources[name]:
+        if name in state.dynamic_entries:
+            weight, entry = state.dynamic_entries[name]
+            if weight in plan.state_dict:
+                plan.tensors.append((Key(source), value))
+                plan.state_dict[name] = value
+                if entry in ROW_ENTRIES and (
+                    rehash := plan.rehashed.get(Key(plan.saved_names[weight]))
+                ):
+                    plan.rehashed[Key(source)] = rehash
+        elif sources[first] != sources[name]:
             text = (
                 f"{first!r} and {name!r} share a weight here, but are two tables in the checkpoint"
             )
             plan.problems.append(Problem("mismatched", name, text))
-        elif problem := _mismatch(manifest, source, state, name):
+        elif problem := _mismatch(checkpoint, source, state, name, grow=grow):
             plan.problems.append(Problem("mismatched", name, problem))
         elif isinstance(value, Tensor) and Key(source) in manifest.tensors:
             plan.tensors.append((Key(source), value))
             plan.state_dict[name] = value
+            if _is_dynamic(manifest, source) and manifest.tensors[Key(source)].shape != whole_shape(
+                value
+            ):
+                rehash = Rehash(checkpoint, source, whole_shape(value)[0])
+                plan.rehashed |= dict.fromkeys([Key(source), Key(sources[name])], rehash)
         else:
             plan.state_dict[name] = decode_value(manifest.values[Key(source)])
 
@@ -272,8 +305,26 @@ def _missing(name: str, value: Any, spare: set[str]) -> Problem:
     return Problem("missing", name, text)
 
 
-def _mismatch(manifest: Manifest, source: str, state: ModelState, name: str) -> str | None:
+def _is_dynamic(manifest: Manifest, name: str) -> bool:
+    return name in manifest.tables and Key(entry_name(name, "header")) in manifest.tensors
+
+
+def _dynamic_problem(checkpoint: Checkpoint, name: str) -> str | None:
+    """Return what is wrong with a saved dynamic table's other entries, if anything."""
+    tensors, header = checkpoint.manifest.tensors, Key(entry_name(name, "header"))
+    by_row = [tensors.get(Key(entry_name(name, entry))) for entry in ROW_ENTRIES]
+    expected = tensors[Key(name)].shape[:1], torch.int64
+    if not all(each and each[:2] == expected for each in by_row) or tensors[header].nbytes > 2**12:
+        return "has damaged ids or stamps; use another copy"
+    checkpoint.check_files(Key(entry_name(name, entry)) for entry in ROW_ENTRIES)
+    return header_problem(checkpoint.read(header, whole_box(tensors[header].shape)))
+
+
+def _mismatch(
+    checkpoint: Checkpoint, source: str, state: ModelState, name: str, *, grow: bool
+) -> str | None:
     """Return why a saved entry cannot become the model's, if it cannot."""
+    manifest = checkpoint.manifest
     value, stored = state.state_dict[name], manifest.tensors.get(Key(source))
     saved = f"{stored or 'not a tensor'} in the checkpoint" + f", as {source!r}," * (source != name)
     text = f"{name!r} is {saved} but {_format_value(value)} in the model"
@@ -285,6 +336,12 @@ def _mismatch(manifest: Manifest, source: str, state: ModelState, name: str) -> 
                 f"{text}: {table.data_type} rows do not load into an {info.config.data_type.name} "
                 f"table. Load them into their own type, or convert them with python -m quant"
             )
+    is_dynamic = bool(info and info.config.dynamic)
+    problem = kind_mismatch(is_dynamic=is_dynamic, was_dynamic=_is_dynamic(manifest, source))
+    if problem := problem or (
+        _dynamic_problem(checkpoint, source) if is_dynamic and stored else None
+    ):
+        return f"{name!r} {problem}"
     is_hashed = bool(info and info.config.hash_ids)
     if manifest.hashed is not None and (source in manifest.hashed) != is_hashed:
         return (
@@ -294,8 +351,16 @@ def _mismatch(manifest: Manifest, source: str, state: ModelState, name: str) -> 
     if stored is None:
         # A module's extra state may be anything, and the module decides what it takes.
         return None if name.endswith("_extra_state") or not isinstance(value, Tensor) else text
-    if not isinstance(value, Tensor) or stored.shape != whole_shape(value):
+    if not isinstance(value, Tensor):
         return text
+    if stored.shape != (shape := whole_shape(value)):
+        has_same_rows = info and len(stored.shape) == 2 and stored.shape[1:] == shape[1:]
+        if not has_same_rows or not (is_dynamic or stored.shape[0] < shape[0]):
+            return text
+        if is_hashed:
+            return f"{text}, and with hash_ids its ids would read other rows"
+        if not is_dynamic and not grow:
+            return f"{text}; grow=True keeps the saved rows, and leaves the others as they are"
     are_floats = stored.dtype.is_floating_point and value.is_floating_point()
     return None if stored.dtype == value.dtype or are_floats else text
 
@@ -387,13 +452,52 @@ def _plan_state(
             state[key.state] = decode_value(manifest.values[key])
             continue
         stored, old = manifest.tensors[key], present.get(key.state)
-        like = _empty_state(named, param, key, stored, manifest.tensors[Key(key.name)].shape)
+        whole = manifest.tensors[Key(key.name)].shape
+        like = _empty_state(named, param, key, stored, whole)
         fits = isinstance(old, Tensor) and stored.shape and _signature(old) == _signature(like)
+        if stored.shape in (whole, whole[:1]) and whole != whole_shape(plan.state_dict[name]):
+            if rehash := plan.rehashed.get(Key(key.name)):
+                plan.rehashed[key] = rehash
+            else:
+                like, fits = _state_of_new_rows(manifest, named, param, key, like), False
         state[key.state] = old if fits else like
         plan.tensors.append((key, whole_state(param, state[key.state])))
     if isinstance(named.optimizer, torch.optim.Adagrad) and isinstance(state.get("step"), int):
         state["step"] = torch.tensor(float(state["step"]), device="cpu")
     return state
+
+
+def _state_of_new_rows(
+    manifest: Manifest, named: NamedParamGroup, param: Tensor, key: Key, like: Tensor
+) -> Tensor:
+    """Return a tensor of state as its optimizer starts it, for a table that has grown."""
+    options = decode_value(
+        next(each for each in manifest.groups if key.name in each.params).options
+    )
+    start = starting_value(key.state, options)
+    is_ours = isinstance(named.optimizer, TableOptimizer)
+    return allocate_state(param, like.shape, start) if is_ours else like.fill_(start)
+
+
+def _warn_of_dropped_ids(group: dist.ProcessGroup | None, plan: LoadPlan) -> None:
+    """Warn on every rank of each dynamic table that has lost ids. Collective."""
+    tables = {name: plan.rehashed.get(Key(saved)) for name, saved in plan.saved_names.items()}
+    own = {
+        name: (each.capacity, each.dropped)
+        for name, each in tables.items()
+        if each and name.endswith("weight")
+    }
+    merged: dict[tuple[str, int], dict[range, int]] = defaultdict(dict)
+    for report in gather(group, own, _WHAT):
+        for name, (capacity, pieces) in report.items():
+            merged[name, capacity] |= pieces
+    for (name, capacity), pieces in merged.items():
+        if dropped := sum(pieces.values()):
+            warnings.warn(
+                f"{name!r} has dropped {dropped:,} ids, the least recently used of buckets that "
+                f"are full at a capacity of {capacity:,}; a multiple of the saved one keeps all",
+                stacklevel=3,
+            )
 
 
 def _signature(tensor: Tensor) -> object:
@@ -426,7 +530,7 @@ def _empty_state(
     return torch.empty(stored.shape, dtype=dtype, device=param.device)
 
 
-def _refuse_different_calls(calls: Sequence[tuple[str, bool, bool]]) -> None:
+def _refuse_different_calls(calls: Sequence[tuple[object, ...]]) -> None:
     for rank, call in enumerate(calls):
         if call[0] != calls[0][0]:
             raise CheckpointError(
@@ -435,7 +539,7 @@ def _refuse_different_calls(calls: Sequence[tuple[str, bool, bool]]) -> None:
             )
         if call != calls[0]:
             raise ValueError(
-                f"ranks 0 and {rank} gave load different strict or optimizer arguments"
+                f"ranks 0 and {rank} gave load different strict, grow or optimizer arguments"
             )
 
 
@@ -482,7 +586,9 @@ def _check_values(checkpoint: Checkpoint, plan: LoadPlan) -> None:
     for key, target in plan.tensors:
         stored = checkpoint.manifest.tensors[key].dtype
         narrows = stored != target.dtype and torch.finfo(stored).max > torch.finfo(target.dtype).max
-        for block in checkpoint.blocks(key, [part.box for part in parts_of(target)]):
+        parts, rehash = parts_of(target), plan.rehashed.get(key)
+        boxes = rehash.saved_boxes(parts) if rehash else [part.box for part in parts]
+        for block in checkpoint.blocks(key, boxes):
             if narrows:
                 _refuse_overflow(key, block, target)
 
@@ -504,7 +610,9 @@ def _apply(checkpoint: Checkpoint, state: ModelState, plan: LoadPlan, *, mmap: b
     tables = {id(plan.state_dict[n]): n for n in state.tables if mmap and n in plan.state_dict}
     try:
         for key, target in plan.tensors:
-            if name := tables.get(id(target)):
+            if rehash := plan.rehashed.get(key):
+                rehash.fill(key, parts_of(target))
+            elif name := tables.get(id(target)):
                 checkpoint.fill(key, _map_shards(checkpoint, key, state, name, target))
             else:
                 checkpoint.fill(key, parts_of(target))
@@ -531,8 +639,7 @@ def _map_shards(
     checkpoint: Checkpoint, key: Key, state: ModelState, name: str, target: Tensor
 ) -> list[Part]:
     """Memory-map a quantized table's shards that lie whole in a file. Return the other parts."""
-    holder = state.model.get_submodule(name.rpartition(".")[0])
-    shards = [holder] if isinstance(holder, LocalShard) else getattr(holder, "shards", ())
+    shards = state.shards_of(name)
     if not shards or not state.tables[name].is_for_serving:
         return parts_of(target)
     stored, left = checkpoint.manifest.tensors[key], []

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sharding.kernels.dynamic import DynamicKernels
 from sharding.kernels.jobs import Flags, Ints
 from sharding.kernels.memory import Buffers, upload
 from sharding.kernels.routing import Batch, Matrices, RoutingTable
@@ -43,6 +44,18 @@ class Traffic(NamedTuple):
     raw_result_bytes: list[int]
 
 
+class Slots(NamedTuple):
+    """The rows that a call's numbers stand for, in this rank's pieces of dynamic tables.
+
+    Attributes:
+        starts: `[ranks, bands]`, where each rank's numbers of each band begin in `rows`, or -1.
+        rows: int32, -1 for an id that is not held.
+    """
+
+    starts: Ints
+    rows: Tensor
+
+
 @dataclass(eq=False, kw_only=True)
 class Call:
     """A routed batch. It lives as long as the call can still get a backward pass.
@@ -55,6 +68,8 @@ class Call:
         requests: The other ranks' requests, once they have come.
         is_refused: Whether `read_sizes` has found that the kernels refused the batch.
         fault: After `defer_check`, one number on the device, which is not 0 for a refused batch.
+        dynamic: What the stages keep of the ids of dynamic tables, if there are any.
+        slots: Where those ids are. Lookup and update jobs are built to read them.
     """
 
     batch: Batch
@@ -64,6 +79,8 @@ class Call:
     requests: Any = None
     is_refused: bool = False
     fault: Tensor | None = None
+    dynamic: Any = None
+    slots: Slots | None = None
 
 
 C = TypeVar("C", bound=Call)
@@ -79,6 +96,7 @@ class Backend(ABC, Generic[C, J]):
     """
 
     name: ClassVar[str]
+    dynamic: ClassVar[DynamicKernels]
     counts_on_device: ClassVar[bool] = False
     directory_type: ClassVar[Any] = None
 

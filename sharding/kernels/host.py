@@ -29,6 +29,7 @@ class Kernels(NamedTuple):
         scatter_add: Its adjoint: adds each target row, weighted, to its bag's FP32 source rows.
         sum_by_row: Returns the adjoint of one piece's jobs: its sorted rows and their scaled sums.
         sum_and_update: Sums and applies the gradients of pieces, given the bounds of their jobs.
+        point_at_slots: Makes each job with a start read slots, which it lists in the last tensor.
     """
 
     route: Callable[[Bands, Batch, Flags, Buffers], Routed | None]
@@ -36,6 +37,7 @@ class Kernels(NamedTuple):
     scatter_add: Callable[[Jobs], None]
     sum_by_row: Callable[[Jobs, float, Buffers], tuple[Tensor, Tensor]]
     sum_and_update: Callable[[Updates, Jobs, Ints, float, Buffers], None]
+    point_at_slots: Callable[[Jobs, Ints, Tensor, Tensor], None]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -142,7 +144,9 @@ class HostBackend(Backend[HostCall, HostJobs]):
         build_jobs.own_jobs(
             jobs, routing.local, routed.summary, outputs.places, tables.places, adds
         )
-        return HostJobs(jobs, memory, call.trained)
+        return self._through_slots(
+            call, HostJobs(jobs, memory, call.trained), routing.lookup_sources
+        )
 
     def build_result_jobs(self, call: HostCall, outputs: Matrices, recv_buffer: Parts) -> HostJobs:
         routing, routed = self.routing, call.routed
@@ -182,7 +186,8 @@ class HostBackend(Backend[HostCall, HostJobs]):
             for buffer in (send_buffer, recv_buffer, call.requests)
             for tensor in buffer.tensors
         )
-        return HostJobs(jobs, [routed.words, *gradients.tensors, *buffers], call.trained)
+        built = HostJobs(jobs, [routed.words, *gradients.tensors, *buffers], call.trained)
+        return self._through_slots(call, built, routing.update_sources)
 
     def gather(self, jobs: HostJobs) -> None:
         self.kernels.gather(Jobs(jobs.records, jobs.buffers))
@@ -255,6 +260,14 @@ class HostBackend(Backend[HostCall, HostJobs]):
         merged, edges = self._merged(jobs)
         bounds = np.array([(edges[table], edges[table + 1]) for table in updates.tables])
         self.kernels.sum_and_update(updates, merged, bounds, scale, self.buffers)
+
+    def _through_slots(self, call: HostCall, jobs: HostJobs, sources: Ints) -> HostJobs:
+        if call.slots is not None:
+            starts, records = call.slots.starts.ravel()[sources], jobs.records
+            out = self.buffers.take((int(records["count"][starts >= 0].sum()),), torch.int32)
+            self.kernels.point_at_slots(Jobs(records, jobs.buffers), starts, call.slots.rows, out)
+            jobs.buffers.append(out)
+        return jobs
 
     def _no_gradient(self, table: int) -> tuple[Tensor, Tensor]:
         """Return what `sum_by_row` does for a table of which this rank holds nothing."""

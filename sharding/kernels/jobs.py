@@ -7,6 +7,7 @@ A job pools bags of source rows into target rows::
 
 Without `ids` the rows are read in order, and without `places`, which ascend, so are the bags.
 No bag is empty, so a job with as many bags as ids needs no `offsets`. They count from their first.
+An id of -1 reads zeros and takes no gradient.
 A whole collection's work is one table of jobs, so a stage is one kernel call.
 """
 

@@ -21,7 +21,12 @@ _IDLE_TAKES = 512
 # cudaHostRegisterPortable | cudaHostRegisterMapped
 _MAPPED = 3
 _UNUSED: list[tuple[int, mmap.mmap, torch.device]] = []
-_NUMPY_TYPES = {torch.uint8: np.uint8, torch.int32: np.int32, torch.float32: np.float32}
+_NUMPY_TYPES = {
+    torch.uint8: np.uint8,
+    torch.int32: np.int32,
+    torch.int64: np.int64,
+    torch.float32: np.float32,
+}
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -86,7 +86,8 @@ class RoutingTable:
 
     Attributes:
         mean_runs: Neighbouring averaged lookups of one dim, as (first lookup, count).
-        piece_widths: The columns that this rank holds of each table, or its dim if none.
+        piece_widths: The columns that this rank holds of each table, or its dim if none;
+            `piece_rows`, the rows.
         tile_counts: The tiles that each rank holds.
         asked: The tiles of the other ranks, by rank and then by band.
         served: This rank's tiles, once for each other rank.
@@ -111,6 +112,7 @@ class RoutingTable:
     lookup_dims: Ints
     mean_runs: Sequence[tuple[int, int]]
     piece_widths: Sequence[int]
+    piece_rows: Sequence[int]
     tile_counts: Sequence[int]
     asked: Records
     served: Records
@@ -147,6 +149,26 @@ class RoutingTable:
     def has_replicas(self) -> bool:
         """Whether another rank holds a copy of some table."""
         return bool(self.asked["replicated"].any())
+
+    @cached_property
+    def lookup_sources(self) -> Ints:
+        """Whose ids of which band each lookup job reads, as an index into `[ranks, bands]`."""
+        served, local = self.served, self.local
+        sources = np.empty(len(served) + len(local), np.int64)
+        sources[served["lookup_slot"]] = served["peer"] * len(self.band_table) + served["band"]
+        sources[local["slot"]] = self.rank * len(self.band_table) + local["band"]
+        return sources
+
+    @cached_property
+    def update_sources(self) -> Ints:
+        """The same for the update jobs."""
+        served, asked, own = self.served, self.asked, self.rank * len(self.band_table)
+        replicas = asked[(asked["replicated"] != 0) & (asked["original"] == np.arange(len(asked)))]
+        sources = np.empty(self.update_edges[-1], np.int64)
+        sources[served["update_slot"]] = served["peer"] * len(self.band_table) + served["band"]
+        sources[self.kept["slot"]] = own + self.kept["band"]
+        sources[replicas["update_slot"]] = own + replicas["band"]
+        return sources
 
     def band_routes(self, trained: Flags, *, pooled: bool) -> tuple[Flags, Flags]:
         """Return the bands of a call that are asked for bags, and those asked for distinct rows."""

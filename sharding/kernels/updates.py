@@ -75,7 +75,8 @@ class Update(NamedTuple):
         padding_row: The row of `weight` that never moves, or a number outside it.
         noise_key: Keys the rounding, with `first_row`, `columns` (int64, the table column of
             each stored one) and `dim`, so that it does not depend on how the table is cut.
-        slot_rows: int64, if `weight` is a cache's slots: the piece's row in each that changes.
+        slot_rows: int64, what keys each row's rounding in place of its number: in a cache's slots
+            the piece's row, and in a dynamic table the id.
         cache: If `weight` and `state` are a device cache's slots. Rows are then the piece's.
         steps: int64, one element: the steps so far, if the kernels count them, as a CUDA graph
             needs. They then draw each step's key from `noise_key`.

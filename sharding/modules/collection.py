@@ -15,9 +15,11 @@ from sharding.base.torch_compat import is_exporting, is_fx_tracing
 from sharding.base.tracing import LeafModule
 from sharding.kernels.hashing import derive_key, hash_rows
 from sharding.kernels.routing import Batch, bag_sizes
+from sharding.modules.dynamic import find_rows, read_trained_rows
 from sharding.optim.in_backward import step_after_gradient
 from sharding.stages.inputs import check_ids, read_batch, trace_batch
 from sharding.tables.configs import FLOAT_DTYPES, TableConfig, checked_copies, is_mean, list_lookups
+from sharding.tables.dynamic.store import dynamic_store
 from sharding.tables.info import TableInfo, attach_info, table_info
 from sharding.tables.shard import LocalShard, check_hashing, record_hashing, whole_piece
 
@@ -50,9 +52,12 @@ class Collection(LeafModule):
             key = derive_key(seed, config.name)
             self._infos.append(TableInfo(config, key, columns, is_for_serving=self._IS_FOR_SERVING))
             shard = self._build_shard(config, whole_piece(config), device)
-            if device.type != "meta":
+            if device.type != "meta" or shard.dynamic:
                 shard.initialise(self._infos[-1].key)
-            holder = holders[config.name] = self._build_holder(shard)
+            # `nn.Embedding` would take a dynamic table's ids for rows.
+            holder = holders[config.name] = shard if shard.dynamic else self._build_holder(shard)
+            if shard.dynamic:
+                shard.weight.requires_grad_(not self._IS_FOR_SERVING)
             if holder is not shard:
                 holder.register_state_dict_post_hook(partial(record_hashing, config))
                 holder.register_load_state_dict_pre_hook(partial(check_hashing, config))
@@ -71,7 +76,7 @@ class Collection(LeafModule):
         seed = _draw_seed()
         for config, weight in zip(self._configs, self._weights(), strict=True):
             form = self._build_shard(config, whole_piece(config), torch.device("meta"))
-            form.weight = weight
+            form.weight, form.dynamic = weight, dynamic_store(weight)
             form.initialise(derive_key(seed, config.name))
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,6 +112,30 @@ class Collection(LeafModule):
             return _WidenedRows.apply(weight, ids, config.padding_idx)
         return F.embedding(ids, weight, config.padding_idx, sparse=True)
 
+    def _read_dynamic_rows(self, batch: Batch) -> dict[int, Tensor]:
+        """Return each id's row, or zeros, for every lookup of a dynamic table."""
+        found = dict[int, Tensor]()
+        for number, (weight, info) in enumerate(zip(self._weights(), self._infos, strict=True)):
+            if not info.config.dynamic:
+                continue
+            store = getattr(self, self._HOLDERS)[info.config.name].dynamic
+            lookups = [n for n, each in enumerate(self._lookups) if each.table == number]
+            parts, table = [batch.part(n)[0] for n in lookups], (weight, info, store)
+            trains = weight.requires_grad and torch.is_grad_enabled() and not is_exporting()
+            ids, admits = torch.cat(parts), trains and self.training
+            slots = find_rows(table, ids, admits=admits)
+            if trains:
+                rows = read_trained_rows(table, ids, slots, has_stamped=admits)
+            else:
+                rows = self._read_rows(info.config, weight.detach(), slots.clamp(min=0))
+                rows = rows.where(slots[:, None] >= 0, 0)
+            own = rows.split([each.shape[0] for each in parts])
+            # Views from `split` could not be changed in place.
+            found.update(
+                zip(lookups, map(Tensor.clone, own) if len(own) > 1 else [rows], strict=True)
+            )
+        return found
+
     def _read_input(self, features: Any, *, pooled: bool, weighted: bool) -> Batch:
         if is_exporting():
             tables = self._configs, self._lookups
@@ -129,6 +158,9 @@ class Collection(LeafModule):
                     # Another collection shares the weight, which has one optimizer and one key.
                     info.fused, info.key = info.fused or other.fused, other.key
                 attach_info(weight, info)
+                if info.config.dynamic:
+                    holder = getattr(self, self._HOLDERS)[info.config.name]
+                    holder.dynamic = weight._store = getattr(weight, "_store", holder.dynamic)  # type: ignore[attr-defined]
                 if info.fused:
                     step_after_gradient(weight, info)
 

@@ -95,9 +95,12 @@ class EmbeddingCollection(Collection, SequenceMetadata):
 
     def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         batch, weights = self._read_input(features, pooled=False, weighted=False), self._weights()
-        rows = []
+        rows, dynamic = [], self._read_dynamic_rows(batch)
         for index, lookup in enumerate(self._lookups):
             config = self._configs[lookup.table]
+            if config.dynamic:
+                rows.append(dynamic[index])
+                continue
             ids = table_rows(config, batch.part(index)[0])
             rows.append(self._read_rows(config, weights[lookup.table], ids))
         if sum(each.requires_grad for each in rows) > 1:

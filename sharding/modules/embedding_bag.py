@@ -68,9 +68,11 @@ class EmbeddingBagCollection(Collection):
 
     def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         batch = self._read_input(features, pooled=True, weighted=self._is_weighted)
-        weights = self._weights()
+        weights, dynamic = self._weights(), self._read_dynamic_rows(batch)
         pooled = [
-            self._pool(self._configs[lookup.table], weights[lookup.table], *batch.part(index))
+            pool_rows(self._configs[lookup.table], dynamic[index], *batch.part(index))
+            if index in dynamic
+            else self._pool(self._configs[lookup.table], weights[lookup.table], *batch.part(index))
             for index, lookup in enumerate(self._lookups)
         ]
         return batch, [torch.cat(pooled, dim=1)]

@@ -21,8 +21,10 @@ from sharding.optim.fused import FusedOptimizer
 from sharding.optim.in_backward import own_optimizer
 from sharding.optim.warmup import WarmupOptimizer
 from sharding.optim.wrappers import OptimizerWrapper
+from sharding.tables.dynamic.state_dicts import ENTRIES, entry_name
 from sharding.tables.info import TableInfo, table_info
 from sharding.tables.piece_tensor import is_in_parts
+from sharding.tables.shard import LocalShard
 
 Optimizers = Optimizer | Sequence[Optimizer] | Literal[False] | None
 # The types that a checkpoint can hold, under their names in safetensors.
@@ -93,6 +95,7 @@ class ModelState:
         state_dict: Its state dict, in which a shard knows its place in the whole tensor.
         variables: The same entries, as the model's own parameters and buffers.
         tables: The entries that are embedding tables.
+        dynamic_entries: The other entries of dynamic tables: each one's weight, and its kind.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizers) -> None:
@@ -114,14 +117,28 @@ class ModelState:
                 self._names.setdefault(id(value), name)
                 if info := table_info(value):
                     self.tables[name] = info
+        self.dynamic_entries = {
+            entry_name(name, entry): (name, entry)
+            for name, info in self.tables.items()
+            for entry in (ENTRIES if info.config.dynamic else ())
+        }
         self.groups = [] if optimizer is False else list(self._param_groups(optimizer))
+
+    def shards_of(self, table: str) -> Sequence[Any]:
+        """Return the `LocalShard`s that this process has of one of `tables`, if it has any."""
+        holder = self.model.get_submodule(table.rpartition(".")[0])
+        return [holder] if isinstance(holder, LocalShard) else getattr(holder, "shards", ())
 
     def load_dense(self, entries: Mapping[str, Any]) -> None:
         """Pass to `load_state_dict` the entries that are not tables, which are filled in place.
 
         A dense entry may be a copy of the module's own, or have a hook that must see the load.
         """
-        dense: Any = OrderedDict((n, v) for n, v in entries.items() if n not in self.tables)
+        for name, (weight, entry) in self.dynamic_entries.items():
+            for shard in self.shards_of(weight) if entry == "header" and name in entries else ():
+                shard.dynamic.load(entries[name])
+        in_place = self.tables.keys() | self.dynamic_entries.keys()
+        dense: Any = OrderedDict((n, v) for n, v in entries.items() if n not in in_place)
         dense._metadata = getattr(self.state_dict, "_metadata", None)
         self.model.load_state_dict(dense, strict=False)
 

@@ -1,6 +1,7 @@
 """The sharded collections: the three stages, as modules."""
 
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NoReturn, Self, TypeVar
@@ -89,6 +90,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
         self._look_up_prefetched: Callable[[Any], Results | None] | None = None
         self.add_module(source._HOLDERS, nn.ModuleDict(shards))
         self.train(source.training)
+        module = weakref.proxy(self)
         self._state = CollectionState(
             path=path,
             configs=source._configs,
@@ -103,6 +105,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
             wire_dtype=wire_dtype,
             deferred_errors=deferred_errors,
             divides_gradients=divides_gradients,
+            is_training=lambda: module.training,
         )
         self._clip = output_clipper(
             infos,
@@ -147,7 +150,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
     def output_dist(self, results: Results) -> Awaitable[Output]:
         """Start sending the results back. `wait()` gives the collection's output. Collective."""
         outputs = output_dist(self._state, results)
-        batch = results.requests.call.batch
+        batch = results.requests.batch
         with_gradients = torch.is_grad_enabled()
 
         def finish() -> Output:
@@ -253,6 +256,8 @@ def shard_collection(source: Collection, **where: Any) -> ShardedCollection[Any]
 def adopt_table(shard: LocalShard, info: TableInfo, *, trains: bool) -> None:
     """Make a shard's weight a table, whose gradients come only through the stages."""
     attach_info(shard.weight, info)
+    if shard.dynamic and info.placement:
+        shard.dynamic.is_primary = info.placement.is_primary
     if shard.weight.is_floating_point():
         refusal = direct_use_refusal(f"sharded table {info.config.name!r}")
         shard.weight.requires_grad_().register_hook(refusal)

@@ -1,4 +1,4 @@
-"""Which optimizers hold each sharded table, and the warning for a table that none updates."""
+"""Which optimizers hold each table, and the warning for a table that none updates."""
 
 import warnings
 import weakref
@@ -23,26 +23,37 @@ class _Registry:
         self.numbers = weakref.WeakKeyDictionary[Optimizer, int]()
         self.count = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the table is in none of these optimizers.
+        return _Registry, ()
+
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
     """Return the parameters of all an optimizer's groups, in order."""
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def is_wrapper(optimizer: Optimizer) -> bool:
+    """Whether an optimizer only wraps others, which keep the state and take the steps."""
+    return hasattr(optimizer, "_optimizer") or hasattr(optimizer, "optimizers")
+
+
 def register_optimizer(optimizer: Optimizer) -> None:
-    """Record an optimizer on each sharded table that it holds, so that resharding finds its state.
+    """Record an optimizer on its tables, so that resharding and admission find their state.
 
     torch does not tell a parameter its optimizers, so call this as one is built, loaded or stepped.
     """
-    if hasattr(optimizer, "_optimizer") or hasattr(optimizer, "optimizers"):
-        # It only wraps others, which are recorded themselves.
-        return
-    for param in parameters_of(optimizer):
-        if (info := table_info(param)) and info.placement:
+    for param in () if is_wrapper(optimizer) else parameters_of(optimizer):
+        if (info := table_info(param)) and (info.placement or info.config.dynamic):
             registry = _registry_of(param)
             if optimizer not in registry.numbers:
                 registry.numbers[optimizer] = registry.count
                 registry.count += 1
+
+
+def optimizers_of(weight: Tensor) -> list[Optimizer]:
+    """Return the optimizers that this rank knows to hold a table."""
+    return list(_registry_of(weight).numbers)
 
 
 def registered_optimizers(

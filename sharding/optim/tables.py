@@ -1,7 +1,7 @@
 """One optimizer step on tables: their state, and the update of their touched rows."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -48,9 +48,13 @@ def refuse_dense_options(method: Method, group: Group, info: TableInfo) -> None:
 
 def make_state(weight: Tensor, method: Method, group: Group) -> State:
     """Return a table's state before its first step."""
-    start = group["initial_accumulator_value"] if "sum" in method.state_dims else 0
     shapes = state_shapes(weight, method).items()
-    return {"step": 0, **{name: allocate_state(weight, shape, start) for name, shape in shapes}}
+    return {"step": 0} | {n: allocate_state(weight, s, starting_value(n, group)) for n, s in shapes}
+
+
+def starting_value(name: str, group: Mapping[str, Any]) -> float:
+    """Return what one tensor of a table's state starts from, in our optimizers and in torch's."""
+    return group.get("initial_accumulator_value", 0) if name == "sum" else 0
 
 
 def allocate_state(weight: Tensor, shape: Sequence[int], start: float | None = None) -> Tensor:
@@ -95,7 +99,7 @@ def prepare_update(
         expected = (shape, compute_dtype(weight), weight.device, True)
         # The kernels trust these addresses.
         if (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) != expected or (
-            store_of(tensor) is not store_of(weight)
+            not store_of(weight).holds(tensor)
         ):
             raise ValueError(
                 f"the {method.name} state of table {info.config.name!r} is {tensor.dtype} "

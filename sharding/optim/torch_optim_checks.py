@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from sharding.base.torch_compat import before_every_optimizer_step
+from sharding.optim.admission import reset_state
 from sharding.optim.base import TableOptimizer
 from sharding.optim.dense_gradients import densify
-from sharding.optim.registry import parameters_of, register_optimizer
+from sharding.optim.registry import is_wrapper, optimizers_of, parameters_of, register_optimizer
+from sharding.tables.dynamic.store import DynamicStore
 from sharding.tables.info import table_info
 from sharding.tables.store import store_of
 
@@ -34,6 +36,7 @@ def replacement_of(param: Tensor) -> Tensor:
 
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not isinstance(optimizer, TableOptimizer):
+        _step_dynamic_tables(optimizer)
         register_optimizer(optimizer)
     kind = type(optimizer)
     for param in parameters_of(optimizer):
@@ -70,3 +73,15 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                 f"torch.optim.{kind.__name__} cannot train table {info.config.name!r}: {problem}; "
                 f"give the tables to an optimizer from sharding.optim"
             )
+
+
+def _step_dynamic_tables(optimizer: torch.optim.Optimizer) -> None:
+    """Tell each dynamic table that its gradient is being applied."""
+    for param in () if is_wrapper(optimizer) else parameters_of(optimizer):
+        info, store = table_info(param), store_of(param)
+        if info and not info.fused and isinstance(store, DynamicStore) and param.grad is not None:
+            if optimizer not in optimizers_of(param):
+                # It may have loaded state, which admission could not reach before its first step.
+                for slots in store.new_slots:
+                    reset_state(optimizer, param, slots)
+            store.end_update()

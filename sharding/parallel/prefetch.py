@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,14 @@ class PrefetchedInput:
             vote(state, None)()
             return None
         is_unanimous = vote(state, requests.number)
+        if state.dynamic and requests.mode.admits:
+            # A lookup that changes a table cannot be made on a guess, or on an old report of which
+            # calls still await their update.
+            if not is_unanimous():
+                return None
+            if state.dynamic.has_older_calls():
+                ask = partial(state.context.gather, what=f"lookup of {state.name}")
+                backward_coordinator(state.context).forget_closed(ask)
         results = lookup(state, requests)
         return results if is_unanimous() else None
 
@@ -101,7 +110,7 @@ def vote(state: CollectionState, number: int | None) -> Callable[[], bool]:
             raise ExchangeError(f"{what} failed: not every rank has called backward. {STAGE_RULE}")
         return all(other == own for other in votes[:, 0].tolist())
 
-    return count
+    return cache(count)
 
 
 def _layout(features: Any) -> object:

@@ -55,8 +55,9 @@ class LiveTable:
     shared_plans: dict[str, TablePlan] = field(default_factory=dict)
 
     def tensors(self) -> list[tuple[Tensor, tuple[int, ...]]]:
-        """Return the weight and the state, each with its whole shape."""
-        local = [self.shard.weight.detach(), *(state[name] for state, name in self.state)]
+        """Return the weight, any ids and stamps, and the state, each with its whole shape."""
+        store, states = self.shard.dynamic, (state[name] for state, name in self.state)
+        local = [self.shard.weight.detach(), *([store.ids, store.stamps] if store else ()), *states]
         return [(tensor, self.shard.whole_shape[: tensor.dim()]) for tensor in local]
 
     def regions(self, piece: Piece, shape: tuple[int, ...]) -> tuple[Region, ...]:
@@ -152,7 +153,8 @@ def refuse_oversized_state(
     """Raise if the state that the tables have would not fit beside them under `plan`."""
     needs = np.zeros(len(room_bytes), dtype=np.int64)
     for table in tables:
-        needs += table.bytes_by_rank(plan[table.path][table.plan.name], len(needs), first=1)
+        first = len(table.tensors()) - len(table.state)
+        needs += table.bytes_by_rank(plan[table.path][table.plan.name], len(needs), first=first)
     for rank, (need, room) in enumerate(zip(needs.tolist(), room_bytes, strict=True)):
         if need > room:
             raise PlannerError(
@@ -227,6 +229,9 @@ def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
     weight, *state = moves
     table.shard.weight.grad = None
     table.shard.take_piece(piece, weight)
+    if store := table.shard.dynamic:
+        store.take_piece(piece.rows, state.pop(0), state.pop(0))
+        store.is_primary = placement.is_primary
     table.info.columns = torch.tensor(piece.columns, device=context.device)
     for (holder, name), tensor in zip(table.state, state, strict=True):
         holder[name] = tensor

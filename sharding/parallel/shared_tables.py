@@ -8,7 +8,7 @@ from torch import nn
 from planner.spec.discovery import TableKey, find_shared_tables, table_weights
 from sharding.tables.configs import init_range
 
-_ROW_FIELDS = ("num_embeddings", "embedding_dim", "data_type", "padding_idx", "hash_ids")
+_ROW_FIELDS = ("num_embeddings", "embedding_dim", "data_type", "padding_idx", "hash_ids", "dynamic")
 
 
 def check_shared_tables(model: nn.Module, collections: Mapping[str, Any]) -> None:

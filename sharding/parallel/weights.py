@@ -13,6 +13,9 @@ from sharding.comm.context import ShardingContext
 from sharding.comm.objects import gather
 from sharding.modules.collection import Collection, keeping_tables
 from sharding.modules.sharded import ShardedCollection
+from sharding.tables.boxes import Part, copy_overlaps
+from sharding.tables.dynamic.state_dicts import ROW_ENTRIES
+from sharding.tables.dynamic.store import DynamicStore, dynamic_store
 from sharding.tables.info import Placement, table_info
 from sharding.tables.initial import row_blocks
 from sharding.tables.shard import LocalShard, row_metadata
@@ -59,6 +62,8 @@ def fill_tables(
 
 def send_table(whole: Tensor | None, shard: LocalShard, context: ShardingContext) -> None:
     """Fill every rank's piece from rank 0's whole table, a block at a time. Collective."""
+    if shard.dynamic:
+        _send_ids(None if whole is None else dynamic_store(whole), shard.dynamic, context)
     for rows in row_blocks(shard.config, range(shard.config.num_embeddings)):
         if context.rank == 0 and whole is not None:
             block = (
@@ -68,6 +73,18 @@ def send_table(whole: Tensor | None, shard: LocalShard, context: ShardingContext
             block = shard.weight.new_empty(len(rows), shard.whole_shape[1])
         context.broadcast(block, 0, "wrapping")
         shard.write(rows, block)
+
+
+def _send_ids(whole: DynamicStore | None, store: DynamicStore, context: ShardingContext) -> None:
+    sends, own = context.rank == 0 and whole is not None, store.rows
+    for name in ROW_ENTRIES:
+        for rows in row_blocks(store.config, range(store.config.num_embeddings)):
+            block = getattr(store, name).new_empty(len(rows))
+            if sends:
+                block.copy_(getattr(whole, name)[rows.start : rows.stop])
+            context.broadcast(block, 0, "wrapping")
+            copy_overlaps([Part((own,), getattr(store, name))], [Part((rows,), block)])
+    store.load(context.gather((whole or store).header, "wrapping")[0])
 
 
 def materialise_dense(model: nn.Module, device: torch.device) -> None:
@@ -138,6 +155,12 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     Every rank gets every table, so the model must fit in one process's memory.
     """
     shards = {id(each.weight): each for each in model.modules() if isinstance(each, LocalShard)}
+    by_row = {
+        id(getattr(shard, name)): info.placement
+        for shard in shards.values()
+        if shard.dynamic and (info := table_info(shard.weight))
+        for name in ROW_ENTRIES
+    }
     state: Any = OrderedDict()
     state._metadata, tables = {}, set()
     for name, value in model.state_dict(keep_vars=True).items():
@@ -147,6 +170,9 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
             state._metadata[name.rpartition(".")[0]] = row_metadata(info.config)
         if info and info.placement and not info.placement.replicated:
             state[name] = _gather_table(shards[id(value)], info.placement)
+        elif (placement := by_row.get(id(value))) and not placement.replicated:
+            tables.add(name)
+            state[name] = _gather_row_values(value, placement, name)
         elif isinstance(value, Tensor):
             whole = getattr(value.detach(), "full_tensor", value.detach)()
             state[name] = whole.to("cpu", copy=True)
@@ -177,4 +203,15 @@ def _gather_table(shard: LocalShard, placement: Placement) -> Tensor:
                 whole[rows.start : rows.stop] = block
             else:
                 whole[rows.start : rows.stop, columns] = block.cpu()
+    return whole
+
+
+def _gather_row_values(own: Tensor, placement: Placement, name: str) -> Tensor:
+    context, pieces = placement.context, placement.pieces
+    whole = own.new_empty(max(piece.rows.stop for piece in pieces.values()), device="cpu")
+    for holder, piece in pieces.items():
+        if piece.cols[0].start == 0:
+            block = own if holder == context.rank else own.new_empty(len(piece.rows))
+            context.broadcast(block, holder, f"gathering {name!r}")
+            whole[piece.rows.start : piece.rows.stop] = block
     return whole

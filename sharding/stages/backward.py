@@ -162,6 +162,11 @@ class BackwardCoordinator:
         with torch.enable_grad():
             return _Outputs.apply(token, tuple(outputs), self._anchor, *weights)
 
+    def watch_call(self, number: int) -> Callable[[], bool]:
+        """Return what tells whether a call is still recorded, as it is on all ranks or on none."""
+        coordinator = weakref.ref(self)
+        return lambda: (own := coordinator()) is not None and number in own._calls
+
     def watch_through(
         self, tensors: Iterable[Tensor], model: nn.Module, optimizer: FusedOptimizer
     ) -> None:
@@ -291,9 +296,11 @@ def _apply_to_collection(
     scale = 1 / state.context.world_size if state.divides_gradients() else 1.0
     jobs, fatal = [each.jobs for each in calls], state.context.fatal(f"the update of {state.name}")
     trained = reduce(or_, [each.call.trained for each in calls])
-    for table, store in state.indirect.items():
+    for table, store in state.stores.items():
         if trained[table]:
-            store.expect_update()
+            store.expect_update(state.weights[table])
+    for each in calls if state.dynamic else ():
+        each.call.dynamic.pending.is_delivered = True
     has_gradient = np.array([weight.grad is not None for weight in state.weights])
     is_kept = trained if defers else trained & (has_gradient | ~state.fuses_update)
     if (kept := is_kept.nonzero()[0].tolist()) and (skip is None or not skip.item()):

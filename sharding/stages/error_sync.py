@@ -20,12 +20,14 @@ class Mode(NamedTuple):
     Attributes:
         trained: For each table, whether the call's gradients reach it; `trains`, whether for any.
         defers: Whether the call trains under `no_sync()`.
+        admits: Whether the call's trained tables, where they are dynamic, take in new ids.
     """
 
     with_gradients: bool
     trained: Flags
     trains: bool
     defers: bool
+    admits: bool
 
     @classmethod
     def now(cls, state: CollectionState) -> "Mode":
@@ -33,12 +35,15 @@ class Mode(NamedTuple):
         enabled = torch.is_grad_enabled()
         trained = [enabled and weight.requires_grad for weight in state.weights]
         trains = any(trained)
-        return cls(enabled, np.array(trained), trains, trains and state.optimizer.is_deferring)
+        admits = trains and state.dynamic is not None and state.is_training()
+        return cls(
+            enabled, np.array(trained), trains, trains and state.optimizer.is_deferring, admits
+        )
 
     @property
     def digest(self) -> int:
         """One number that differs between modes that cannot work together."""
-        return zlib.crc32(self.trained.tobytes()) << 1 | self.defers
+        return zlib.crc32(self.trained.tobytes()) << 2 | self.admits << 1 | self.defers
 
 
 def refuse_unsupported(state: CollectionState, mode: Mode) -> None:
@@ -66,6 +71,11 @@ def refuse_unsupported(state: CollectionState, mode: Mode) -> None:
 
 def _uncapturable(state: CollectionState, mode: Mode) -> str | None:
     """Return why the call needs the host, and the way out."""
+    for table in state.dynamic.tables if state.dynamic else ():
+        return (
+            f"the host counts the new ids of dynamic table {state.configs[table].name!r}; capture "
+            f"a model without one"
+        )
     if state.deferred_errors is None:
         return "it waits for the device; use the Triton kernels, one rank and deferred_errors=True"
     for table in state.indirect:
@@ -95,6 +105,7 @@ def shared_error(state: CollectionState, mode: Mode, cause: Exception | None) ->
     frozen = [c.name for c, trains in zip(state.configs, mode.trained, strict=True) if not trains]
     doing = f"calls {state.name} (number {state.number})"
     doing += " with gradients on" if mode.with_gradients else " with gradients off"
+    doing += " in eval() mode" * bool(state.dynamic and mode.trains and not mode.admits)
     doing += " under no_sync()" * mode.defers
     doing += f" and tables {frozen} frozen" * bool(mode.with_gradients and frozen)
     is_worded = isinstance(cause, ValueError | RuntimeError)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,11 @@ class Requests(NamedTuple):
     number: int
     mode: Mode
     call: Call
+
+    @property
+    def batch(self) -> Batch:
+        """This rank's input. The call's own has numbers in place of dynamic tables' ids."""
+        return (self.call.dynamic or self.call).batch
 
 
 def input_dist(state: CollectionState, features: Any) -> Awaitable[Requests]:
@@ -73,6 +79,8 @@ def send_sizes(state: CollectionState, features: Any) -> Awaitable[Awaitable[Req
                 transport.withdraw(lease)
                 raise shared_error(state, mode, errors.pop() if errors else None)
             words, in_bytes = messages[:, _HEADER_WORDS:], call.served.request_bytes
+            if state.dynamic:
+                in_bytes = list(map(add, in_bytes, state.dynamic.received_bytes(call.dynamic)))
             with context.fatal(what):
                 requests = send_buffer or _pack_requests(state, call)
                 wait_for_ids = transport.fetch(lease, requests, words, in_bytes, what)
@@ -121,13 +129,26 @@ def _exchange_sizes(
     words = [len(header) + 2 * tiles for tiles in context.max_tiles]
     own_words, words[context.rank] = words[context.rank], 0
     sent = backend.write_sizes(call, header, words) if call else _refusal(state, header, words)
+    if call and state.dynamic:
+        state.dynamic.write_counts(call.dynamic, sent, words)
     recv_bytes = [8 * own_words * (rank != context.rank) for rank in range(context.world_size)]
     received = torch.empty(sum(recv_bytes), dtype=torch.uint8, device=context.device)
     wait = context.sizes.all_to_all(sent, [8 * n for n in words], received, recv_bytes, what)
 
     def read() -> Callable[[], Ints]:
         wait()
-        return backend.read_sizes(call, received, len(header), download) if call else no_headers
+        if not call:
+            return no_headers
+        read_headers = backend.read_sizes(call, received, len(header), download)
+        if (dynamic := state.dynamic) is None:
+            return read_headers
+        messages = download(received)
+
+        def read_with_counts() -> Ints:
+            dynamic.read_counts(call.dynamic, messages())
+            return read_headers()
+
+        return read_with_counts
 
     # Where only a stream waits, the copy to the host is queued now, ahead of any later work.
     return read() if context.sizes.is_stream_ordered else lambda: read()()
@@ -157,17 +178,25 @@ def _prepare(state: CollectionState, features: Any, mode: Mode) -> tuple[Call, C
 
 
 def _route(state: CollectionState, batch: Batch, trained: Flags) -> Call:
-    if not state.backend.counts_on_device or len(batch.values) * state.max_readers > MAX_IDS:
+    is_huge = len(batch.values) * state.max_readers > MAX_IDS
+    if not state.backend.counts_on_device or state.dynamic or is_huge:
         count_ids(batch)
-    if (call := state.backend.route(batch, trained)) is None:
+    numbered, dynamic = state.dynamic.number(batch, trained) if state.dynamic else (batch, None)
+    if (call := state.backend.route(numbered, trained)) is None:
         raise _input_error(state, batch)
+    call.dynamic = dynamic
     return call
 
 
 def _pack_requests(state: CollectionState, call: Call) -> CommBuffer:
-    send_buffer = state.context.ids.new_buffer(call.asked.request_bytes)
+    sizes = call.asked.request_bytes
+    if state.dynamic:
+        sizes = list(map(add, sizes, call.dynamic.sent_bytes))
+    send_buffer = state.context.ids.new_buffer(sizes)
     if state.context.world_size > 1:
         state.backend.pack_requests(call, send_buffer)
+        if state.dynamic:
+            state.dynamic.pack(call, send_buffer)
     return send_buffer
 
 

@@ -119,7 +119,7 @@ def check_ids(
     """Raise for the first id that its table has no row for."""
     for index, lookup in enumerate(lookups):
         config = tables[lookup.table]
-        if config.hash_ids:
+        if config.hash_ids or config.dynamic:
             continue
         ids, lengths, _ = batch.part(index)
         outside = (ids < 0) | (ids >= config.num_embeddings)
@@ -154,7 +154,7 @@ def id_error(lookup: FeatureBinding, config: TableConfig, value: int, sample: in
     return InputError(
         f"feature {lookup.feature!r} has id {value} in sample {sample}, outside "
         f"[0, {config.num_embeddings}) of table {config.name!r}; fix the data, raise "
-        f"num_embeddings, or set hash_ids=True on the table"
+        f"num_embeddings, or set hash_ids=True or dynamic=DynamicIds() on the table"
     )
 
 
@@ -200,7 +200,7 @@ def trace_batch(
     parts = list(zip(values.split(sizes), by_key.unbind(), split_weights, strict=True))
     for lookup, key in zip(lookups, keys, strict=True):
         config, ids = tables[lookup.table], parts[key][0]
-        if not config.hash_ids:
+        if not config.hash_ids and not config.dynamic:
             record_check(
                 ((ids >= 0) & (ids < config.num_embeddings)).all(),
                 f"feature '{lookup.feature}' has an id outside [0, {config.num_embeddings}) of "

@@ -39,6 +39,8 @@ def lookup(state: CollectionState, requests: Requests) -> Results:
         )
     backend, call = state.backend, requests.call
     with profiled("shardwise.lookup"), state.context.fatal(f"lookup of {state.name}"):
+        if state.dynamic:
+            state.dynamic.resolve(call, admits=requests.mode.admits and torch.is_grad_enabled())
         outputs, send_buffer = (
             backend.new_outputs(call),
             pack_values(state, call.served.result_bytes),
@@ -68,6 +70,8 @@ def prefetch(state: CollectionState, requests: Requests) -> None:
 def look_up_alone(state: CollectionState, batch: Batch) -> Sequence[Tensor]:
     """Return the finished outputs where one rank holds everything, and nothing is exchanged."""
     backend, call = state.backend, route_alone(state, batch)
+    if state.dynamic:
+        state.dynamic.resolve(call, admits=False)
     outputs = backend.new_outputs(call)
     backend.gather(backend.build_lookup_jobs(call, state.tables(), outputs, None))
     backend.divide_means(call, outputs.tensors[0])

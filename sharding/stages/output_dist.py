@@ -46,9 +46,11 @@ def output_dist(state: CollectionState, results: Results) -> Awaitable[Sequence[
                 return outputs.tensors
             flowing = [True] if call.batch.pooled else call.trained[state.routing.lookup_table]
             weights = [weight for weight in state.weights if weight.requires_grad]
-            return backward_coordinator(state.context).record(
-                _Adjoint(requests), outputs.tensors, flowing, weights
-            )
+            coordinator = backward_coordinator(state.context)
+            recorded = coordinator.record(_Adjoint(requests), outputs.tensors, flowing, weights)
+            if state.dynamic:
+                state.dynamic.pin(call, coordinator.watch_call(requests.number))
+            return recorded
 
     return Awaitable(finish)
 
@@ -88,6 +90,8 @@ class _Adjoint:
             recv_buffer = send_values(state, send_buffer, sent, received, -self.number, what)()
         with profiled("shardwise.update"), fatal:
             own = self._join_own_columns(matrices)
+            if state.dynamic:
+                state.dynamic.refresh(call)
             jobs = backend.build_update_jobs(call, own, send_buffer, recv_buffer, skipped)
 
         def read_headers() -> list[bytes]:

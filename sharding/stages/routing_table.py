@@ -8,6 +8,7 @@ import numpy as np
 
 from planner.spec.placement import ModulePlan, Piece, TablePlan
 from planner.spec.tables import row_bytes
+from sharding.kernels.dynamic import BAND_NUMBERS
 from sharding.kernels.jobs import ENCODINGS, Ints, Records
 from sharding.kernels.routing import DELIVERY, TABLE, TILE, Bands, RoutingTable
 from sharding.tables.configs import FeatureBinding, TableConfig, is_mean
@@ -48,6 +49,7 @@ def build_routing_table(
     answering = [(n, tile) for n, tile in enumerate(asked) if not tile.fields["replicated"]]
     own = [tile for tile in held[rank] if not tile.fields["replicated"]]
     widths = {tile.fields["table"]: tile.piece.width for tile in held[rank]}
+    rows = {tile.fields["table"]: len(tile.piece.rows) for tile in held[rank]}
 
     asked_tiles = _records(TILE, [tile.fields for tile in asked])
     served = _records(TILE, [tile.fields for tile in _facing(peers, [held[rank]] * len(peers))])
@@ -72,6 +74,7 @@ def build_routing_table(
         lookup_dims=np.array([config.embedding_dim for config in configs])[lookup_table],
         mean_runs=_mean_runs(configs, lookups),
         piece_widths=[widths.get(n, config.embedding_dim) for n, config in enumerate(configs)],
+        piece_rows=[rows.get(n, 0) for n in range(len(configs))],
         tile_counts=[len(tiles) for tiles in held],
         asked=asked_tiles,
         served=served,
@@ -85,6 +88,12 @@ def build_routing_table(
     )
 
 
+def row_edges(table: TablePlan) -> list[int]:
+    """Return where each of a table's bands begins, and then where the last ends."""
+    edges = {edge for shard in table.shards for edge in (shard.rows.start, shard.rows.stop)}
+    return sorted(edges.union(range(0, table.num_embeddings, _MAX_BAND_ROWS)))
+
+
 def _cut_into_bands(
     configs: Sequence[TableConfig], plans: Sequence[TablePlan], lookup_table: Ints, ranks: int
 ) -> tuple[Bands, list[list[_Tile]]]:
@@ -92,10 +101,11 @@ def _cut_into_bands(
     held: list[list[_Tile]] = [[] for _ in range(ranks)]
     tables, first_rows, cells = [], list[int](), 0
     for index, (config, table) in enumerate(zip(configs, plans, strict=True)):
-        pieces, rows = table.pieces(), config.num_embeddings
+        pieces = table.pieces()
         lookups = np.flatnonzero(lookup_table == index).tolist()
-        edges = {rows, *range(0, rows, _MAX_BAND_ROWS)}
-        edges.update(edge for p in pieces.values() for edge in (p.rows.start, p.rows.stop))
+        edges = row_edges(table)
+        # A dynamic table's ids are routed as numbers, of which every band has its own.
+        rows = (len(edges) - 1) * BAND_NUMBERS if config.dynamic else config.num_embeddings
         cuts = {
             edge for p in pieces.values() for span in p.cols for edge in (span.start, span.stop)
         }
@@ -105,14 +115,14 @@ def _cut_into_bands(
         tables.append((rows, *numbering, padding, config.hash_ids))
         shared = {"table": index, "encoding": ENCODINGS[config.data_type]}
         shared["replicated"] = table.is_replicated
-        for start, _ in pairwise(sorted(edges)):
+        for place, start in enumerate(edges[:-1]):
             band = {"band": len(first_rows), "first_cell": cells, "end_cell": cells + len(lookups)}
             for holder, piece in pieces.items():
                 if start in piece.rows:
                     stored = piece.widened(config.data_type.packing, config.embedding_dim)
                     fields = {
                         "number": len(held[holder]),
-                        "first_row": start - piece.rows.start,
+                        "first_row": 0 if config.dynamic else start - piece.rows.start,
                         "width": stored.width,
                         "row_bytes": row_bytes(config.data_type, stored.width),
                     }
@@ -120,7 +130,7 @@ def _cut_into_bands(
                     held[holder].append(
                         _Tile(shared | band | fields, piece, stored, lookups, spans)
                     )
-            first_rows.append(start)
+            first_rows.append(place * BAND_NUMBERS if config.dynamic else start)
             cells += len(lookups)
     return Bands(np.array(tables, dtype=TABLE), np.array(first_rows, dtype=np.int64), cells), held
 

@@ -16,6 +16,7 @@ from sharding.kernels.routing import Matrices
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.fused_update import FusedUpdate
 from sharding.stages.deferred_errors import DeferredErrors
+from sharding.stages.dynamic import DynamicTables
 from sharding.stages.routing_table import build_routing_table
 from sharding.tables.configs import FeatureBinding, TableConfig
 from sharding.tables.info import TableInfo, table_info
@@ -28,6 +29,9 @@ class CollectionState:
 
     Attributes:
         indirect: The stores that must resolve rows to slots, by table.
+        stores: Every store but plain memory, by table.
+        dynamic: The dynamic tables, if there are any.
+        is_training: Tells whether the collection is in training mode.
         max_readers: The most tables that read any one feature.
         deferred_errors: Set where the host does not wait to learn whether a batch is valid.
         wire_dtype: The 16-bit type, if any, in which FP32 results and gradients travel.
@@ -50,8 +54,9 @@ class CollectionState:
         wire_dtype: torch.dtype | None = None,
         deferred_errors: bool = False,
         divides_gradients: Callable[[], bool] = lambda: True,
+        is_training: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.divides_gradients = divides_gradients
+        self.divides_gradients, self.is_training = divides_gradients, is_training
         self.path, self.configs, self.lookups = path, configs, lookups
         self.shards, self.infos, self.context, self._optimizer = shards, infos, context, optimizer
         self.pooled, self.weighted, self.wire_dtype = pooled, weighted, wire_dtype
@@ -60,15 +65,17 @@ class CollectionState:
         self._seen: tuple[list[int], Matrices] | None
         self._fuses_update: Flags | None
         self._update: FusedUpdate | None
-        self._build_routing(plan)
         self.weights: list[nn.Parameter] = [shard.weight for shard in shards]
+        self._build_routing(plan)
         self.indirect = {
             table: store
             for table, weight in enumerate(self.weights)
             if len(weight) and not (store := store_of(weight)).is_direct
         }
+        self.stores = self.indirect | {n: s.dynamic for n, s in enumerate(shards) if s.dynamic}
         self.max_readers = max(Counter(each.feature for each in lookups).values())
         defers = deferred_errors and context.world_size == 1 and self.backend.counts_on_device
+        defers = defers and not self.dynamic
         self.deferred_errors = DeferredErrors(self.backend, configs, lookups) if defers else None
         self.number = -1
         self._is_resharded = False
@@ -105,7 +112,13 @@ class CollectionState:
         context = self.context
         self.number = len(context.collections)
         context.collections.append(self.name)
-        context.max_tiles = list(map(max, context.max_tiles, self.routing.tile_counts))
+        tiles = self.routing.tile_counts
+        if self.dynamic:
+            # A tile has two words in the sizes, and one of a dynamic table has a third.
+            tiles = [
+                n + (len(own) + 1) // 2 for n, own in zip(tiles, self.dynamic.held, strict=True)
+            ]
+        context.max_tiles = list(map(max, context.max_tiles, tiles))
 
     def with_plan(self, plan: ModulePlan) -> "CollectionState":
         """Return the registered state that replaces this one, now that the pieces have moved."""
@@ -143,6 +156,10 @@ class CollectionState:
         self.plan = plan
         self.routing = build_routing_table(*tables, plan, context.rank, weighted=self.weighted)
         self.backend = self._backend_type(self.routing, context.device, context.buffers)
+        own = enumerate(zip(self.weights, self.infos, self.shards, strict=True))
+        dynamic = {n: (weight, info, s.dynamic) for n, (weight, info, s) in own if s.dynamic}
+        names = [config.name for config in self.configs]
+        self.dynamic = DynamicTables(dynamic, plan, names, self.backend) if dynamic else None
         self._seen = None
         self._fuses_update = self._update = None
 

@@ -4,11 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from planner.spec.buckets import MAX_CAPACITY
 from planner.spec.errors import require_count
 from planner.spec.options import FEATURE_OMITTED, refuse_options
 from planner.spec.tables import DataType, PoolingType
@@ -21,12 +23,38 @@ FLOAT_DTYPES = {
 }
 _REFUSED = {
     "num_embeddings_post_pruning": FEATURE_OMITTED,
-    "use_virtual_table": "use hash_ids in shardwise's config",
+    "use_virtual_table": "use dynamic=DynamicIds() in shardwise's config",
     "total_num_buckets": FEATURE_OMITTED,
-    "virtual_table_eviction_policy": FEATURE_OMITTED,
+    "virtual_table_eviction_policy": "use dynamic=DynamicIds(ttl_steps=...) in shardwise's config",
     "enable_embedding_update": FEATURE_OMITTED,
     "stash_weights": FEATURE_OMITTED,
 }
+
+
+# The default range of a dynamic table's first rows, which must not depend on its capacity.
+_DYNAMIC_BOUND = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class DynamicIds:
+    """Makes a table give each int64 id a row of its own. `num_embeddings` is then the capacity.
+
+    Attributes:
+        admit_probability: The chance that an id gets a row, in each step that sees it without one.
+        ttl_steps: An id is dropped once this many steps have not seen it.
+    """
+
+    admit_probability: float = 1.0
+    ttl_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        share = self.admit_probability
+        if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) <= 1:
+            raise ValueError(f"admit_probability must be above 0 and at most 1, got {share!r}")
+        object.__setattr__(self, "admit_probability", float(share))
+        if self.ttl_steps is not None:
+            require_count("ttl_steps", self.ttl_steps)
+            object.__setattr__(self, "ttl_steps", int(self.ttl_steps))
 
 
 @dataclass
@@ -36,11 +64,13 @@ class TableConfig:
     Attributes:
         feature_names: The keys that read the table. Defaults to the table's name.
         weight_init_max: With `weight_init_min`, the range of the default, uniform values.
-            Defaults to plus and minus `sqrt(1 / num_embeddings)`.
+            Defaults to plus and minus `sqrt(1 / num_embeddings)`, or 0.01 if `dynamic`.
         init_fn: Fills an FP32 CPU block of whole rows in place, such as `nn.init.normal_`. It
             runs on fixed, separately seeded blocks, so its values do not depend on the plan.
+            In a dynamic table each new row is a block.
         padding_idx: A row that starts at zero and never trains. Bags leave it out.
         hash_ids: Hash any int64 id into range, where it would otherwise be an error.
+        dynamic: Give any int64 id a row of its own, up to `num_embeddings` of them.
         need_pos: With `input_dim`, a hint for TorchRec's own modules. Both are kept and have no
             effect. The fields after them are TorchRec's too, and are refused if set.
     """
@@ -56,6 +86,7 @@ class TableConfig:
     init_fn: Callable[[Tensor], Any] | None = None
     padding_idx: int | None = None
     hash_ids: bool = False
+    dynamic: DynamicIds | None = None
     need_pos: bool = field(default=False, repr=False)
     input_dim: int | None = field(default=None, repr=False)
     num_embeddings_post_pruning: None = field(default=None, repr=False)
@@ -82,6 +113,8 @@ class TableConfig:
             raise ValueError(
                 f"{table}: feature_names must be a list, as in [{self.feature_names!r}]"
             )
+        if self.dynamic is not None:
+            self._check_dynamic(table)
         low, high = init_range(self)
         if not low <= high:
             raise ValueError(
@@ -100,6 +133,22 @@ class TableConfig:
                     f"leave padding out of the jagged input instead"
                 )
             self.padding_idx %= self.num_embeddings
+
+    def _check_dynamic(self, table: str) -> None:
+        if not isinstance(self.dynamic, DynamicIds):
+            raise ValueError(
+                f"{table}: dynamic must be DynamicIds(...) or None, got {self.dynamic!r}"
+            )
+        require_count(f"{table}: the capacity", self.num_embeddings, most=MAX_CAPACITY)
+        if self.hash_ids:
+            raise ValueError(
+                f"{table}: hash_ids shares rows, and dynamic gives each id its own; choose one"
+            )
+        if self.padding_idx is not None:
+            raise ValueError(
+                f"{table}: a dynamic table takes every int64 as an id, so it has no padding_idx; "
+                f"leave padding out of the jagged input instead"
+            )
 
     def get_weight_init_min(self) -> float:
         """Return the lower end of the default values."""
@@ -145,7 +194,7 @@ class FeatureBinding(NamedTuple):
 
 def init_range(config: TableConfig) -> tuple[float, float]:
     """Return the range of a table's default values."""
-    bound = math.sqrt(1 / config.num_embeddings)
+    bound = _DYNAMIC_BOUND if config.dynamic else math.sqrt(1 / config.num_embeddings)
     low, high = config.weight_init_min, config.weight_init_max
     return -bound if low is None else float(low), bound if high is None else float(high)
 

@@ -36,6 +36,11 @@ class Placement:
     def __post_init__(self) -> None:
         self.context.users[id(self)] = self
 
+    @property
+    def is_primary(self) -> bool:
+        """Whether this rank is the first of those that hold its rows."""
+        return self.piece.cols[0].start == 0 and not (self.replicated and self.context.rank)
+
     def device_rows(self, piece: Piece) -> int:
         """Return how many of a piece's rows are in its rank's device memory."""
         return cache_rows(len(piece.rows), self.cache_ratio)

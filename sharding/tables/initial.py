@@ -1,6 +1,6 @@
 """A table's first values. They depend on its key, never on how it is cut."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -42,6 +42,14 @@ def initial_rows(config: TableConfig, key: int, rows: range | Tensor, columns: T
     return values
 
 
+def first_rows(config: TableConfig, key: int, numbers: Tensor, columns: Tensor) -> Tensor:
+    """Return some columns of a dynamic table's FP32 rows for new ids, given a hash of each."""
+    if config.init_fn is None:
+        return initial_rows(config, key, numbers, columns)
+    blocks = _custom_blocks(config, 1, (number & 2**63 - 1 for number in numbers.tolist()))
+    return torch.cat(blocks).to(columns.device)[:, columns]
+
+
 def block_rows(config: TableConfig) -> int:
     """Return the rows in each of a table's fixed blocks."""
     return max(_BLOCK_VALUES // config.embedding_dim, 1)
@@ -49,20 +57,27 @@ def block_rows(config: TableConfig) -> int:
 
 def _custom_block(config: TableConfig, key: int, index: int) -> Tensor:
     size = block_rows(config)
-    shape = (min(size, config.num_embeddings - index * size), config.embedding_dim)
-    block = torch.full(shape, torch.nan, dtype=torch.float32, device="cpu")
+    rows = min(size, config.num_embeddings - index * size)
+    return _custom_blocks(config, rows, [derive_key(key, "block", index)])[0]
+
+
+def _custom_blocks(config: TableConfig, rows: int, seeds: Iterable[int]) -> list[Tensor]:
+    shape, blocks = (rows, config.embedding_dim), []
     with (
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
         torch.device("cpu"),
         without_autocast(),
     ):
-        torch.default_generator.manual_seed(derive_key(key, "block", index))
-        if config.init_fn is not None:
-            config.init_fn(block)
-    if block.isnan().any():
-        raise ValueError(
-            f"the init_fn of table {config.name!r} left values unset or NaN in a block of shape "
-            f"{list(shape)}; it must fill its argument in place, as nn.init.normal_ does"
-        )
-    return block
+        for seed in seeds:
+            blocks.append(block := torch.full(shape, torch.nan, dtype=torch.float32))
+            torch.default_generator.manual_seed(seed)
+            if config.init_fn is not None:
+                config.init_fn(block)
+            if block.isnan().any():
+                raise ValueError(
+                    f"the init_fn of table {config.name!r} left values unset or NaN in a block of "
+                    f"shape {list(shape)}; it must fill its argument in place, as "
+                    f"nn.init.normal_ does"
+                )
+    return blocks

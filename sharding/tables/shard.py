@@ -1,8 +1,9 @@
 """A piece of a table, held in the device's memory."""
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,10 @@ from planner.spec.placement import Piece
 from sharding.base.torch_compat import ignored_by_wrapping_ddp
 from sharding.kernels.memory import allocate
 from sharding.tables.configs import FLOAT_DTYPES, TableConfig
+from sharding.tables.dynamic.state_dicts import ENTRIES, ROW_ENTRIES, kind_mismatch, load_with_ids
+from sharding.tables.dynamic.store import DynamicStore
 from sharding.tables.info import table_info
-from sharding.tables.initial import initial_rows, row_blocks
+from sharding.tables.initial import first_rows, initial_rows, row_blocks
 from sharding.tables.local_shards import with_layout
 from sharding.tables.piece_tensor import (
     BoxedTensor,
@@ -35,13 +38,20 @@ class LocalShard(nn.Module):
     """One piece of a float table. Its `weight` is `[rows, columns held]`.
 
     Another row format overrides `dtype`, `stored_columns` and `initial_block`.
+
+    Attributes:
+        dynamic: The store of a dynamic table, whose `ENTRIES` are attributes of the shard too.
     """
+
+    dynamic: DynamicStore | None = None
 
     def __init__(self, config: TableConfig, piece: Piece, device: torch.device) -> None:
         super().__init__()
         self.config, self.piece = config, piece
         self.shape = (len(piece.rows), len(self.stored_columns(piece)))
         self.weight = nn.Parameter(allocate(self.shape, self.dtype, device), requires_grad=False)
+        if config.dynamic:
+            self.dynamic = self.weight._store = DynamicStore(config, piece.rows, device)  # type: ignore[attr-defined]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -64,6 +74,13 @@ class LocalShard(nn.Module):
 
     def initialise(self, key: int) -> None:
         """Give the piece its first values, building no more of the table than it holds."""
+        if self.dynamic:
+            if self.config.init_fn:
+                # So that a faulty one is refused now, and not in the middle of a step.
+                first_rows(self.config, key, *torch.zeros(2, 1, dtype=torch.int64, device="cpu"))
+            self.dynamic.reset(key)
+            self.weight.detach().zero_()
+            return
         for rows in row_blocks(self.config, self.piece.rows):
             self.rows(rows).copy_(self.initial_block(key, rows, self.weight.device))
 
@@ -91,10 +108,39 @@ class LocalShard(nn.Module):
         placed = as_table_tensor(self.weight.detach(), self.piece, dim, self.whole_shape, packing)
         return with_layout(placed, table_info(self.weight))
 
+    def dynamic_entries(self) -> dict[str, Tensor]:
+        """Return a dynamic table's other entries in a state dict, placed as `whole_weight` is."""
+        if (store := self.dynamic) is None:
+            return {}
+        store.settle(self.weight)
+        place = self.piece, self.config.embedding_dim, self.whole_shape[:1]
+        placed = {n: as_table_tensor(getattr(store, n).detach(), *place) for n in ROW_ENTRIES}
+        info = table_info(self.weight)
+        return {n: with_layout(each, info) for n, each in placed.items()} | {
+            "header": store.header.detach()
+        }
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ENTRIES and self.dynamic:
+            return getattr(self.dynamic, name)
+        return super().__getattr__(name)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if self.dynamic:
+            self.dynamic.move(self.weight.device)
+        return self
+
     def named_modules(self, memo: Any = None, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
         """Yield the modules, unless to a DDP that would give every rank the piece of rank 0."""
         ignored, entry = ignored_by_wrapping_ddp(f"{prefix}.weight".lstrip("."), self.weight)
         info = None if ignored is None or entry in ignored else table_info(self.weight)
+        if ignored is not None and info and self.dynamic and not info.placement:
+            raise TypeError(
+                f"under DDP each rank would give the rows of dynamic table {self.config.name!r} to "
+                f"other ids; use DistributedModelParallel, with data_parallel() for a copy on "
+                f"every rank"
+            )
         if ignored is not None and info and info.placement:
             if info.placement.context.others and not info.placement.replicated:
                 raise TypeError(
@@ -127,6 +173,8 @@ class LocalShard(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self.weight if keep_vars else self.whole_weight()
+        for name, entry in self.dynamic_entries().items():
+            destination[prefix + name] = getattr(self, name) if keep_vars else entry
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["piece"] = str(self.piece)
             destination._metadata[prefix[:-1]].update(row_metadata(self.config))
@@ -134,6 +182,11 @@ class LocalShard(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
     ) -> None:
+        load_weight = partial(self._load_weight, state_dict, prefix, metadata, *rest)
+        stores = [self.dynamic] if self.dynamic else []
+        load_with_ids(load_weight, stores, self.dynamic_entries(), state_dict, prefix, *rest[-3:])
+
+    def _load_weight(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         """Load the whole table, or a piece that is known to have this one's values."""
         key, errors, own = f"{prefix}weight", rest[-1], self.whole_weight()
         given, info = restore_placement(state_dict.get(key)), table_info(self.weight)
@@ -180,7 +233,9 @@ def check_hashing(
     config: TableConfig, holder: nn.Module, state_dict: Any, prefix: str, metadata: Any, *rest: Any
 ) -> None:
     """The hook with which an unsharded float table refuses rows that other ids would read."""
-    if (key := f"{prefix}weight") in state_dict and (problem := _hash_mismatch(config, metadata)):
+    problem = kind_mismatch(is_dynamic=False, was_dynamic=f"{prefix}ids" in state_dict)
+    problem = problem or _hash_mismatch(config, metadata)
+    if (key := f"{prefix}weight") in state_dict and problem:
         rest[-1].append(f"{key} {problem}")
         state_dict[key] = holder.weight
 

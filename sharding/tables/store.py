@@ -13,8 +13,8 @@ from sharding.kernels.updates import Update
 class Store:
     """Keeps the rows of one shard's weight and optimizer state, and says which slot each is in.
 
-    This form is the device's memory, where a row's slot is its number. Other forms, such as the
-    caches, give their tensors a `_store` attribute.
+    This form is the device's memory, where a row's slot is its number. Other forms, the caches
+    and the dynamic tables, give their tensors a `_store` attribute.
 
     Attributes:
         is_direct: Whether the kernels read the weight by row, with no call of `resolve`.
@@ -52,8 +52,12 @@ class Store:
         """Whether two tensors in this store are the same memory."""
         return first.is_set_to(second)
 
-    def expect_update(self) -> None:
-        """Note that the weight has been given a gradient."""
+    def holds(self, state: Tensor) -> bool:
+        """Whether a tensor of optimizer state is kept as `new_state` keeps one."""
+        return store_of(state) is self
+
+    def expect_update(self, weight: Tensor) -> None:
+        """Note that the weight is about to be given a gradient."""
 
     def begin_update(self, update: Update, rows: Any) -> tuple[Update, Any]:
         """Return an update, and its distinct rows, as the kernels take them."""

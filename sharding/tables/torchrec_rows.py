@@ -111,7 +111,12 @@ def convert_rows(
 
 
 def refuse_hashed(config: TableConfig) -> None:
-    """Raise if a table hashes its ids, which none of TorchRec's does."""
+    """Raise if a table hashes its ids or is dynamic, as none of TorchRec's own is."""
+    if config.dynamic:
+        raise ValueError(
+            "has no ids that a dynamic table could take; load it into TorchRec's unsharded "
+            "managed-collision model and wrap that, or build the table without dynamic"
+        )
     if config.hash_ids:
         raise ValueError(
             "has id i in row i, but the table has hash_ids=True and would read other rows; build "

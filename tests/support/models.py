@@ -45,13 +45,17 @@ def host_size(ranks=None):
     return 2 if ranks == 4 else ranks
 
 
-def layout_for(name, rows, dim, route="rows", ranks=None):
-    """Return a named layout for some ranks, by default the running world."""
+def layout_for(name, rows, dim, route="rows", ranks=None, unit=1):
+    """Return a named layout for some ranks, by default the running world.
+
+    It cuts the rows only at multiples of `unit`.
+    """
     ranks = ranks or world_size()
     hosts = ranks // host_size(ranks)
-    if name == "brick" and ranks >= 3 and rows >= 3 and dim >= 2:
+    if name == "brick" and ranks >= 3 and rows >= 3 * unit and dim >= 2:
         # The two column ranges break at different rows.
-        left, right, third, half = range(dim // 2), range(dim // 2, dim), rows // 3, rows // 2 + 1
+        left, right = range(dim // 2), range(dim // 2, dim)
+        third, half = rows // unit // 3 * unit, (rows // unit // 2 + 1) * unit
         shards = [Shard(2, range(third), left), Shard(0, range(third, rows), left)]
         if ranks == 3:
             return planner.from_shards([*shards, Shard(1, range(rows), right)], route=route)
@@ -81,7 +85,12 @@ def plan_for(model, layouts, route="rows", ranks=None):
                 layout = layout(table)
             if isinstance(layout, str):
                 layout = layout_for(
-                    layout, table.rows, table.dim, route if table.pooled else "rows", ranks
+                    layout,
+                    table.rows,
+                    table.dim,
+                    route if table.pooled else "rows",
+                    ranks,
+                    128 if table.dynamic else 1,
                 )
             chosen[table.name] = layout
         plans[path] = construct_module_sharding_plan(
@@ -162,7 +171,11 @@ def total(result):
 def tables(model):
     """Return the whole tables by name. Collective."""
     state = full_state_dict(model)
-    return {key.split(".")[-2]: value for key, value in state.items() if "embedding" in key}
+    return {
+        key.split(".")[-2]: value
+        for key, value in state.items()
+        if "embedding" in key and key.endswith("weight")
+    }
 
 
 def assert_equal(actual, expected):

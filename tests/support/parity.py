@@ -39,8 +39,10 @@ def random_batch(configs, size, longest_bag, generator):
     """Return ragged bags with repeats, under keys in a random order, and one unused key."""
     bounds = {"unused": 2**30}
     for config in configs:
+        # A dynamic table gets more ids than it has room for, if it is small.
+        bound = min(3 * config.num_embeddings, 60) if config.dynamic else config.num_embeddings
         for name in config.feature_names:
-            bounds[name] = min(bounds.get(name, config.num_embeddings), config.num_embeddings)
+            bounds[name] = min(bounds.get(name, bound), bound)
     keys = [list(bounds)[index] for index in torch.randperm(len(bounds), generator=generator)]
     lengths = torch.randint(longest_bag + 1, (len(keys), size), generator=generator)
     if longest_bag == 1 and size % 2:

@@ -74,6 +74,8 @@ class PlainTables:
         self.weights = {
             c.name: values[c.name].detach().float().clone().requires_grad_() for c in configs
         }
+        self.ids, self.owner = {}, self
+        self.start = options.get("initial_accumulator_value", 0)
         self.optimizer = OPTIMIZERS[optimizer](list(self.weights.values()), **{"lr": 1} | options)
 
     def __call__(self, batch, loss_scale=1):
@@ -91,9 +93,27 @@ class PlainTables:
                     results[key].register_hook(lambda each, bound=bound: each.clamp(-bound, bound))
         return results
 
+    def admit(self, batches, find_slot=None):
+        """Give the dynamic tables all ranks' batches of a training call."""
+        for config in (c for c in self.configs if c.dynamic and self.weights[c.name].requires_grad):
+            weight, ids = self.weights[config.name], self.ids[config.name]
+            seen = [
+                v for b in batches for f in config.feature_names for v in b[f].values().tolist()
+            ]
+            admitted = ids.admit(seen)
+            free = set(range(len(weight))).difference(ids.slots.values())
+            for value in admitted:
+                slot = ids.slots[value] = find_slot(config.name, value) if find_slot else free.pop()
+                weight.data[slot] = ids.first_row(value)
+                for name, state in self.owner.optimizer.state.get(weight, {}).items():
+                    if name != "step" and state is not None:
+                        state[slot] = self.owner.start * (name == "sum")
+
     def step(self):
-        for weight in self.weights.values():
+        for name, weight in self.weights.items():
             if weight.grad is not None:
+                if name in self.ids:
+                    self.ids[name].end_step()
                 weight.grad = weight.grad.coalesce()
                 sign = (-1) ** self.optimizer.param_groups[0]["maximize"]
                 decay = sign * self.weight_decay * weight.detach()[weight.grad.indices()[0]]
@@ -106,6 +126,8 @@ class PlainTables:
 
     def _look_up(self, config, jagged):
         weight, ids, padding = self.weights[config.name], jagged.values().long(), config.padding_idx
+        if config.dynamic:
+            return self._look_up_dynamic(config, jagged)
         if config.hash_ids:
             ids = hash_rows(ids, len(weight))
         if not hasattr(config, "pooling"):
@@ -121,3 +143,15 @@ class PlainTables:
             per_sample_weights=jagged.weights() if self.weighted else None,
             padding_idx=padding,
         )
+
+    def _look_up_dynamic(self, config, jagged):
+        known, lengths = self.ids[config.name].slots, jagged.lengths().long()
+        slots = torch.tensor([known.get(each, -1) for each in jagged.values().tolist()]).long()
+        held = F.embedding(slots[slots >= 0], self.weights[config.name], sparse=True)
+        rows = held.new_zeros(len(slots), held.shape[1]).index_put((slots >= 0,), held)
+        if not hasattr(config, "pooling"):
+            return rows
+        rows = rows * jagged.weights()[:, None] if self.weighted else rows
+        sums = rows.new_zeros(len(lengths), rows.shape[1])
+        sums = sums.index_add(0, torch.repeat_interleave(lengths), rows)
+        return sums / lengths.clamp(min=1)[:, None] if config.pooling.name == "MEAN" else sums

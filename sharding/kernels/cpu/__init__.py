@@ -1,9 +1,11 @@
 """Tuned CPU kernels, compiled by Numba."""
 
+from sharding.kernels.cpu.dynamic import collect, number, resolve
 from sharding.kernels.cpu.gradients import sum_by_row
 from sharding.kernels.cpu.routing import route
-from sharding.kernels.cpu.rows import gather, scatter_add
+from sharding.kernels.cpu.rows import gather, point_at_slots, scatter_add
 from sharding.kernels.cpu.weights import fill_uniform, sum_and_update, update
+from sharding.kernels.dynamic import DynamicKernels
 from sharding.kernels.host import HostBackend, Kernels
 
 
@@ -11,5 +13,6 @@ class CpuBackend(HostBackend):
     """The default on CPU."""
 
     name = "Numba"
-    kernels = Kernels(route, gather, scatter_add, sum_by_row, sum_and_update)
+    kernels = Kernels(route, gather, scatter_add, sum_by_row, sum_and_update, point_at_slots)
+    dynamic = DynamicKernels(number, collect, resolve)
     update, fill_uniform = staticmethod(update), staticmethod(fill_uniform)

@@ -4,10 +4,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from sharding.kernels.compiler import inline, kernel, routine
 from sharding.kernels.cpu.simd import (
     add,
+    clear_bytes,
     copy_bytes,
     end_streaming,
     first_lane,
@@ -29,7 +31,7 @@ from sharding.kernels.cpu.simd import (
     zeros,
 )
 from sharding.kernels.cpu.threads import in_parts
-from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, INT4, INT8, Jobs, Records
+from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, INT4, INT8, Ints, Jobs, Records
 
 # How many rows ahead to start loading. Enough to cover a read from memory.
 AHEAD = 12
@@ -157,6 +159,9 @@ def _stream(job: Any, start: int, stop: int) -> None:
             target + pick(places, bag) * target_stride,
             0,
         )
+        if row < source:
+            clear_bytes(out, 4 * width)
+            continue
         while done + 64 <= width:
             stream_fp32(out + 4 * done, load_row(zeros(64), encoding, row, stride, column + done))
             done += 64
@@ -177,7 +182,10 @@ def _copy(job: Any, start: int, stop: int) -> None:
     for bag in range(start, stop):
         if ids:
             prefetch_bytes(source + int32_at(ids)[min(bag + AHEAD, last)] * stride, width)
-        copy_bytes(target + bag * target_stride, source + pick(ids, bag) * stride, width)
+        if pick(ids, bag) < 0:
+            clear_bytes(target + bag * target_stride, width)
+        else:
+            copy_bytes(target + bag * target_stride, source + pick(ids, bag) * stride, width)
 
 
 @routine
@@ -217,7 +225,10 @@ def _pool(like: Any, job: Any, bags: Any, done: int) -> int:
                     prefetch(ahead + 4 * column + line)
             else:
                 prefetch_bytes(ahead + first_byte, read_bytes)
-            values = load_row(like, encoding, source + pick(ids, entry) * stride, stride, column)
+            row = pick(ids, entry)
+            values = (
+                like if row < 0 else load_row(like, encoding, source + row * stride, stride, column)
+            )
             if weights:
                 values = multiply(values, splat(like, float32_at(weights)[entry]))
             total = add(total, values)
@@ -271,3 +282,18 @@ def _add_scaled(like: Any, target: int, source: int, factor: Any, done: int) -> 
     values, base = load_fp32(like, source + done), load_fp32(like, target + done)
     store_fp32(target + done, multiply_add(values, splat(like, factor), base))
     return done + 4 * lane_count(like)
+
+
+def point_at_slots(jobs: Jobs, starts: Ints, slots: Tensor, out: Tensor) -> None:
+    _point_at_slots(jobs.records, starts, slots.data_ptr(), out.data_ptr())
+
+
+@kernel
+def _point_at_slots(jobs: Any, starts: Any, slots: int, out: int) -> None:
+    for index in range(len(jobs)):
+        if starts[index] >= 0:
+            job, own = jobs[index], int32_at(slots + 4 * starts[index])
+            numbers, rows = int32_at(job.ids), int32_at(out)
+            for entry in range(job.count):
+                rows[entry] = own[numbers[entry]]
+            job.ids, out = out, out + 4 * job.count

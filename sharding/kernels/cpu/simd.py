@@ -229,6 +229,7 @@ def _pointer(element: Any) -> Any:
 
 # Each turns an address into a pointer that can be indexed, with no checks.
 float32_at = _pointer(types.float32)
+uint8_at = _pointer(types.uint8)
 uint16_at = _pointer(types.uint16)
 int32_at = _pointer(types.int32)
 int64_at = _pointer(types.int64)
@@ -256,3 +257,35 @@ def prefetch(_: Any, address: Any) -> Any:
         builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
 
     return types.void(types.int64), emit
+
+
+@intrinsic
+def clear_bytes(_: Any, target: Any, count: Any) -> Any:
+    """Set `count` bytes to 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], _I8.as_pointer()), args[1], 0)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def match_bytes(_: Any, address: Any, value: Any) -> Any:
+    """Return a bit for each of 64 bytes that has a value, the first byte's lowest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(_I8, 64)
+        found = builder.load(builder.inttoptr(args[0], kind.as_pointer()), align=1)
+        one = builder.insert_element(kind(None), builder.trunc(args[1], _I8), _I32(0))
+        wanted = builder.shuffle_vector(one, one, ir.VectorType(_I32, 64)(None))
+        return builder.bitcast(builder.icmp_unsigned("==", found, wanted), ir.IntType(64))
+
+    return types.uint64(types.int64, types.int64), emit
+
+
+@intrinsic
+def trailing_zeros(_: Any, bits: Any) -> Any:
+    """Return the position of the lowest set bit, or 64 if there is none."""
+    return types.int64(types.uint64), lambda _, builder, __, args: builder.cttz(
+        args[0], ir.IntType(1)(0)
+    )

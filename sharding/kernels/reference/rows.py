@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, Jobs
+from sharding.kernels.jobs import BF16, BITS, BYTES, FP16, FP32, Ints, Jobs
 from sharding.kernels.memory import Buffers
 
 _DTYPES = {FP32: torch.float32, FP16: torch.float16, BF16: torch.bfloat16}
@@ -30,7 +30,10 @@ def gather(jobs: Jobs) -> None:
     for job in _each(jobs):
         ids, bags, weights = job.entries()
         stored = job.source(torch.uint8, job.width if job.encoding == BYTES else job.source_stride)
-        rows = stored[: job.bags] if ids is None else stored.index_select(0, ids)
+        if ids is None:
+            rows = stored[: job.bags]
+        else:
+            rows = stored.index_select(0, ids.clamp(min=0)).mul_((ids >= 0)[:, None])
         if job.encoding == BYTES:
             job.target(torch.uint8)[: job.bags] = rows
             continue
@@ -67,7 +70,17 @@ def sum_by_row(jobs: Jobs, scale: float, buffers: Buffers) -> tuple[Tensor, Tens
     else:
         # On CUDA only this form sums in a fixed order, which keeps replicas equal.
         sums.index_put_((slots,), torch.cat(gradients), accumulate=True)
-    return rows, sums.mul_(scale)
+    skipped = int((rows[:1] < 0).sum())
+    return rows[skipped:], sums[skipped:].mul_(scale)
+
+
+def point_at_slots(jobs: Jobs, starts: Ints, slots: Tensor, out: Tensor) -> None:
+    memory, records, done = _Memory(jobs.buffers), jobs.records, 0
+    for index in ((starts >= 0) & (records["count"] > 0)).nonzero()[0]:
+        job, count = records[index], int(records[index].count)
+        numbers = memory.vector(int(job.ids), count, torch.int32)
+        out[done : done + count] = slots[starts[index] :].index_select(0, numbers)
+        job.ids, done = out.data_ptr() + 4 * done, done + count
 
 
 class _Memory:

@@ -8,15 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sharding.kernels.backend import Backend, Call, Download, Parts, Traffic
+from sharding.kernels.backend import Backend, Call, Download, Parts, Slots, Traffic
+from sharding.kernels.dynamic import DynamicKernels
 from sharding.kernels.jobs import Flags, Ints, Records, words_of
 from sharding.kernels.memory import Buffers, upload
+from sharding.kernels.reference.dynamic import collect, number
 from sharding.kernels.reference.weights import fill_uniform
 from sharding.kernels.routing import Batch, Matrices, RoutingTable
 from sharding.kernels.triton import gather, routing, sizes
 from sharding.kernels.triton.apply import Steps, apply_sums
 from sharding.kernels.triton.build_jobs import Inputs, build_jobs, point_at_cache
 from sharding.kernels.triton.cache import DeviceDirectory
+from sharding.kernels.triton.dynamic import point_at_slots, resolve
 from sharding.kernels.triton.entries import Entries, list_rows, sort_entries
 from sharding.kernels.triton.launch import IS_INTERPRETED, is_aligned
 from sharding.kernels.triton.plan import DevicePlan
@@ -70,6 +73,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
     counts_on_device = True
     fill_uniform = staticmethod(fill_uniform)
     directory_type = DeviceDirectory
+    dynamic = DynamicKernels(number, collect, resolve)
 
     def __init__(self, table: RoutingTable, device: torch.device, buffers: Buffers) -> None:
         super().__init__(table, device, buffers)
@@ -172,6 +176,9 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         aligned = is_aligned(tables.places)
         jobs = self._forward_jobs(call, plan.lookup_jobs, inputs, aligned, call.served_ids)
         jobs.encodings = plan.lookup_encodings
+        if call.slots is not None:
+            bound = plan.max_cell_jobs * call.routed.words.shape[1] + call.served_ids
+            self._through_slots(jobs, call.slots, plan.lookup_sources, bound)
         return jobs
 
     def build_result_jobs(
@@ -194,7 +201,10 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
             call, gradients, (call.requests, recv_buffer, send_buffer), skipped, call.trained
         )
         jobs = build_jobs(self._plan, self._plan.update_jobs, inputs, block_rows=0, groups=None)
-        return DeviceJobs(jobs, call.updated, is_aligned(gradients.places), gradients)
+        built = DeviceJobs(jobs, call.updated, is_aligned(gradients.places), gradients)
+        if call.slots is not None:
+            self._through_slots(built, call.slots, self.routing.update_sources, call.updated)
+        return built
 
     def gather(self, jobs: DeviceJobs) -> None:
         flags = {"aligned": jobs.aligned, "cached": jobs.cached}
@@ -226,14 +236,14 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         table, batch, found = self.routing, call.batch, []
         own = call.routed.words.shape[1] - 1
         ids = np.full(len(batch.keys), own) if batch.key_bounds is None else batch.lookup_ids
-        for number in tables:
+        for index in tables:
             # A band may have a job for each of several column ranges.
-            cells = table.local["cell"][table.local["table"] == number]
+            cells = table.local["cell"][table.local["table"] == index]
             repeats = int(np.unique(cells, return_counts=True)[1].max(initial=0))
             bound = (
-                repeats * min(int(ids[table.lookup_table == number].sum()), own) + call.served_ids
+                repeats * min(int(ids[table.lookup_table == index].sum()), own) + call.served_ids
             )
-            some = range(table.lookup_edges[number], table.lookup_edges[number + 1])
+            some = range(table.lookup_edges[index], table.lookup_edges[index + 1])
             found.append(list_rows(jobs.records, some, bound) if some else None)
         return found
 
@@ -326,6 +336,11 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
         )
         own = call.batch.size * len(templates) if call.batch.pooled else call.routed.words.shape[1]
         return DeviceJobs(jobs, own + answers, aligned, None)
+
+    def _through_slots(self, jobs: DeviceJobs, slots: Slots, sources: Ints, entries: int) -> None:
+        if len(sources):
+            starts = upload(slots.starts.ravel()[sources], self.device)
+            jobs.memory = jobs.memory, point_at_slots(jobs.records, starts, slots.rows, entries)
 
     def _with_keys(self, groups: Records, tables: Sequence[int]) -> Records:
         """Give each table's group the keys of its rows."""

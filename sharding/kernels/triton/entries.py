@@ -85,7 +85,7 @@ def _list_entries(
     )
     row = tl.load(ids.to(tl.pointer_type(tl.int32)) + entry, live & (ids != 0), 0)
     key = tl.load(job + _JOB.key) + tl.where(ids != 0, row, entry)
-    tl.store(keys + at, tl.where(live, key, last_key), at < count)
+    tl.store(keys + at, tl.where(live & (row >= 0), key, last_key), at < count)
     if GRADIENTS:
         bags, offsets = (
             tl.load(job + _JOB.bags),

@@ -91,15 +91,16 @@ def _pick(indices: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
 def _addresses(
     job: tl.tensor, entry: tl.tensor, live: tl.tensor, CACHED: tl.constexpr
 ) -> tl.tensor:
-    """Return where the source row of each of some entries of a job begins."""
-    row = tl.load(job + _JOB.first_row) + _pick(tl.load(job + _JOB.ids), entry, live)
+    """Return where the source row of each of some entries of a job begins, or 0 for an id of -1."""
+    own = _pick(tl.load(job + _JOB.ids), entry, live)
+    row = tl.load(job + _JOB.first_row) + own
     source = tl.load(job + _JOB.source)
     if CACHED:
         slots = tl.load(job + _JOB.slots)
         slot = tl.load(slots.to(tl.pointer_type(tl.int64)) + entry, live & (slots != 0), -1)
         source = tl.where((slot < 0) & (slots != 0), tl.load(job + _JOB.backing), source)
         row = tl.where(slot < 0, row, slot)
-    return source + row * tl.load(job + _JOB.source_stride)
+    return tl.where(own < 0, 0, source + row * tl.load(job + _JOB.source_stride))
 
 
 @triton.jit
@@ -131,7 +132,14 @@ def _add_bags(
         # The next ids load while these rows do.
         coming = _addresses(job, entry + 1, entry + 1 < end, CACHED)
         values = load_rows(
-            rows, entry < end, stride, column, left, ENCODING, total.shape[1], VECTOR
+            rows,
+            (entry < end) & (rows != 0),
+            stride,
+            column,
+            left,
+            ENCODING,
+            total.shape[1],
+            VECTOR,
         )
         if WEIGHTED:
             factors = weights.to(tl.pointer_type(tl.float32)) + entry
@@ -223,7 +231,9 @@ def _copy_rows(
         targets = tl.load(job + _JOB.target) + lane * tl.load(job + _JOB.target_stride)
         for done in range(0, width, UNIT * COLUMNS):
             fits = within(live, (width - done) // UNIT, COLUMNS, 1)
-            stored = tl.load(pointers(sources + done, KIND, COLUMNS, 1), fits)
+            stored = tl.load(
+                pointers(sources + done, KIND, COLUMNS, 1), fits & (sources != 0)[:, None], 0
+            )
             tl.store(pointers(targets + done, KIND, COLUMNS, 1), stored, fits)
 
 

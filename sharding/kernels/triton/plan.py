@@ -1,6 +1,7 @@
 """What a collection's plan fixes, built once and kept on the tables' device."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ class DevicePlan:
     Attributes:
         band_starts: Each band's first row with all tables laid end to end, and then their end.
         table_keys: The sort key of each of this rank's pieces' first rows, and then their end.
+        max_cell_jobs: The most lookup jobs that read one cell, one for each column range.
         returned_groups: The column ranges of tiles whose gradients are sent.
         mean_columns: For each pooled column, its lookup if that is averaged, and otherwise -1.
         lookup_encodings: Those of the lookup jobs; `result_encodings[pooled]`, of the results'.
@@ -63,10 +65,8 @@ class DevicePlan:
         self.mean_columns = self._put(self._mean_columns())
         self.kept_cells = self._put(routing.kept["cell"])
 
-        local, piece_rows = routing.local, np.zeros(len(tables), np.int64)
-        ends = local["first_row"] + np.diff(band_starts)[local["band"]]
-        np.maximum.at(piece_rows, local["table"], ends)
-        self.table_keys = np.append(0, piece_rows.cumsum())
+        local, self.table_keys = routing.local, np.cumsum([0, *routing.piece_rows])
+        self.max_cell_jobs = int(np.bincount(local["cell"]).max(initial=0))
         self.max_dim = int(routing.lookup_dims.max())
         edges = [
             each[name] for each in (local, routing.returned) for name in ("width", "out_column")
@@ -97,6 +97,13 @@ class DevicePlan:
 
     def _templates(self, records: Records) -> Tensor:
         return self._put(records).view(len(records), words_of(TEMPLATE))
+
+    @cached_property
+    def lookup_sources(self) -> Ints:
+        """The routing table's, in the order of `lookup_jobs`."""
+        jobs, routing = self._lookup_templates(), self.routing
+        ranks = np.where(jobs["role"] == REQUEST, jobs["peer"], routing.rank)
+        return ranks * len(routing.band_table) + jobs["band"]
 
     def _returned_spans(self) -> Ints:
         """Return for each asked tile how many column ranges its gradients are summed in."""

@@ -166,6 +166,9 @@ def store_rows(
     else:
         at = done + tl.arange(0, COLUMNS)
         columns = tl.load(group + _GROUP.columns).to(tl.pointer_type(tl.int64))
+        names = tl.load(group + _GROUP.slot_rows)
+        name = tl.load(names.to(tl.pointer_type(tl.int64)) + row, live & (names != 0), 0)
+        row = tl.where(names != 0, name, row)
         firsts = (tl.load(group + _GROUP.first_row) + row) * tl.load(group + _GROUP.dim)
         counters = firsts[:, None] + tl.load(columns + at, at < width, 0)[None, :]
         noise = (draw(noise_key, counters) >> 40).to(tl.int32).to(tl.float32) * 2.0**-24

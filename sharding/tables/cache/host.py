@@ -244,7 +244,7 @@ class HostCache(Cache):
                 else:
                     self._unpin()
 
-    def expect_update(self) -> None:
+    def expect_update(self, weight: Tensor) -> None:
         self._awaits_update = True
 
     def begin_update(self, update: Update, rows: Any) -> tuple[Update, Any]:

@@ -3,7 +3,7 @@
 import random
 from typing import NamedTuple
 
-from sharding import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from sharding import DataType, DynamicIds, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from tests.support.models import LAYOUTS
 
 
@@ -91,6 +91,10 @@ def _tower(rng, path):
         options = {"feature_names": rng.sample("fgh", rng.choice([1, 1, 2]))}
         options["data_type"] = rng.choice([DataType.FP32] * 3 + [DataType.FP16, DataType.BF16])
         options |= rng.choice([{}, {}, {"padding_idx": rng.randrange(rows)}, {"hash_ids": True}])
+        if rng.random() < 0.25:
+            rules = DynamicIds(rng.choice([1, 1, 0.6]), rng.choice([None, None, 1, 2]))
+            options |= {"dynamic": rules, "padding_idx": None, "hash_ids": False}
+            rows = rng.choice([1, 3, 9, 400, 512])
         if pooled and not weighted:
             options["pooling"] = rng.choice([PoolingType.SUM, PoolingType.MEAN])
         kind = EmbeddingBagConfig if pooled else EmbeddingConfig
@@ -118,7 +122,7 @@ def _sharing(rng, tower, owner, path):
     kind, configs = EmbeddingConfig if path == "rows" else EmbeddingBagConfig, []
     for each in tower.configs:
         shape = each.num_embeddings, each.embedding_dim
-        rows = {"padding_idx": each.padding_idx, "hash_ids": each.hash_ids}
+        rows = {"padding_idx": each.padding_idx, "hash_ids": each.hash_ids, "dynamic": each.dynamic}
         name = each.name.replace(owner, path)
         configs.append(kind(*shape, name, each.data_type, rng.sample("fgh", 1), **rows))
     return tower._replace(configs=configs, weighted=False, owner=owner)
@@ -155,7 +159,7 @@ def _plan(rng, towers, ratios):
     plan = {}
     for config in (config for tower in towers.values() for config in tower.configs):
         layout, route = rng.choice(LAYOUTS), rng.choice(["rows", "bags"])
-        ratio = None if layout == "data_parallel" else rng.choice(ratios)
+        ratio = None if layout == "data_parallel" or config.dynamic else rng.choice(ratios)
         plan[config.name] = Placed(layout, route, ratio)
     for tower in (each for each in towers.values() if each.owner):
         for config, owned in zip(tower.configs, towers[tower.owner].configs, strict=True):

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import warnings
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -22,12 +23,15 @@ from sharding import (
     KeyedJaggedTensor,
     TrainPipelineSparseDist,
     checkpoint,
+    dynamic_rows,
+    full_state_dict,
     optim,
 )
 from sharding.tables.info import table_info
 from tests.support.models import assert_equal, kernels, layout_for, outputs, plan_for, tables
 from tests.support.parity import random_batch, rounding
 from tests.support.plain import PlainTables
+from tests.support.plain_ids import PlainIds
 from tests.support.ranks import run, unshared
 
 CLIP = 40.0
@@ -43,7 +47,8 @@ def check_job(job, folder):
 
 def _play_phase(job, number, path, carried):
     phase = job.phases[number]
-    with kernels(phase.kernels):
+    with kernels(phase.kernels), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "dynamic table .* has no room")
         with _autocast(phase.autocast):
             player = Player(job, phase, carried)
             if carried:
@@ -100,7 +105,7 @@ class Model(nn.Module):
 class Oracle:
     """One process that sees every rank's batch."""
 
-    def __init__(self, towers, values):
+    def __init__(self, towers, values, ids):
         self.towers = {
             name: PlainTables(each.configs, values, each.weighted, each.optimizer, **each.options)
             for name, each in towers.items()
@@ -109,6 +114,9 @@ class Oracle:
         for name, tower in towers.items():
             own, owned = self.towers[name].weights, self.towers[tower.owner or name].weights
             own.update(zip(list(own), list(owned.values()), strict=True))
+            self.towers[name].owner = self.towers[tower.owner or name]
+            self.towers[name].ids = {n: ids[o] for n, o in zip(own, owned, strict=True) if o in ids}
+        self.ids = ids
         self.weights = {n: w for each in self.owners for n, w in each.weights.items()}
         for name in (name for each in towers.values() for name in each.frozen):
             self.weights[name].requires_grad_(False)
@@ -119,7 +127,7 @@ class Oracle:
     def carried(self):
         weights = {n: w for each in self.towers.values() for n, w in each.weights.items()}
         values = {n: w.detach() for n, w in (weights | {"gain": self.gain}).items()}
-        return values, [each.state_dict() for each in self.optimizers]
+        return values, [each.state_dict() for each in self.optimizers], self.ids
 
     def look_up(self, batch):
         features, scale = batch["features"], batch["ranks"]
@@ -170,7 +178,10 @@ class Player:
         self.configs = [config for each in job.towers.values() for config in each.configs]
         torch.manual_seed(job.seed + bool(carried))
         model = Model(job.towers, "meta" if carried else "cpu")
-        self.oracle = Oracle(job.towers, carried[0] if carried else tables(model))
+        seeds = {n.split(".")[-2]: v[-1] for n, v in model.state_dict().items() if "header" in n}
+        owned = (c for each in job.towers.values() if not each.owner for c in each.configs)
+        ids = {c.name: PlainIds(c, int(seeds[c.name])) for c in owned if c.dynamic}
+        self.oracle = Oracle(job.towers, *(carried[::2] if carried else (tables(model), ids)))
         for optimizer, state in zip(
             self.oracle.optimizers, carried[1] if carried else (), strict=False
         ):
@@ -211,6 +222,8 @@ class Player:
                     loss, results = self.model(batches[self.rank])
                 if not each.evaluates:
                     loss.backward()
+            if not each.evaluates:
+                self._admit(each.calls, batches)
             self._compare_outputs(each.calls, results, self.oracle.look_up(batches[self.rank]))
             if not each.evaluates:
                 self.oracle.backward(batches)
@@ -233,7 +246,10 @@ class Player:
             with self.autocast, self._refused(each) if each.fault else nullcontext():
                 results = pipeline.progress(own)
             if not each.fault:
+                self._admit(each.calls, batch)
                 self._compare_outputs(each.calls, results, self.oracle.look_up(batch[self.rank]))
+                # An unused output would keep its rows from eviction.
+                del results
                 self.oracle.backward(batch)
                 self._step_oracle(None, ["gain"])
         self.optimizer.zero_grad()
@@ -259,13 +275,15 @@ class Player:
             results = quantize_inference_model(self.model, quantization_dtype=width)(own)[1]
             assert_equal(tables(self.model), packed)
         rows = {c.name: decode(packed[c.name], width, c.embedding_dim) for c in self.configs}
-        self.oracle = Oracle(self.towers, rows)
+        self.oracle = Oracle(self.towers, rows, self.oracle.ids)
         self._compare_outputs(batch.calls, results, self.oracle.look_up(own))
 
     def compare(self, before=None, *, exactly=False):
         """Compare rows and state, then give the oracle our rows, so that no rounding builds up."""
         with self.autocast:
             whole = tables(self.model)
+        for name, ids in self.oracle.ids.items():
+            assert dynamic_rows(self.model, name)[0].tolist() == sorted(ids.held)
         assert_close(self.model.module.gain, self.oracle.gain)
         self.oracle.gain.data.copy_(self.model.module.gain.detach())
         for name, theirs in self.oracle.weights.items():
@@ -283,6 +301,19 @@ class Player:
             for name, theirs in tower.weights.items():
                 if theirs.requires_grad:
                     self._compare_state(self.weights[name], tower.optimizer.state.get(theirs, {}))
+
+    def _admit(self, calls, batches):
+        """The oracle decides which ids are held. It keeps each in the row that the model does."""
+        state = full_state_dict(self.model) if self.oracle.ids else {}
+        state = {name.split(".", 3)[-1]: value for name, value in state.items()}
+
+        def find_slot(table, value):
+            return (
+                ((state[f"{table}.ids"] == value) & (state[f"{table}.stamps"] > 0)).nonzero().item()
+            )
+
+        for name in calls:
+            self.oracle.towers[name].admit([each["features"] for each in batches], find_slot)
 
     def _compare_state(self, weight, expected):
         piece, state = table_info(weight).placement.piece, self.optimizer.state.get(weight, {})
@@ -315,7 +346,8 @@ class Player:
     def _plan(self, model, plan):
         def layout(table):
             name, route, ratio = plan[table.name]
-            found = layout_for(name, table.rows, table.dim, route if table.pooled else "rows")
+            route, unit = route if table.pooled else "rows", 128 if table.dynamic else 1
+            found = layout_for(name, table.rows, table.dim, route, unit=unit)
             return replace(found, cache_ratio=ratio)
 
         return plan_for(model, layout)
@@ -384,7 +416,7 @@ def _bags_at(jagged, indices):
 def _spoiled(features, kind, configs):
     """Return a batch that a collection of these tables must refuse."""
     keys, values, weights = features.keys(), features.values(), features.weights()
-    checked = [config for config in configs if not config.hash_ids]
+    checked = [config for config in configs if not config.hash_ids and not config.dynamic]
     if kind == "id" and checked:
         ids = torch.zeros(len(keys), dtype=torch.int64)
         ids[keys.index(checked[0].feature_names[0])] = checked[0].num_embeddings

@@ -1,0 +1,81 @@
+"""Looking ids up in an unsharded dynamic table."""
+
+import weakref
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sharding.base.torch_compat import after_backward, is_exporting
+from sharding.kernels import select_backend
+from sharding.kernels.dynamic import stamp_of
+from sharding.kernels.memory import Buffers
+from sharding.kernels.reference.dynamic import find_slots
+from sharding.optim.admission import Table, resolve_ids
+from sharding.optim.torch_optim_checks import install_step_checks
+from sharding.tables.dynamic.store import DynamicStore, PendingCall
+
+
+def find_rows(table: Table, ids: Tensor, *, admits: bool) -> Tensor:
+    """Return each id's row, or -1. A call must give all its ids of a table at once."""
+    weight, _, store = table
+    if is_exporting():
+        capacity = store.config.num_embeddings
+        return find_slots(ids, store.ids, store.stamps, capacity, store.oldest_stamp)
+    distinct, places, counts = ids.unique(return_inverse=True, return_counts=True)
+    given = torch.stack([distinct, counts], dim=1), _one_span(distinct), Buffers(weight.device)
+    return resolve_ids(select_backend(weight.device), [table], [admits], *given).long()[places]
+
+
+def read_trained_rows(table: Table, ids: Tensor, slots: Tensor, *, has_stamped: bool) -> Tensor:
+    """Return the rows in some slots, and keep them from eviction until they are updated."""
+    weight, info, store = table
+    if not info.fused:
+        install_step_checks()
+    rows = _TrainedRows.apply(weight, store, ids, slots)
+    node = weakref.ref(rows.grad_fn)
+    rows.grad_fn.pending = PendingCall(lambda: node() is not None, lambda _: slots, has_stamped)
+    store.pin(rows.grad_fn.pending, 0)
+    return rows
+
+
+def _one_span(ids: Tensor) -> Any:
+    return np.array([[0, 0, len(ids)]])
+
+
+class _TrainedRows(torch.autograd.Function):
+    """Rows in FP32 at least, and zeros for a slot of -1, with a sparse gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, store: DynamicStore, ids: Tensor, slots: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(ids, slots)
+        ctx.weight, ctx.store, ctx.version = weight, store, store.version
+        rows = weight.index_select(0, slots.clamp(min=0)).masked_fill_(slots[:, None] < 0, 0)
+        return rows.to(torch.promote_types(rows.dtype, torch.float32))
+
+    @staticmethod
+    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        (ids, slots), weight, store = ctx.saved_tensors, ctx.weight, ctx.store
+        if ctx.version != store.version:
+            # An id that has expired since may still have its row.
+            capacity = store.config.num_embeddings
+            slots = find_slots(ids, store.ids, store.stamps, capacity, stamp_of(0)).where(
+                slots >= 0, -1
+            )
+        store.settle(weight)
+        # Other calls' nodes may come later in this pass, and must not find the step ended.
+        after_backward(partial(_deliver, store, ctx.pending))
+        moves = slots >= 0
+        sparse = torch.sparse_coo_tensor(
+            slots[moves][None], gradients[moves], weight.shape, check_invariants=False
+        )
+        return sparse, None, None, None
+
+
+def _deliver(store: DynamicStore, call: PendingCall) -> None:
+    store.note_gradient()
+    call.is_delivered = True
