@@ -74,8 +74,12 @@ def _fill(side: Side, rows: Sequence[int], like: tuple[Tensor, Tensor], noise: T
         side.step(_scattered(torch.cat(list(parts))), lengths, noise)
 
 
+def _doubled(workload: Workload) -> Workload:
+    return replace(workload, rows=tuple(2 * rows for rows in workload.rows))
+
+
 def _at_half_load(workload: Workload, like: Any, noise: Tensor, *, peer: bool = False) -> Side:
-    doubled = replace(workload, rows=tuple(2 * rows for rows in workload.rows))
+    doubled = _doubled(workload)
     side = (
         build_torchrec(doubled, _managed)
         if peer
@@ -103,6 +107,7 @@ def time_steps(name: str, blocks: int, peer: bool) -> dict[str, Blocks]:
     # TorchRec sizes its history by the first batch, so that is the longest.
     like = max((b for own in by_distribution.values() for b in own), key=lambda b: len(b[0]))
     static, dynamic = build_shardwise(workload), _at_half_load(workload, like, noise)
+    as_large = build_shardwise(_doubled(workload))
     peers = {"torchrec": _at_half_load(workload, like, noise, peer=True)} if peer else {}
     for distribution, batches in by_distribution.items():
         raw = [(_scattered(ids), lengths) for ids, lengths in batches]
@@ -113,6 +118,9 @@ def time_steps(name: str, blocks: int, peer: bool) -> dict[str, Blocks]:
 
         runs: dict[str, Any] = {
             "static": partial(time_block, static, batches, noise),
+            "static, as large": partial(
+                time_block, as_large, [(2 * ids, n) for ids, n in batches], noise
+            ),
             "dynamic": partial(time_block, dynamic, raw, noise),
             "new ids": with_new_ids,
             **{label: partial(time_block, side, raw, noise, 8) for label, side in peers.items()},
@@ -169,13 +177,14 @@ def _report_steps(options: argparse.Namespace) -> None:
         for distribution, times in found.items():
             row = [name, distribution, *(f"{median_ms(each):.1f}" for each in times.values())]
             row += ratio_cells(times["dynamic"], times["static"])
+            row += ratio_cells(times["dynamic"], times["static, as large"])[:1]
             row += ratio_cells(times["new ids"], times["static"])[:1]
             rows.append(
                 row + ratio_cells(times["torchrec"], times["dynamic"])
                 if "torchrec" in times
                 else row
             )
-    ratios = ["dynamic over static", "by block", "new ids over static"]
+    ratios = ["dynamic over static", "by block", "over as large", "new ids over static"]
     ratios += ["TorchRec over dynamic", "by block"] * (not options.no_peer)
     print_table(["workload", "ids", *(f"{label} ms" for label in times), *ratios], rows)
 

@@ -95,6 +95,24 @@ class Resolved(NamedTuple):
     starts: Ints
 
 
+class NewRows(NamedTuple):
+    """Some slots of a piece that have new ids.
+
+    Attributes:
+        admitted: Their part of `Resolved.admitted`.
+        columns: With `seed`, `dim` and `span`, what `Backend.fill_uniform` takes.
+        state: Tensors with the piece's rows, and the value that each starts from.
+    """
+
+    admitted: Tensor
+    weight: Tensor
+    seed: int
+    columns: Tensor
+    dim: int
+    span: tuple[float, float]
+    state: Sequence[tuple[Tensor, float]]
+
+
 class DynamicKernels(NamedTuple):
     """One back end's kernels for dynamic tables.
 
@@ -106,11 +124,13 @@ class DynamicKernels(NamedTuple):
             table. One id may be in several. Where `now` is set, it stamps those that it finds. The
             others then take slots in order of (count descending, id), from the ids that are least
             in (stamp, id) and were not seen in this step.
+        start_rows: Gives new ids their default values and fresh optimizer state.
     """
 
     number: Callable[[Records, Ints, Batch, Buffers], Numbered]
     collect: Callable[[Tensor, Ints, Tensor], None]
     resolve: Callable[[Sequence[Buckets], Tensor, Ints, Buffers], Resolved]
+    start_rows: Callable[[NewRows], None]
 
 
 def stamp_of(step: int) -> int:

@@ -32,6 +32,7 @@ TABLE = record_type(
     "first_cell",
     "padding",  # The id that bags leave out, or -1.
     "hashed",
+    "numbered",  # Whether each band's ids are all the numbers from 0 up to some count.
 )
 _SHARED_FIELDS = ("table", "first_cell", "first_row", "width", "row_bytes", "encoding", "band")
 TILE = record_type(

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from sharding.kernels.backend import Backend
-from sharding.kernels.dynamic import ADMITTED
+from sharding.kernels.dynamic import ADMITTED, NewRows
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import Buffers
 from sharding.optim.registry import optimizers_of
 from sharding.optim.tables import starting_value
+from sharding.tables.configs import init_range
 from sharding.tables.dynamic.store import DynamicStore
 from sharding.tables.info import TableInfo
-from sharding.tables.initial import first_rows
+from sharding.tables.initial import custom_rows
 
 Table = tuple[Tensor, TableInfo, DynamicStore]
 
@@ -42,29 +42,36 @@ def resolve_ids(
     changed = np.flatnonzero(counts.any(axis=1)).tolist()
     for index in changed:
         if count := counts[index, ADMITTED]:
-            _start_rows(tables[index], *admitted[:, starts[index] : starts[index] + count])
+            _start_rows(backend, tables[index], admitted[:, starts[index] : starts[index] + count])
     # Last, since a warning may be set to raise.
     for index in changed:
         tables[index][2].count(counts[index])
     return slots
 
 
-def reset_state(optimizer: Optimizer, weight: Tensor, slots: Tensor) -> None:
-    """Give some rows of a table the state with which an optimizer starts them."""
+def starting_state(optimizer: Optimizer, weight: Tensor) -> list[tuple[Tensor, float]]:
+    """Return an optimizer's tensors with a table's rows, and the value that each starts from."""
     groups = optimizer.param_groups
     if len(groups) > 1:
         groups = [group for group in groups if any(each is weight for each in group["params"])]
-    for name, value in optimizer.state.get(weight, {}).items():
-        if isinstance(value, Tensor) and value.dim() and not value.is_sparse:
-            value.data.index_fill_(0, slots, starting_value(name, groups[0]))
+    return [
+        (value.data, starting_value(name, groups[0]))
+        for name, value in optimizer.state.get(weight, {}).items()
+        if isinstance(value, Tensor) and value.shape[:1] == weight.shape[:1] and not value.is_sparse
+    ]
 
 
-def _start_rows(table: Table, slots: Tensor, numbers: Tensor) -> None:
+def _start_rows(backend: type[Backend[Any, Any]], table: Table, admitted: Tensor) -> None:
     weight, info, store = table
-    values = first_rows(info.config, store.seed, numbers, info.columns.to(weight.device))
+    config, columns = info.config, info.columns.to(weight.device)
+    state = [
+        each for optimizer in optimizers_of(weight) for each in starting_state(optimizer, weight)
+    ]
     # Through `.data`, since a new version of the weight would look like an optimizer's step.
-    weight.data.index_copy_(0, slots, values.to(weight.dtype))
-    for optimizer in optimizers_of(weight):
-        reset_state(optimizer, weight, slots)
-    with torch.inference_mode(False):
-        store.new_slots.append(slots.clone())
+    rows = weight.data, store.seed, columns, config.embedding_dim, init_range(config)
+    backend.dynamic.start_rows(NewRows(admitted, *rows, state))
+    if config.init_fn:
+        values = custom_rows(config, admitted[1].tolist()).to(weight)[:, columns]
+        weight.data.index_copy_(0, admitted[0], values)
+    if not info.fused:
+        store.new_slots.append(admitted[0].clone())

@@ -1,12 +1,13 @@
 """Refusing the steps of other libraries' optimizers that would go wrong on a sharded model."""
 
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sharding.base.torch_compat import before_every_optimizer_step
-from sharding.optim.admission import reset_state
+from sharding.optim.admission import starting_state
 from sharding.optim.base import TableOptimizer
 from sharding.optim.dense_gradients import densify
 from sharding.optim.registry import is_wrapper, optimizers_of, parameters_of, register_optimizer
@@ -82,6 +83,8 @@ def _step_dynamic_tables(optimizer: torch.optim.Optimizer) -> None:
         if info and not info.fused and isinstance(store, DynamicStore) and param.grad is not None:
             if optimizer not in optimizers_of(param):
                 # It may have loaded state, which admission could not reach before its first step.
-                for slots in store.new_slots:
-                    reset_state(optimizer, param, slots)
+                for slots, (tensor, start) in product(
+                    store.new_slots, starting_state(optimizer, param)
+                ):
+                    tensor.index_fill_(0, slots, start)
             store.end_update()

@@ -66,9 +66,10 @@ class PrefetchedInput:
             # calls still await their update.
             if not is_unanimous():
                 return None
-            if state.dynamic.has_older_calls():
-                ask = partial(state.context.gather, what=f"lookup of {state.name}")
-                backward_coordinator(state.context).forget_closed(ask)
+            if (coordinator := backward_coordinator(state.context)).has_left_out_calls:
+                coordinator.forget_closed(
+                    partial(state.context.gather, what=f"lookup of {state.name}")
+                )
         results = lookup(state, requests)
         return results if is_unanimous() else None
 

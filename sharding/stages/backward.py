@@ -84,6 +84,8 @@ class _Call:
     token: "weakref.ref[_NodeToken]"
     gradients: Sequence[Tensor | None] | None = None
     spent: bool = False
+    # Whether the latest pass left it unused on every rank.
+    is_left_out: bool = False
 
     @property
     def is_open(self) -> bool:
@@ -162,6 +164,11 @@ class BackwardCoordinator:
         with torch.enable_grad():
             return _Outputs.apply(token, tuple(outputs), self._anchor, *weights)
 
+    @property
+    def has_left_out_calls(self) -> bool:
+        """Whether a recorded call has outlasted a pass that did not use it. All ranks agree."""
+        return any(call.is_left_out for call in self._calls.values())
+
     def watch_call(self, number: int) -> Callable[[], bool]:
         """Return what tells whether a call is still recorded, as it is on all ranks or on none."""
         coordinator = weakref.ref(self)
@@ -228,7 +235,7 @@ class BackwardCoordinator:
                 shard_gradients.append(
                     latest if is_latest else call.adjoint.exchange(call.gradients, b"")[0]
                 )
-            call.gradients = None
+            call.gradients, call.is_left_out = None, not anywhere & _USED
             if not anywhere & _OPEN and not self._spares_reads:
                 del self._calls[call.adjoint.number]
         return shard_gradients
@@ -299,8 +306,9 @@ def _apply_to_collection(
     for table, store in state.stores.items():
         if trained[table]:
             store.expect_update(state.weights[table])
-    for each in calls if state.dynamic else ():
-        each.call.dynamic.pending.is_delivered = True
+    for each in calls:
+        if each.call.slots:
+            each.call.dynamic.pending.is_delivered = True
     has_gradient = np.array([weight.grad is not None for weight in state.weights])
     is_kept = trained if defers else trained & (has_gradient | ~state.fuses_update)
     if (kept := is_kept.nonzero()[0].tolist()) and (skip is None or not skip.item()):

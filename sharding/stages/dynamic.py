@@ -84,8 +84,13 @@ class DynamicTables:
         self.held = [np.flatnonzero(np.isin(self._bands, own["band"])) for own in tiles]
         self.held[routing.rank] = np.flatnonzero(np.isin(self._bands, routing.local["band"]))
         self._own_bands = self._bands[self.held[routing.rank]]
-        self._own_tables = np.searchsorted(list(tables), routing.band_table[self._own_bands])
-        self._pieces = list(tables.values())
+        own_tables = routing.band_table[self._own_bands]
+        self._numbers, self._own_tables = np.unique(own_tables, return_inverse=True)
+        self._pieces = [tables[number] for number in self._numbers.tolist()]
+        # Each count that is sent: its rank, and its place before the end of that rank's message.
+        sent = [len(own) * (rank != routing.rank) for rank, own in enumerate(self.held)]
+        self._count_ranks = np.repeat(np.arange(len(sent)), sent)
+        self._count_offsets = np.concatenate([np.arange(-count, 0) for count in sent])
 
     def number(self, batch: Batch, trained: Flags) -> tuple[Batch, DynamicCall]:
         """Return the batch to route, which has numbers in place of these tables' ids."""
@@ -108,10 +113,16 @@ class DynamicTables:
 
     def write_counts(self, call: DynamicCall, messages: Tensor, words: Sequence[int]) -> None:
         """End each rank's message of sizes with the distinct ids for each of its bands."""
-        ends = zip(np.cumsum(words).tolist(), call.sent, strict=True)
-        places = np.concatenate([np.arange(end - len(spans), end) for end, spans in ends])
-        both = upload(np.stack([places, np.concatenate(call.sent)[:, 1]]), messages.device)
-        messages.view(torch.int64).index_copy_(0, *both)
+        places, counts = (
+            np.cumsum(words)[self._count_ranks] + self._count_offsets,
+            np.concatenate(call.sent)[:, 1],
+        )
+        if messages.is_cpu:
+            messages.numpy().view(np.int64)[places] = counts
+        else:
+            messages.view(torch.int64).index_copy_(
+                0, *upload(np.stack([places, counts]), messages.device)
+            )
 
     def read_counts(self, call: DynamicCall, messages: Ints) -> None:
         """Take those counts from the other ranks' messages."""
@@ -134,42 +145,40 @@ class DynamicTables:
     def resolve(self, call: Call, *, admits: bool) -> None:
         """Set the call's `slots`. If it `admits`, its trained tables stamp, admit and evict."""
         own, routing, backend = call.dynamic, self._routing, self._backend
+        if not self._pieces:
+            return
         if own.distinct is None:
             own.distinct = self._join(call)
         counts = own.counts
         starts = np.full((routing.world_size, len(routing.band_table)), -1)
         starts[:, self._own_bands] = firsts = counts.cumsum().reshape(counts.shape) - counts
-        spans = np.broadcast_arrays(self._own_tables[:, None], firsts.T, counts.T)
-        own.spans, own.has_stamped = np.stack(spans, axis=2).reshape(-1, 3), admits
-        trains = (call.trained[list(self.tables)] & admits).tolist()
+        spans = np.empty((*counts.T.shape, 3), np.int64)
+        spans[..., 0], spans[..., 1], spans[..., 2] = self._own_tables[:, None], firsts.T, counts.T
+        own.spans, own.has_stamped = spans.reshape(-1, 3), admits
+        trains = (call.trained[self._numbers] & admits).tolist()
         given = own.distinct, own.spans, backend.buffers
         call.slots = Slots(starts, resolve_ids(type(backend), self._pieces, trains, *given))
         own.versions = [store.version for _, _, store in self._pieces]
 
     def pin(self, call: Call, is_open: Callable[[], bool]) -> None:
         """Keep a call's rows from eviction while it awaits its update."""
-        own, rows = call.dynamic, _slots_of(call).rows
-        spans = own.spans
+        if call.slots is None:
+            return
+        own, spans, rows = call.dynamic, call.dynamic.spans, call.slots.rows
 
         def slots(table: int) -> Tensor:
             parts = spans[spans[:, 0] == table, 1:].tolist()
             return torch.cat([rows[:0], *(rows[start : start + count] for start, count in parts)])
 
         own.pending = PendingCall(is_open, slots, own.has_stamped)
-        for index, (number, (_, _, store)) in enumerate(self.tables.items()):
-            if call.trained[number]:
-                store.pin(own.pending, index)
-
-    def has_older_calls(self) -> bool:
-        """Whether a call of an earlier step still keeps its rows, as all ranks know alike."""
-        for weight, _, store in self._pieces:
-            store.settle(weight)
-        return any(store.has_older_calls() for _, _, store in self._pieces)
+        for index in np.flatnonzero(call.trained[self._numbers]).tolist():
+            self._pieces[index][2].pin(own.pending, index)
 
     def refresh(self, call: Call) -> None:
         """Find a call's ids again for backward, if a load or a later step could have moved them."""
-        own, (starts, rows), backend = call.dynamic, _slots_of(call), self._backend
-        if own.versions != [store.version for _, _, store in self._pieces]:
+        own, backend = call.dynamic, self._backend
+        if call.slots and own.versions != [store.version for _, _, store in self._pieces]:
+            starts, rows = call.slots
             # An id that has expired since may still have its row.
             pieces = [
                 s.buckets(admits=False)._replace(oldest=stamp_of(0)) for *_, s in self._pieces
@@ -193,11 +202,6 @@ class DynamicTables:
                 )
         own.numbered = None
         return joined
-
-
-def _slots_of(call: Call) -> Slots:
-    assert call.slots is not None
-    return call.slots
 
 
 def _padded(ids: int) -> int:

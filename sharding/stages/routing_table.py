@@ -112,7 +112,7 @@ def _cut_into_bands(
         segments = [range(*pair) for pair in pairwise(sorted(cuts))]
         padding = -1 if config.padding_idx is None else config.padding_idx
         numbering = (lookups[0], len(lookups), len(first_rows), len(edges) - 1, cells)
-        tables.append((rows, *numbering, padding, config.hash_ids))
+        tables.append((rows, *numbering, padding, config.hash_ids, bool(config.dynamic)))
         shared = {"table": index, "encoding": ENCODINGS[config.data_type]}
         shared["replicated"] = table.is_replicated
         for place, start in enumerate(edges[:-1]):

@@ -42,12 +42,9 @@ def initial_rows(config: TableConfig, key: int, rows: range | Tensor, columns: T
     return values
 
 
-def first_rows(config: TableConfig, key: int, numbers: Tensor, columns: Tensor) -> Tensor:
-    """Return some columns of a dynamic table's FP32 rows for new ids, given a hash of each."""
-    if config.init_fn is None:
-        return initial_rows(config, key, numbers, columns)
-    blocks = _custom_blocks(config, 1, (number & 2**63 - 1 for number in numbers.tolist()))
-    return torch.cat(blocks).to(columns.device)[:, columns]
+def custom_rows(config: TableConfig, hashes: Iterable[int]) -> Tensor:
+    """Return the rows that a dynamic table's `init_fn` gives new ids, from a hash of each."""
+    return torch.cat(_custom_blocks(config, 1, (each & 2**63 - 1 for each in hashes)))
 
 
 def block_rows(config: TableConfig) -> int:

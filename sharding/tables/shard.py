@@ -15,7 +15,7 @@ from sharding.tables.configs import FLOAT_DTYPES, TableConfig
 from sharding.tables.dynamic.state_dicts import ENTRIES, ROW_ENTRIES, kind_mismatch, load_with_ids
 from sharding.tables.dynamic.store import DynamicStore
 from sharding.tables.info import table_info
-from sharding.tables.initial import first_rows, initial_rows, row_blocks
+from sharding.tables.initial import custom_rows, initial_rows, row_blocks
 from sharding.tables.local_shards import with_layout
 from sharding.tables.piece_tensor import (
     BoxedTensor,
@@ -77,9 +77,10 @@ class LocalShard(nn.Module):
         if self.dynamic:
             if self.config.init_fn:
                 # So that a faulty one is refused now, and not in the middle of a step.
-                first_rows(self.config, key, *torch.zeros(2, 1, dtype=torch.int64, device="cpu"))
+                custom_rows(self.config, [key])
             self.dynamic.reset(key)
-            self.weight.detach().zero_()
+            # Through `.data`, or wrapping would warn of values that were set on `meta`.
+            self.weight.data.zero_()
             return
         for rows in row_blocks(self.config, self.piece.rows):
             self.rows(rows).copy_(self.initial_block(key, rows, self.weight.device))

@@ -1,6 +1,6 @@
 """Tuned CPU kernels, compiled by Numba."""
 
-from sharding.kernels.cpu.dynamic import collect, number, resolve
+from sharding.kernels.cpu.dynamic import collect, number, resolve, start_rows
 from sharding.kernels.cpu.gradients import sum_by_row
 from sharding.kernels.cpu.routing import route
 from sharding.kernels.cpu.rows import gather, point_at_slots, scatter_add
@@ -14,5 +14,5 @@ class CpuBackend(HostBackend):
 
     name = "Numba"
     kernels = Kernels(route, gather, scatter_add, sum_by_row, sum_and_update, point_at_slots)
-    dynamic = DynamicKernels(number, collect, resolve)
+    dynamic = DynamicKernels(number, collect, resolve, start_rows)
     update, fill_uniform = staticmethod(update), staticmethod(fill_uniform)

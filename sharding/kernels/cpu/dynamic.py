@@ -10,9 +10,11 @@ from torch import Tensor
 
 from planner.spec.buckets import BUCKET_ROWS
 from sharding.kernels.compiler import inline, kernel, routine
-from sharding.kernels.cpu.hashing import draw
+from sharding.kernels.cpu.hashing import draw, uniform
+from sharding.kernels.cpu.rows import AHEAD, prefetch_bytes
 from sharding.kernels.cpu.simd import (
     copy_bytes,
+    float32_at,
     int32_at,
     int64_at,
     match_bytes,
@@ -32,6 +34,7 @@ from sharding.kernels.dynamic import (
     MAX_COUNT,
     REFUSED,
     Buckets,
+    NewRows,
     Numbered,
     Resolved,
     describe_buckets,
@@ -39,6 +42,7 @@ from sharding.kernels.dynamic import (
 from sharding.kernels.hashing import GAMMA
 from sharding.kernels.jobs import Ints, Records
 from sharding.kernels.memory import Buffers
+from sharding.kernels.reference import dynamic as reference
 from sharding.kernels.routing import Batch
 
 # Ids are found in blocks, so that the loads of one pass have arrived when the next begins.
@@ -74,6 +78,38 @@ def resolve(tables: Sequence[Buckets], distinct: Tensor, spans: Ints, buffers: B
     return Resolved(slots, counts, admitted, starts)
 
 
+def start_rows(new: NewRows) -> None:
+    admitted, weight, seed, columns, dim, (low, high), state = new
+    if any(t.dtype is not torch.float32 or not t.is_contiguous() for t, _ in ((weight, 0), *state)):
+        reference.start_rows(new)
+        return
+    slots, count = admitted.data_ptr(), admitted.shape[1]
+    where = slots, slots + 8 * admitted.stride(0), count, weight.data_ptr(), columns.data_ptr()
+    _start_rows(where, len(columns), seed, dim, low, high - low)
+    for tensor, start in state:
+        _fill_rows(slots, count, tensor.data_ptr(), tensor.numel() // len(tensor), float(start))
+
+
+@kernel
+def _start_rows(where: Any, width: int, seed: int, dim: int, low: float, extent: float) -> None:
+    slots, numbers, count, weight, columns = where
+    for index in range(count):
+        prefetch_bytes(weight + 4 * width * int64_at(slots)[min(index + 4, count - 1)], 4 * width)
+        row = float32_at(weight + 4 * width * int64_at(slots)[index])
+        first = int64_at(numbers)[index] * dim
+        for column in range(width):
+            share = uniform(seed, first + int64_at(columns)[column])
+            row[column] = share * np.float32(extent) + np.float32(low)
+
+
+@kernel
+def _fill_rows(slots: int, count: int, values: int, width: int, start: float) -> None:
+    for index in range(count):
+        row = float32_at(values + 4 * width * int64_at(slots)[index])
+        for column in range(width):
+            row[column] = start
+
+
 @inline
 def _home_row(hashed: Any, capacity: int) -> Any:
     share = np.int64(hashed >> np.uint64(24))
@@ -103,9 +139,14 @@ def _index_bits(entries: int) -> int:
 
 
 @inline
+def _first_probe(value: int, bits: int) -> Any:
+    return np.int64(np.uint64(value ^ value >> 32) * np.uint64(GAMMA) >> np.uint64(64 - bits))
+
+
+@inline
 def _enter(seen: Any, bits: int, distinct: Any, found: int, value: int, times: int) -> int:
     """Count an id in a list of `found` (id, count) pairs. Return its place: `found`, if new."""
-    probe = np.int64(np.uint64(value ^ value >> 32) * np.uint64(GAMMA) >> np.uint64(64 - bits))
+    probe = _first_probe(value, bits)
     distinct[2 * found], distinct[2 * found + 1] = value, 0
     while True:
         place = seen[np.uint64(probe)]
@@ -141,8 +182,13 @@ def _number(
             bits, found, listed = _index_bits(total), 0, distinct + 16 * start
             seen = np.full(1 << bits, -1, np.int32)
             for key in own_keys:
-                for entry in range(key_bounds[key], key_bounds[key + 1]):
-                    value = int64_at(values)[entry]
+                last = key_bounds[key + 1] - 1
+                for entry in range(key_bounds[key], last + 1):
+                    value, ahead = (
+                        int64_at(values)[entry],
+                        int64_at(values)[min(entry + AHEAD, last)],
+                    )
+                    prefetch(seen.ctypes.data + 4 * _first_probe(ahead, bits))
                     place = _enter(seen, bits, int64_at(listed), found, value, 1)
                     int64_at(out)[entry] = place
                     found += place == found
@@ -247,14 +293,17 @@ def _find_all(
             bucket, size = _bucket(table, hashed)
             work[0, at], work[1, at], work[2, at] = bucket, size, _digest(hashed)
             prefetch(table.digests + bucket)
-            prefetch(table.digests + bucket + 64)
         for at in range(count):
-            bucket, size, digest = work[0, at], work[1, at], work[2, at]
-            low = match_bytes(table.digests + bucket, digest)
-            high = match_bytes(table.digests + bucket + 64 * (size > 64), digest)
-            # The first match, or the last slot. It is right for most ids that are held.
-            offset = trailing_zeros(low)
-            slot = bucket + min(offset + (offset >> 6) * trailing_zeros(high), size - 1)
+            # Buckets fill from their start, so the second line of digests is often not needed.
+            is_later = (match_bytes(table.digests + work[0, at], work[2, at]) == 0) & (
+                work[1, at] > 64
+            )
+            work[3, at] = work[0, at] + 64 * is_later
+            prefetch(table.digests + work[3, at])
+        for at in range(count):
+            # The first match, or else some slot of the bucket. It is right for most ids.
+            offset = trailing_zeros(match_bytes(table.digests + work[3, at], work[2, at]))
+            slot = min(work[3, at] + offset, work[0, at] + work[1, at] - 1)
             work[3, at] = slot
             prefetch(table.ids + 8 * slot)
             prefetch(table.stamps + 8 * slot)
@@ -298,7 +347,7 @@ def _admit_all(table: Any, arrays: Any, missed: Any, before: int, counts: Any) -
     chains = 0
     for place in range(found):
         buckets[place], sizes[place] = _bucket(table, draw(BUCKET_KEY, merged[2 * place]))
-        probe = np.int64(np.uint64(buckets[place]) * np.uint64(GAMMA) >> np.uint64(64 - bits))
+        probe = _first_probe(buckets[place], bits)
         while seen[probe] >= 0 and buckets[seen[probe]] != buckets[place]:
             probe = probe + 1 & (1 << bits) - 1
         earlier[place], seen[probe], slots[place] = seen[probe], place, -1

@@ -75,7 +75,11 @@ def _route(
             if deduplicated[band]:
                 stop = first_rows[band + 1] if offset + 1 < table.bands else table.rows
                 span = (cell_ids[cell], cell_ids[cell + table.lookups], stop - first_rows[band])
-                found += _drop_repeats(words, span, found)
+                found += (
+                    _list_numbers(words, span, found)
+                    if table.numbered
+                    else _drop_repeats(words, span, found)
+                )
             band_distinct[band + 1] = found
     _word_row(words, OFFSETS)[cell_bags[-1]] = cell_ids[-1]
     return True
@@ -241,6 +245,17 @@ def _deal_ids(
                 next_bag[cell] += 1
         position = stop
     return True
+
+
+@routine
+def _list_numbers(words: Any, span: Any, first: int) -> int:
+    """Do `_drop_repeats` for ids that are their own slots."""
+    ids, slots, found = _word_row(words, IDS), _word_row(words, SLOTS), 0
+    for entry in range(span[0], span[1]):
+        slots[entry], found = ids[entry], max(found, ids[entry] + 1)
+    for slot in range(found):
+        _word_row(words, DISTINCT)[first + slot] = slot
+    return found
 
 
 @routine

@@ -17,6 +17,7 @@ from sharding.kernels.dynamic import (
     MAX_COUNT,
     REFUSED,
     Buckets,
+    NewRows,
     Numbered,
     Resolved,
     bucket_starts,
@@ -26,6 +27,7 @@ from sharding.kernels.dynamic import (
 from sharding.kernels.hashing import draw, shift_right
 from sharding.kernels.jobs import Ints, Records
 from sharding.kernels.memory import Buffers, upload
+from sharding.kernels.reference.weights import fill_uniform
 from sharding.kernels.routing import Batch
 
 # Each id is compared with a whole bucket, so this bounds the temporary memory.
@@ -125,6 +127,15 @@ def resolve_with(
     admitted = torch.stack([taken, draw(seed[table], merged.ids[new])])[:, taken >= 0]
     counts = totals.cpu().numpy().T
     return Resolved(slots, counts, admitted, counts[:, ADMITTED].cumsum() - counts[:, ADMITTED])
+
+
+def start_rows(new: NewRows) -> None:
+    slots, numbers = new.admitted
+    values = numbers.new_empty(len(numbers), len(new.columns), dtype=torch.float32)
+    fill_uniform(values, new.seed, numbers, new.columns, new.dim, new.span)
+    new.weight.index_copy_(0, slots, values.to(new.weight.dtype))
+    for tensor, start in new.state:
+        tensor.index_fill_(0, slots, start)
 
 
 def find_slots(ids: Tensor, held: Tensor, stamps: Tensor, capacity: int, oldest: int) -> Tensor:

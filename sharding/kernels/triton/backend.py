@@ -12,7 +12,7 @@ from sharding.kernels.backend import Backend, Call, Download, Parts, Slots, Traf
 from sharding.kernels.dynamic import DynamicKernels
 from sharding.kernels.jobs import Flags, Ints, Records, words_of
 from sharding.kernels.memory import Buffers, upload
-from sharding.kernels.reference.dynamic import collect, number
+from sharding.kernels.reference.dynamic import collect, number, start_rows
 from sharding.kernels.reference.weights import fill_uniform
 from sharding.kernels.routing import Batch, Matrices, RoutingTable
 from sharding.kernels.triton import gather, routing, sizes
@@ -73,7 +73,7 @@ class TritonBackend(Backend[DeviceCall, DeviceJobs]):
     counts_on_device = True
     fill_uniform = staticmethod(fill_uniform)
     directory_type = DeviceDirectory
-    dynamic = DynamicKernels(number, collect, resolve)
+    dynamic = DynamicKernels(number, collect, resolve, start_rows)
 
     def __init__(self, table: RoutingTable, device: torch.device, buffers: Buffers) -> None:
         super().__init__(table, device, buffers)

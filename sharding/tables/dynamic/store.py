@@ -67,7 +67,7 @@ class DynamicStore(Store):
         header: int64 on CPU, the same on every rank.
         counts: This rank's ids `ADMITTED`, `EVICTED`, `EXPIRED` and `REFUSED` so far.
         is_primary: False where another rank holds the same rows, and counts for them.
-        new_slots: Those admitted in this step.
+        new_slots: Those admitted in this step, unless the table is fused.
     """
 
     def __init__(self, config: TableConfig, rows: range, device: torch.device) -> None:
@@ -183,10 +183,6 @@ class DynamicStore(Store):
         """Keep a call's rows from eviction, until its gradient is applied or can no longer come."""
         self._drop_closed_pins()
         self._pins.append(_Pin(call, table, self.step))
-
-    def has_older_calls(self) -> bool:
-        """Whether a call of an earlier step may still get its gradient."""
-        return any(p.step != self.step and p.call.is_open() for p in self._pins)
 
     def stamp_pinned(self) -> Callable[[], None] | None:
         """Make pinned rows of earlier steps count as seen in this one; return what undoes it."""
