@@ -53,6 +53,7 @@ def _managed(tables: Any) -> nn.Module:
             torch.device("meta"),
             mc_modules.LRU_EvictionPolicy(),
             _EVICTION_INTERVAL,
+            buckets=dist.get_world_size(),
         )
         for each in configs
     }

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from clicks import CATEGORIES, COUNTS, NAMES, Clicks, generate_clicks, read_clicks
-from next_item import place_in_job, run_in_job
+from next_item import describe_dynamic_tables, place_in_job, print_dynamic_tables, run_in_job
 from ratings import DataError, local_path
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from sharding import (
     DistributedModelParallel,
+    DynamicIds,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     ExchangeError,
@@ -42,11 +43,12 @@ Batch = tuple[Tensor, KeyedJaggedTensor, Tensor]
 class DLRM(nn.Module):
     """Scores a click from the dot products of each pair of features' vectors."""
 
-    def __init__(self, rows: int, dim: int) -> None:
+    def __init__(self, rows: int, dim: int, *, dynamic: bool = False) -> None:
         super().__init__()
         bounds = {"weight_init_min": -0.01, "weight_init_max": 0.01}
-        # Hashing needs no vocabulary, and so no pass over the data before training.
-        tables = [EmbeddingBagConfig(rows, dim, name, hash_ids=True, **bounds) for name in FEATURES]  # type: ignore[arg-type]
+        # Neither needs a vocabulary, and so a pass over the data before training.
+        ids = {"dynamic": DynamicIds()} if dynamic else {"hash_ids": True}
+        tables = [EmbeddingBagConfig(rows, dim, name, **ids, **bounds) for name in FEATURES]  # type: ignore[arg-type]
         self.tables = EmbeddingBagCollection(tables, device="meta")
         self.bottom = nn.Sequential(nn.Linear(COUNTS, 64), nn.ReLU(), nn.Linear(64, dim), nn.ReLU())
         pairs = (CATEGORIES + 1) * CATEGORIES // 2
@@ -163,18 +165,21 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
         ", ".join(path.name for path in options.data or ()) or "generated clicks (not real data)"
     )
     torch.manual_seed(0)
-    plain = DLRM(options.rows, options.dim)
+    plain = DLRM(options.rows, options.dim, dynamic=options.dynamic)
     apply_optimizer_in_backward(RowWiseAdagrad, plain.tables.parameters(), {"lr": 0.03})
     model = DistributedModelParallel(plain, device=device, batch_size=options.batch_size)
     console.print(f"Data: {source}\n\n{model.plan}\n")
     samples, rate = train(model, options, console)
     held_out, auc = evaluate(model.eval(), options)
+    print_dynamic_tables(dynamic := describe_dynamic_tables(model), console)
     console.print(f"Trained on {samples:,} samples, at {rate:,.0f} a second with reading.")
     result = "needs both labels" if auc is None else f"{auc:.4f}"
     console.print(f"AUC on {held_out:,} held-out samples: {result}")
     if options.json and not console.quiet:
         metrics = {"samples": samples, "samples_per_second": rate, "held_out": held_out, "auc": auc}
-        options.json.write_text(json.dumps(metrics, indent=2) + "\n")
+        options.json.write_text(
+            json.dumps(metrics | ({"dynamic": dynamic} if dynamic else {}), indent=2) + "\n"
+        )
 
 
 def main() -> None:
@@ -186,6 +191,11 @@ def main() -> None:
         "--data", type=local_path, nargs="+", metavar="FILE", help="Criteo's records"
     )
     parser.add_argument("--json", type=local_path, metavar="FILE", help="write the metrics here")
+    parser.add_argument(
+        "--dynamic",
+        action="store_true",
+        help="give each category its own row, where it is otherwise hashed",
+    )
     sizes = {
         "steps": (None, f"steps an epoch (default: all the data, or {GENERATED_STEPS})"),
         "epochs": (1, "passes over the data"),

@@ -1,6 +1,6 @@
 """Plan, shard, train, quantize and serve a self-attentive next-item model.
 
-    torchrun --standalone --nproc-per-node 2 examples/next_item.py [--data ratings.csv]
+    torchrun --standalone --nproc-per-node 2 examples/next_item.py [--data ratings.csv] [--dynamic]
 
 Each user's last item is held out, and ranked among all items that the user has not yet met.
 """
@@ -11,6 +11,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,13 @@ from planner import EmbeddingShardingPlanner, ParameterConstraints
 from quant import quantize_inference_model
 from sharding import (
     DistributedModelParallel,
+    DynamicIds,
     EmbeddingCollection,
     EmbeddingConfig,
     KeyedJaggedTensor,
     checkpoint,
+    dynamic_rows,
+    dynamic_statistics,
 )
 from sharding.calibration import measure_topology
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
@@ -43,21 +47,29 @@ NEGATIVES = 512
 SERVING_BATCH = 128
 TOP = 10
 SAVE_EVERY = 100
+RAW_ID_ROWS = 32_768
 
 
 class NextItem(nn.Module):
-    """A causal transformer over a user's latest items, in the manner of SASRec."""
+    """A causal transformer over a user's latest items, in the manner of SASRec.
 
-    def __init__(self, items: int) -> None:
+    Args:
+        items: The rows of the item table. `item_options` go to its config.
+    """
+
+    def __init__(self, items: int, **item_options: Any) -> None:
         super().__init__()
+        bounds: dict[str, Any] = {"weight_init_min": -0.05, "weight_init_max": 0.05}
         tables = [
             EmbeddingConfig(
-                rows, DIM, name, feature_names=features, weight_init_min=-0.05, weight_init_max=0.05
-            )
-            for name, rows, features in (
-                ("item", items, ["history", "candidates"]),
-                ("position", WINDOW, ["position"]),
-            )
+                items,
+                DIM,
+                "item",
+                feature_names=["history", "candidates"],
+                **item_options,
+                **bounds,
+            ),
+            EmbeddingConfig(WINDOW, DIM, "position", **bounds),
         ]
         # On `meta` a table takes no memory until each rank builds its own part.
         self.tables = EmbeddingCollection(tables, device="meta")
@@ -94,12 +106,13 @@ def train(
 ) -> None:
     """Train on random windows, ranking each next item against a sample of all items."""
     rank, ranks = place_in_job()
-    steps, items = options.steps or (2000 if options.data else 600), len(data.item_names)
+    steps, items = options.steps or (2000 if options.data else 600), data.item_ids
     known = [sequence[:-1] for sequence in data.sequences]
     # Between sampling users and sampling ratings, so that the keenest users do not drown the rest.
     shares = np.sqrt([len(sequence) - 1 for sequence in known])
     dense = [param for name, param in model.named_parameters() if not name.startswith("tables.")]
     optimizers = [torch.optim.Adam(dense, lr=2e-3), model.fused_optimizer]
+    is_dynamic = bool(dynamic_statistics(model))
     done, generator = 0, np.random.default_rng([options.seed, rank])
     if options.checkpoint and checkpoint.exists(options.checkpoint):
         done, generator = resume(options.checkpoint, model, optimizers, data, options.seed)
@@ -123,7 +136,10 @@ def train(
                 start = generator.integers(max(len(known[user]) - WINDOW, 1))
                 windows.append(known[user][start : start + WINDOW + 1])
             targets = np.concatenate([window[1:] for window in windows])
-            candidates = np.concatenate([targets, generator.integers(items, size=NEGATIVES)])
+            if is_dynamic and (step <= SAVE_EVERY or step == done + 1 or step % SAVE_EVERY == 1):
+                # No vocabulary is needed: the table knows which items have come so far.
+                items = dynamic_rows(model, "item")[0].numpy() if step > 1 else targets
+            candidates = np.concatenate([targets, generator.choice(items, size=NEGATIVES)])
             states, vectors = model(make_features([window[:-1] for window in windows], candidates))
             right = (states * vectors[: len(targets)]).sum(dim=1, keepdim=True)
             scores = torch.cat([right, states @ vectors[len(targets) :].T], dim=1)
@@ -171,14 +187,16 @@ def resume(
     return step, generator
 
 
-def serve(model: DistributedModelParallel, items: int) -> Callable[[Sequence[np.ndarray]], Tensor]:
+def serve(
+    model: DistributedModelParallel, items: np.ndarray
+) -> Callable[[Sequence[np.ndarray]], Tensor]:
     """Return a function from histories to every item's score, `[histories, items]`. Collective."""
 
     @torch.inference_mode()
     def score(histories: Sequence[np.ndarray]) -> Tensor:
         # A rank whose users have run out still has to answer the other ranks' lookups.
         windows = [history[-WINDOW:] for history in histories] or [np.zeros(0, dtype=np.int64)]
-        states, vectors = model.eval()(make_features(windows, np.arange(items)))
+        states, vectors = model.eval()(make_features(windows, items))
         ends = np.cumsum([len(window) for window in windows])[: len(histories)]
         return (states[ends - 1] @ vectors.T).cpu()
 
@@ -197,10 +215,10 @@ def evaluate(
         for sequence, scores in zip(
             sequences, score([s[:-1] for s in sequences]).numpy(), strict=True
         ):
-            scores = scores.copy()
-            scores[np.setdiff1d(sequence[:-1], sequence[-1:])] = -np.inf
+            scores, seen = scores.copy(), np.searchsorted(data.item_ids, sequence)
+            scores[np.setdiff1d(seen[:-1], seen[-1:])] = -np.inf
             # Ties count against the held-out item.
-            places.append(int((~(scores < scores[sequence[-1]])).sum()))
+            places.append(int((~(scores < scores[seen[-1]])).sum()))
             shown = shown or np.argsort(-scores, kind="stable")[:TOP].tolist()
     everyone = np.concatenate(gather(places))
     gains = np.where(everyone <= TOP, 1 / np.log2(everyone + 1), 0)
@@ -226,9 +244,38 @@ def table_bytes(model: DistributedModelParallel) -> str:
     return " / ".join(f"{size:,}" for (size,) in gather([held]))
 
 
-def build_model(items: int, device: torch.device) -> DistributedModelParallel:
+def describe_dynamic_tables(model: DistributedModelParallel) -> dict[str, dict[str, float]]:
+    """Return the load and the counts of each dynamic table. Collective."""
+    found = dynamic_statistics(model).items()
+    return {name.rpartition(".")[2]: asdict(each) | {"load": each.load} for name, each in found}
+
+
+def print_dynamic_tables(tables: dict[str, dict[str, float]], console: Console) -> None:
+    """Print what `describe_dynamic_tables` returns, if there is anything."""
+    counts = ("size", "capacity", "admitted", "evicted", "refused")
+    table = Table("dynamic table", "load", *counts)
+    for name, each in tables.items():
+        table.add_row(name, f"{each['load']:.1%}", *(f"{each[count]:,}" for count in counts))
+    if tables:
+        console.print(table)
+
+
+def item_table(data: Histories, options: argparse.Namespace) -> dict[str, Any]:
+    """Return the arguments of `NextItem` that the options ask for."""
+    if not has_raw_ids(options):
+        return {"items": len(data.item_ids)}
+    kind = {"dynamic": DynamicIds()} if options.dynamic else {"hash_ids": True}
+    return {"items": options.rows or RAW_ID_ROWS, **kind}
+
+
+def has_raw_ids(options: argparse.Namespace) -> bool:
+    """Whether the options have, and set, one of those of `add_id_options`."""
+    return any(vars(options).get(name) for name in ("dynamic", "hashed"))
+
+
+def build_model(items: int, device: torch.device, **item_options: Any) -> DistributedModelParallel:
     """Plan and shard the model."""
-    model, ranks = NextItem(items), place_in_job()[1]
+    model, ranks = NextItem(items, **item_options), place_in_job()[1]
     apply_optimizer_in_backward(RowWiseAdagrad, model.tables.parameters(), {"lr": 0.03})
     batch_size = max(GLOBAL_BATCH // ranks, 1)
     planner = EmbeddingShardingPlanner(
@@ -255,29 +302,39 @@ def run(data: Histories, options: argparse.Namespace, device: torch.device) -> N
         f"Data: {data.source}: {len(data.sequences):,} users, {items:,} items, {ratings:,} events"
     )
     torch.manual_seed(options.seed)
-    model = build_model(items, device)
+    model = build_model(device=device, **item_table(data, options))
     console.print(f"\nPlan for {ranks} rank(s) on {device.type}:\n{model.plan}\n", soft_wrap=True)
     train(model, data, options, console)
+    dynamic = describe_dynamic_tables(model)
+    print_dynamic_tables(dynamic, console)
 
-    counts = np.bincount(np.concatenate([s[:-1] for s in data.sequences]), minlength=items)
+    known = np.searchsorted(data.item_ids, np.concatenate([s[:-1] for s in data.sequences]))
+    counts = np.bincount(known, minlength=items)
     popularity = torch.tensor(counts - np.arange(items) / items)
     results = {"popularity": evaluate(lambda users: popularity.expand(len(users), -1), data)[0]}
-    results["float"], sizes = evaluate(serve(model, items), data)[0], ["", table_bytes(model)]
+    results["float"], sizes = (
+        evaluate(serve(model, data.item_ids), data)[0],
+        ["", table_bytes(model)],
+    )
     model = quantize_inference_model(model, quantization_dtype=torch.qint8)
-    results["int8"], best = evaluate(serve(model, items), data)
+    results["int8"], best = evaluate(serve(model, data.item_ids), data)
     sizes.append(table_bytes(model))
 
     table = Table("model", "Hit@10", "NDCG@10", "table bytes per rank")
     for (name, metrics), size in zip(results.items(), sizes, strict=True):
         table.add_row(name, *(f"{value:.4f}" for value in metrics.values()), size)
     console.print(table)
-    *_, latest, held_out = (data.item_names[item] for item in data.sequences[0])
+    *_, latest, held_out = (
+        data.item_names[n] for n in data.item_ids.searchsorted(data.sequences[0])
+    )
     console.print(f"\nINT8 recommendations for user {data.user_ids[0]}, after {latest}:")
     for place, item in enumerate(best, 1):
         console.print(f"{place:3}. {data.item_names[item]}")
     console.print(f"The held-out item was {held_out}.")
     if options.json and rank == 0:
-        options.json.write_text(json.dumps(results, indent=2) + "\n")
+        options.json.write_text(
+            json.dumps(results | ({"dynamic": dynamic} if dynamic else {}), indent=2) + "\n"
+        )
 
 
 def main() -> None:
@@ -297,6 +354,7 @@ def main() -> None:
         help=f"save every {SAVE_EVERY} steps, and resume",
     )
     parser.add_argument("--seed", type=int, default=0)
+    add_id_options(parser)
     options = parser.parse_args()
     if (options.steps is not None and options.steps < 1) or options.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
@@ -304,10 +362,24 @@ def main() -> None:
     run_in_job(lambda device: run(data, options, device))
 
 
+def add_id_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that give the model raw item ids, in place of numbers from a vocabulary."""
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--dynamic", action="store_true", help="give each raw item id its own row")
+    kinds.add_argument("--hashed", action="store_true", help="hash raw item ids onto shared rows")
+    parser.add_argument("--rows", type=int, help=f"item rows under either (default {RAW_ID_ROWS})")
+
+
 def read_data(options: argparse.Namespace) -> Histories:
     """Return the histories, having made sure that the metrics can be written, or end."""
+    raw_ids = has_raw_ids(options)
+    if (rows := getattr(options, "rows", None)) is not None and (rows < 1 or not raw_ids):
+        raise SystemExit("error: --rows must be at least 1, and needs --dynamic or --hashed")
     try:
-        data = read_histories(options.data) if options.data else generate_histories(options.seed)
+        if options.data:
+            data = read_histories(options.data, raw_ids=raw_ids)
+        else:
+            data = generate_histories(options.seed, raw_ids=raw_ids)
         if options.json:
             options.json.parent.mkdir(parents=True, exist_ok=True)
             if options.json.is_dir():

@@ -34,18 +34,20 @@ class DataError(ValueError):
 
 @dataclass(frozen=True)
 class Histories:
-    """Each user's items in time order, as rows of the item table, and what the rows stand for."""
+    """Each user's items in time order. `item_ids` ascend, and `item_names` go with them."""
 
     sequences: list[np.ndarray]
     user_ids: list[int]
     item_names: list[str]
     source: str
+    item_ids: np.ndarray
 
 
-def read_histories(path: Path) -> Histories:
+def read_histories(path: Path, *, raw_ids: bool = False) -> Histories:
     """Read user, item, rating and time, by header or in that order. Ratings' values are not used.
 
     Ratings made in the same second are ordered by item id, so the order of lines does not matter.
+    Items are numbered from 0, unless they keep their `raw_ids`.
     """
     by_user: dict[int, list[tuple[float, int]]] = defaultdict(list)
     for user, item, time in _read_ratings(path):
@@ -53,16 +55,35 @@ def read_histories(path: Path) -> Histories:
     users = sorted(user for user, rated in by_user.items() if len(rated) >= _LEAST_RATINGS)
     if not users:
         raise DataError(f"{path} has no user with {_LEAST_RATINGS} or more ratings to learn from")
-    items = sorted({item for user in users for _, item in by_user[user]})
-    rows = {item: row for row, item in enumerate(items)}
-    sequences = [np.array([rows[item] for _, item in sorted(by_user[u])]) for u in users]
+    ordered = [[item for _, item in sorted(by_user[user])] for user in users]
+    items = sorted({item for own in ordered for item in own})
+    if raw_ids:
+        sequences, ids = [_as_int64(path, own) for own in ordered], _as_int64(path, items)
+        items, ids = [items[place] for place in ids.argsort()], np.sort(ids)
+        if (ids[1:] == ids[:-1]).any():
+            raise DataError(f"{path} has signed and unsigned item ids with the same 64 bits")
+    else:
+        rows, ids = {item: row for row, item in enumerate(items)}, np.arange(len(items))
+        sequences = [np.array([rows[item] for item in own]) for own in ordered]
     source, short = path.name, len(by_user) - len(users)
     source += f" (without {short} users who have under {_LEAST_RATINGS} ratings)" * bool(short)
     titles = _read_titles(path.with_name("movies.csv"))
-    return Histories(sequences, users, [titles.get(str(i), f"item {i}") for i in items], source)
+    names = [titles.get(str(item), f"item {item}") for item in items]
+    return Histories(sequences, users, names, source, ids)
 
 
-def generate_histories(seed: int, users: int = 2000, items: int = 2000) -> Histories:
+def _as_int64(path: Path, items: list[int]) -> np.ndarray:
+    """Return signed or unsigned 64-bit ids as int64."""
+    for item in (each for each in (min(items), max(items)) if not -(2**63) <= each < 2**64):
+        raise DataError(
+            f"{path} has item id {item}, which does not fit in 64 bits; number the items"
+        )
+    return np.array([item % 2**64 for item in items], np.uint64).view(np.int64)
+
+
+def generate_histories(
+    seed: int, users: int = 2000, items: int = 2000, *, raw_ids: bool = False
+) -> Histories:
     """Return histories in which an item is mostly followed by one of its own three successors."""
     generator = np.random.default_rng(seed)
     popularity = 1 / np.arange(10, items + 10)
@@ -74,8 +95,9 @@ def generate_histories(seed: int, users: int = 2000, items: int = 2000) -> Histo
     lengths = generator.integers(10, walks.shape[1], size=users)
     # As in ratings, a user meets an item once.
     sequences = [np.array([*dict.fromkeys(w[:n])]) for w, n in zip(walks, lengths, strict=True)]
-    names = [f"item {item}" for item in range(items)]
-    return Histories(sequences, list(range(users)), names, "generated histories (not real data)")
+    ids = np.sort(generator.integers(-(2**63), 2**63, items)) if raw_ids else np.arange(items)
+    names, source = [f"item {item}" for item in ids], "generated histories (not real data)"
+    return Histories([ids[each] for each in sequences], list(range(users)), names, source, ids)
 
 
 def local_path(text: str) -> Path:
@@ -126,7 +148,8 @@ def _read_ratings(path: Path) -> Iterator[tuple[int, int, float]]:
             if len(cells) <= max(columns) or any(cells[width:]):
                 raise ValueError(f"it has {len(cells)} fields")
             user, item, time = (cells[column] for column in columns)
-            yield _whole("user", user), _whole("item", item), _seconds(time)
+            sign = -1 if re.fullmatch(r"-\d+", item) else 1
+            yield _whole("user", user), sign * _whole("item", item[sign < 0 :]), _seconds(time)
         except ValueError as error:
             raise DataError(
                 f"{path}, line {number}: {line.strip()[:80]!r} is not a rating, because "
@@ -143,7 +166,7 @@ def _find_table(path: Path, lines: list[str]) -> tuple[int, str, list[int]]:
             found = [[i for i, n in enumerate(names) if n in own] for own in _COLUMN_NAMES.values()]
             if all(len(columns) == 1 for columns in found):
                 return index + 1, separator, [columns[0] for columns in found]
-            if len(cells) == 4 and cells[0].isdigit() and cells[1].isdigit():
+            if len(cells) == 4 and cells[0].isdigit() and cells[1].removeprefix("-").isdigit():
                 if any(len(split_line(earlier, separator)) == 4 for earlier in lines[:index]):
                     break  # That may be a header with other names, in another order.
                 return index, separator, [0, 1, 3]

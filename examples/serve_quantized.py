@@ -14,9 +14,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from next_item import (
+    add_id_options,
     build_model,
     evaluate,
     gather,
+    item_table,
     load_checkpoint,
     place_in_job,
     read_data,
@@ -52,13 +54,13 @@ def latency_ms(
 
 def run(data: Histories, options: argparse.Namespace, device: torch.device) -> None:
     """Load, quantize and serve each width in turn."""
-    (rank, ranks), items, results = place_in_job(), len(data.item_names), {}
+    (rank, ranks), results = place_in_job(), {}
     table = Table("width", "Hit@10", "NDCG@10", "p50 ms", "p99 ms", "table bytes per rank")
     for width in WIDTHS:
-        model = build_model(items, device)
+        model = build_model(device=device, **item_table(data, options))
         found = load_checkpoint(options.checkpoint, model, False, data)
         model = quantize_inference_model(model, quantization_dtype=width)
-        score = serve(model, items)
+        score = serve(model, data.item_ids)
         quality, latency = evaluate(score, data)[0], latency_ms(score, data, options.requests)
         cells = [*(f"{v:.4f}" for v in quality.values()), *(f"{v:.2f}" for v in latency.values())]
         table.add_row(width, *cells, table_bytes(model))
@@ -84,6 +86,7 @@ def main() -> None:
     add("--seed", type=int, default=0, help="the seed that it was trained with")
     add("--requests", type=int, default=300, help="timed requests a rank (default 300)")
     add("--json", type=local_path, metavar="FILE", help="write the metrics here")
+    add_id_options(parser)
     options = parser.parse_args()
     if options.requests < 1 or options.seed < 0:
         parser.error("--requests must be at least 1, and --seed at least 0")
