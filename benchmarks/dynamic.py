@@ -9,21 +9,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmarks.launch import launch, memory_mib, print_table
 from benchmarks.sides import (
     Blocks,
     Side,
     build_shardwise,
-    build_torchrec,
     gradient_noise,
     median_ms,
     ratio_cells,
     take_turns,
     time_block,
+    torchrec_model,
 )
 from benchmarks.workloads import DISTRIBUTIONS, WORKLOADS, Workload, make_batches
+from planner.spec.discovery import table_configs
 from sharding import DynamicIds, dynamic_statistics, hash_ids
 
 Batches = Sequence[tuple[Tensor, Tensor]]
@@ -37,29 +38,33 @@ _STREAM_IDS = 100_000_000
 
 
 def _scattered(ids: Tensor) -> Tensor:
-    return hash_ids(ids, 2**63 - 1) - 2**62 << 1
+    # Within the range that TorchRec shares out among its ranks.
+    return hash_ids(ids, 2**63 - 1)
 
 
-def _managed(tables: Any) -> nn.Module:
-    """Put TorchRec's managed collision, with least-recently-used eviction, before its tables."""
+def _build_managed(workload: Workload) -> Side:
+    """Return TorchRec's managed collision, row-wise by hand, since its planner cannot on CPU."""
+    import torchrec
+    from torchrec.distributed import DistributedModelParallel, sharding_plan, types
     from torchrec.modules import mc_embedding_modules, mc_modules
 
-    collection = tables.tables
-    is_pooled = hasattr(collection, "embedding_bag_configs")
-    configs = collection.embedding_bag_configs() if is_pooled else collection.embedding_configs()
+    model, meta = torchrec_model(workload), torch.device("meta")
+    configs = table_configs(model.tables)
     modules = {
         each.name: mc_modules.MCHManagedCollisionModule(
-            each.num_embeddings,
-            torch.device("meta"),
-            mc_modules.LRU_EvictionPolicy(),
-            _EVICTION_INTERVAL,
-            buckets=dist.get_world_size(),
+            each.num_embeddings, meta, mc_modules.LRU_EvictionPolicy(), _EVICTION_INTERVAL
         )
         for each in configs
     }
-    kind = getattr(mc_embedding_modules, f"ManagedCollision{type(collection).__name__}")
-    tables.tables = kind(collection, mc_modules.ManagedCollisionCollection(modules, configs))
-    return tables
+    kind = getattr(mc_embedding_modules, f"ManagedCollision{type(model.tables).__name__}")
+    model.tables = kind(model.tables, mc_modules.ManagedCollisionCollection(modules, configs))
+    layouts = {name: sharding_plan.row_wise(compute_kernel="fused") for name in workload.names}
+    plan = sharding_plan.construct_module_sharding_plan(model.tables, layouts, device_type="cpu")
+    where = {"device": torch.device("cpu"), "plan": types.ShardingPlan({"tables": plan})}
+    wrapped = DistributedModelParallel(model, **where)
+    # Resetting evicted rows fails, since FBGEMM's CPU build lacks the operator. It is left undone.
+    model.tables._evict = lambda _: None
+    return Side(workload, torchrec, wrapped)
 
 
 def _fill(side: Side, rows: Sequence[int], like: tuple[Tensor, Tensor], noise: Tensor) -> None:
@@ -81,11 +86,7 @@ def _doubled(workload: Workload) -> Workload:
 
 def _at_half_load(workload: Workload, like: Any, noise: Tensor, *, peer: bool = False) -> Side:
     doubled = _doubled(workload)
-    side = (
-        build_torchrec(doubled, _managed)
-        if peer
-        else build_shardwise(doubled, dynamic=DynamicIds())
-    )
+    side = _build_managed(doubled) if peer else build_shardwise(doubled, dynamic=DynamicIds())
     _fill(side, workload.rows, like, noise)
     return side
 

@@ -126,6 +126,17 @@ def shardwise_model(workload: Workload, **options: Any) -> nn.Module:
     return model
 
 
+def torchrec_model(workload: Workload) -> Any:
+    """Return TorchRec's model likewise."""
+    import torchrec
+    from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+
+    model = Model(torchrec, workload)
+    # TorchRec writes into the options that it is given.
+    apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, model.parameters(), {**_OPTIONS})
+    return model
+
+
 def _bare(tables: nn.Module) -> nn.Module:
     return tables
 
@@ -159,16 +170,12 @@ def build_torchrec(
     """Return TorchRec's side, with its default sharders and bounds checks."""
     import torchrec
     from torchrec.distributed import DistributedModelParallel, planner
-    from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-    tables = Model(torchrec, workload)
-    # TorchRec writes into the options that it is given.
-    apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, tables.parameters(), {**_OPTIONS})
     # On CPU its other kernel, for replicated tables, pools a sequence's rows and then fails. On a
     # GPU the fused one is the one to beat.
     limits = {} if workload.pooled and device == _CPU else {"compute_kernels": ["fused"]}
     chooser = planner.EmbeddingShardingPlanner(**_planning(planner, workload, device, **limits))
-    model = around(tables)
+    model = around(torchrec_model(workload))
     plan = chooser.collective_plan(model, pg=dist.group.WORLD)
     return Side(workload, torchrec, DistributedModelParallel(model, device=device, plan=plan))
 

@@ -165,7 +165,7 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
         ", ".join(path.name for path in options.data or ()) or "generated clicks (not real data)"
     )
     torch.manual_seed(0)
-    plain = DLRM(options.rows, options.dim, dynamic=options.dynamic)
+    plain = DLRM(options.rows, options.dim, dynamic=vars(options).get("dynamic", False))
     apply_optimizer_in_backward(RowWiseAdagrad, plain.tables.parameters(), {"lr": 0.03})
     model = DistributedModelParallel(plain, device=device, batch_size=options.batch_size)
     console.print(f"Data: {source}\n\n{model.plan}\n")

@@ -132,6 +132,11 @@ def _from_all_ranks(
     shards: Sequence[LocalShard], read: Callable[[LocalShard, DynamicStore], T], what: str
 ) -> list[T]:
     def read_own() -> list[T]:
+        if shards[0].weight.is_meta:
+            raise ValueError(
+                f"table {shards[0].config.name!r} is on the meta device, and holds nothing; wrap "
+                f"the model in DistributedModelParallel, or build it on a real device"
+            )
         return [read(each, store) for each in shards if (store := dynamic_store(each.weight))]
 
     info = table_info(shards[0].weight)

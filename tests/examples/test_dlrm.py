@@ -20,14 +20,16 @@ def write_clicks(path, count):
 
 
 @on_ranks(2)
-def test_a_short_job_uses_each_record_once(rank, tmp_path):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_short_job_uses_each_record_once(rank, dynamic, tmp_path):
     write_clicks(path := tmp_path / f"clicks-{rank}", 105)
     sizes = {"steps": None, "epochs": 1, "batch_size": 16, "rows": 50, "dim": 4}
-    options = argparse.Namespace(data=[path], json=tmp_path / "out.json", **sizes)
+    options = argparse.Namespace(data=[path], json=tmp_path / "out.json", dynamic=dynamic, **sizes)
     dlrm.run(options, torch.device("cpu"))
     if rank == 0:
         metrics = json.loads(options.json.read_text())
         assert (metrics["samples"], metrics["held_out"]) == (95, 10)
+        assert len(metrics.get("dynamic", ())) == 26 * dynamic
 
 
 @pytest.mark.slow

@@ -41,6 +41,20 @@ def test_a_short_job_trains_saves_and_is_served_from_its_checkpoint(rank, tmp_pa
     assert metrics[serve_quantized]["int8"]["ndcg@10"] == metrics[next_item]["int8"]["ndcg@10"]
 
 
+@on_ranks(2)
+def test_raw_ids_train_a_dynamic_table_that_is_served_at_another_capacity(rank, tmp_path):
+    data, metrics = generate_histories(0, 20, 50, raw_ids=True), {}
+    options = Namespace(steps=2, data=None, seed=0, checkpoint=tmp_path / "run", requests=1)
+    for example, rows in ((next_item, 256), (serve_quantized, 512)):
+        vars(options).update(dynamic=True, rows=rows, json=tmp_path / f"{rows}.json")
+        example.run(data, options, torch.device("cpu"))
+        dist.barrier()
+        metrics[rows] = json.loads(options.json.read_text())
+    assert metrics[512]["int8"]["ndcg@10"] == metrics[256]["int8"]["ndcg@10"]
+    table = metrics[256]["dynamic"]["item"]
+    assert (table["load"], table["evicted"]) == (table["admitted"] / 256, 0)
+
+
 def test_the_plan_is_for_the_memory_that_the_process_may_use():
     with mock.patch("sharding.calibration.topology.device_memory_bytes", return_value=20 * 2**30):
         model = next_item.build_model(50, torch.device("cpu"))

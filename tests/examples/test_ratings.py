@@ -100,3 +100,15 @@ def test_generated_histories_say_so_and_repeat():
     first, second = generate_histories(3, 20, 50), generate_histories(3, 20, 50)
     assert "generated" in first.source
     assert [list(s) for s in first.sequences] == [list(s) for s in second.sequences]
+
+
+def test_raw_ids_are_any_64_bits_signed_or_not(tmp_path):
+    path, items = tmp_path / "u.data", [-(2**63), 2**64 - 1, 2**63 - 1]
+    path.write_text("".join(f"1\t{item}\t5\t{time}\n" for time, item in enumerate(items)))
+    data = read_histories(path, raw_ids=True)
+    assert data.sequences[0].tolist() == data.item_ids.tolist() == [-(2**63), -1, 2**63 - 1]
+    assert data.item_names == [f"item {item}" for item in items]
+    for item, message in ((2**64, "does not fit in 64 bits"), (-1, "same 64 bits")):
+        (tmp_path / "more").write_text(f"{path.read_text()}1\t{item}\t5\t9\n")
+        with pytest.raises(DataError, match=message):
+            read_histories(tmp_path / "more", raw_ids=True)

@@ -8,9 +8,11 @@ from quant import quantize_inference_model, shard_quant_model
 from quant.codec import encode
 from sharding import InputError, optim
 from sharding.check.cases import list_cases
+from tests.sharding import test_dynamic
 from tests.sharding.kernels.triton.test_backend import train_exactly
 from tests.sharding.test_parity import KINDS, OPTIMIZERS, configs_for
 from tests.sharding.test_property import check_scenarios
+from tests.support.dynamic import Beside
 from tests.support.models import (
     BASIC_LAYOUTS,
     T,
@@ -48,6 +50,17 @@ def test_cached_training_matches_plain_pytorch(layout, optimizer):
     scenario = Scenario(configs_for("sum"), cached(layout, 0.1), "rows", False, optimizer)
     scenario.device = "cuda"
     run(RANKS, check_parity, scenario, backend="nccl")
+
+
+@pytest.mark.parametrize("layout", [None, *BASIC_LAYOUTS])
+@pytest.mark.parametrize("form", ["sequence", "mean"])
+def test_dynamic_tables_follow_their_rules(layout, form, tmp_path):
+    def body():
+        configs = test_dynamic.tables(form, test_dynamic.RULES["filtered"])
+        pair = Beside(configs, layout, device=torch.device("cuda", torch.cuda.current_device()))
+        test_dynamic.train_and_restart(pair, layout, tmp_path)
+
+    run(RANKS if layout else 1, body, backend="nccl")
 
 
 def _serve(layout):

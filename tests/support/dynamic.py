@@ -92,6 +92,17 @@ class Beside:
             ids.counts.clear()
         return start
 
+    def resize(self, capacity):
+        """Give the oracle's only table another capacity, and return the ids that it drops."""
+        (ids,), (weight,) = self.plain.ids.values(), self.plain.weights.values()
+        dropped, rows = ids.resize(capacity), max(capacity, len(weight))
+        for each in (weight, *self.plain.optimizer.state[weight].values()):
+            if isinstance(each, torch.Tensor):
+                each.data = torch.cat(
+                    [each.data, each.new_zeros(rows - len(each), *each.shape[1:])]
+                )
+        return dropped
+
     def batches(self, count):
         """Return a batch for each rank, with about `count` ids of each feature among them."""
         rng, found = self.rng, []

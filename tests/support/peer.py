@@ -31,6 +31,21 @@ def dlrm(optimizer=None, device="cpu", **options):
     return DLRM(collection, 3, [16, 8], [16, 1])
 
 
+def managed_collision(rows, *, pooled=True, device="cpu", **options):
+    """Return a managed-collision collection of one table, "t", that admits ids at every step."""
+    import torchrec
+    from torchrec.modules import mc_embedding_modules, mc_modules
+
+    name, device = "EmbeddingBag" if pooled else "Embedding", torch.device(device)
+    tables = [getattr(torchrec, f"{name}Config")(rows, 8, "t", feature_names=["f"])]
+    policy = mc_modules.LFU_EvictionPolicy()
+    remapping = {"t": mc_modules.MCHManagedCollisionModule(rows, device, policy, 1, **options)}
+    return getattr(mc_embedding_modules, f"ManagedCollision{name}Collection")(
+        getattr(torchrec, f"{name}Collection")(tables=tables, device=device),
+        mc_modules.ManagedCollisionCollection(remapping, tables),
+    )
+
+
 def position_weighted(device="cpu"):
     import torchrec
     from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection

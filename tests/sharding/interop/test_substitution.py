@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sharding import TrainPipelineSparseDist, checkpoint, full_state_dict
+from sharding import TrainPipelineSparseDist, checkpoint, dynamic_rows, full_state_dict
 from tests.support.models import assert_equal
 from tests.support.peer import (
     CPU,
@@ -19,6 +19,7 @@ from tests.support.peer import (
     clicks,
     combined,
     dlrm,
+    managed_collision,
     needs_torchrec,
     position_weighted,
     run_substituted,
@@ -139,19 +140,22 @@ def test_compressed_communication_is_left_out_with_a_warning(theirs):
 
 
 @substituted
+def test_managed_collision_runs_as_a_dynamic_table(theirs):
+    import torchrec
+
+    model = theirs.DistributedModelParallel(managed_collision(300, device="meta"))
+    ids = torch.tensor([2**60 + dist.get_rank()])
+    result, _ = model(torchrec.KeyedJaggedTensor(["f"], ids, lengths=torch.ones_like(ids)))
+    held, rows = dynamic_rows(model, "t")
+    assert torch.equal(result["f"], rows[held == ids])
+    model.load_state_dict(model.state_dict())
+    assert torch.equal(dynamic_rows(model, "t")[1], rows)
+
+
+@substituted
 def test_what_cannot_be_honoured_is_refused_by_name(theirs):
     import torchrec
     from torchrec.distributed.shard import shard_modules
-    from torchrec.modules import mc_embedding_modules, mc_modules
-
-    def with_managed_collision():
-        tables = [torchrec.EmbeddingBagConfig(16, 8, "t", feature_names=["f"])]
-        policy = mc_modules.LFU_EvictionPolicy()
-        remapping = {"t": mc_modules.MCHManagedCollisionModule(16, CPU, policy, 2)}
-        return mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(
-            torchrec.EmbeddingBagCollection(tables),
-            mc_modules.ManagedCollisionCollection(remapping, tables),
-        )
 
     parallel, model = theirs.model_parallel, wrapped(theirs)
     wrap, clipping = theirs.DistributedModelParallel, torchrec.optim.GradientClipping.NORM
@@ -165,7 +169,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(theirs):
         "allreduce_comm_precision": lambda: wrap(dlrm(), data_parallel_wrapper=narrow),
         "data_parallel_wrapper object": lambda: wrap(dlrm(), data_parallel_wrapper=object()),
         "model_tracker_configs": lambda: wrap(dlrm(), model_tracker_configs=1),
-        "ManagedCollision": lambda: wrap(with_managed_collision()),
         "GradientClippingOptimizer": lambda: torchrec.optim.GradientClippingOptimizer(
             combined(model), clipping
         ),

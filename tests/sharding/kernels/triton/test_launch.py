@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -16,6 +17,7 @@ from planner import DataType, table_wise
 from quant import quantize_inference_model
 from sharding import (
     DistributedModelParallel,
+    DynamicIds,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     EmbeddingCollection,
@@ -44,6 +46,10 @@ def _launches_of_a_job(index):
     config = EmbeddingBagConfig if is_pooled else EmbeddingConfig
     configs = [config(20, dim, name, data_type, [name], **options) for name in "abc"]
     configs[0].padding_idx, configs[1].hash_ids = 0, index == 0
+    if index in (1, 5):
+        configs[2] = replace(
+            configs[2], num_embeddings=256 + 20 * (index == 1), dynamic=DynamicIds()
+        )
     source = (
         EmbeddingBagCollection(configs, weighted) if is_pooled else EmbeddingCollection(configs)
     )

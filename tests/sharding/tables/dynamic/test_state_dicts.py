@@ -1,0 +1,66 @@
+"""A dynamic table's ids go wherever its weight goes, and never apart from it."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.testing import assert_close
+
+from sharding import EmbeddingCollection, EmbeddingConfig, dynamic_rows, full_state_dict
+from tests.support.dynamic import held, rows_of, sequences
+from tests.support.models import assert_equal, shard
+from tests.support.ranks import on_ranks
+
+
+def filled(capacity=256, layout=None):
+    model = sequences(capacity)
+    model = shard(model, layout) if layout else model
+    rows_of(model, *range(-40, 40)).sum().backward()
+    model.zero_grad()
+    return model
+
+
+def assert_go_on_alike(first, second):
+    assert_equal(*(rows_of(each, 3, 1000) for each in (first, second)))
+    assert_close(*(dynamic_rows(each, "t") for each in (first, second)), rtol=0, atol=0)
+    assert_equal(*(dict(full_state_dict(each)) for each in (first, second)))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("way", ["whole", "own", "dcp"])
+def test_a_state_dict_carries_ids_stamps_step_and_seed(rank, way, tmp_path):
+    source = filled(layout="row_wise")
+    target = shard(sequences(256, device="meta"), "row_wise" if way == "own" else "column_wise")
+    rows_of(target, 77)
+    if way == "dcp":
+        dcp.save(source.state_dict(), checkpoint_id=tmp_path)
+        dcp.load(target.state_dict(), checkpoint_id=tmp_path)
+    else:
+        target.load_state_dict(full_state_dict(source) if way == "whole" else source.state_dict())
+    assert_go_on_alike(source, target)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: {n: v for n, v in state.items() if "weight" in n}, "from a static table"),
+        (lambda state: {n: v for n, v in state.items() if "weight" not in n}, "its ids are not"),
+        (lambda state: {n: v for n, v in state.items() if "stamps" not in n}, "without its stamps"),
+        (lambda state: {n: v.float() for n, v in state.items()}, "integers as int64"),
+        (lambda state: filled(512).state_dict(), r"for \[512\] rows.*checkpoint.load"),
+        (lambda state: state | {"embeddings.t.header": torch.tensor([2, 0])}, "format 2.*upgrade"),
+        (lambda state: state | {"embeddings.t.header": torch.tensor([1, 0, 5, 0])}, "damaged"),
+    ],
+)
+def test_entries_that_do_not_belong_together_are_refused_and_change_nothing(change, message):
+    model = sequences(256)
+    with pytest.raises(RuntimeError, match=message):
+        model.load_state_dict(change(filled().state_dict()), strict=False)
+    assert held(model) == []
+    assert not model.embeddings["t"].weight.any()
+
+
+@pytest.mark.parametrize("layout", [None, "table_wise"])
+def test_a_static_table_refuses_a_dynamic_ones_rows(layout):
+    model = EmbeddingCollection([EmbeddingConfig(256, 2, "t")])
+    with pytest.raises(RuntimeError, match="from a dynamic table, but this one is static"):
+        (shard(model, layout) if layout else model).load_state_dict(filled().state_dict(), False)
