@@ -1,6 +1,7 @@
 """What the planner knows of a table: its shape, its type and the bytes that it takes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from enum import Enum
 
 from planner.spec.buckets import bucket_count, bucket_edge
@@ -141,3 +142,13 @@ class Table:
                 f"table {self.label} has {sum(self.ids_per_sample):.3g} ids a sample, and the most "
                 f"is {MAX_IDS_PER_SAMPLE:,}"
             )
+
+
+def _restore(table: Table, state: Sequence[object]) -> None:
+    """Unpickle a table. Those of earlier releases end before `dynamic`."""
+    for field, value in zip(fields(table), [*state, False], strict=False):
+        object.__setattr__(table, field.name, value)
+
+
+# In early releases of Python 3.11, `dataclass` would replace a method of this name.
+Table.__setstate__ = _restore  # type: ignore[attr-defined]

@@ -151,7 +151,9 @@ def _default_plan(
 ) -> Any:
     ranks = group.size()
     topology = Topology(ranks, device.type, local_world_size=get_local_size(ranks))
-    return EmbeddingShardingPlanner(topology).plan(module, list(sharders))
+    # Without its own sharder, a managed-collision collection is planned as the one that it holds.
+    plain = [each for each in sharders if "ManagedCollision" not in type(each).__name__]
+    return EmbeddingShardingPlanner(topology).plan(module, plain)
 
 
 def _planned_path(plan: Any, path: str) -> str | None:

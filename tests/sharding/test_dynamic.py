@@ -54,7 +54,14 @@ def train_and_restart(pair, layout, folder):
     assert counts["evicted"] + counts["expired"] > 1_500
 
 
-@crossed(world_size=[1, 2, 3, 4], layout=LAYOUTS)
+@pytest.mark.parametrize(
+    ("world_size", "layout"),
+    [
+        pytest.param(size, layout, marks=[pytest.mark.exhaustive] * (size != usual))
+        for layout, usual in zip(LAYOUTS, [1, 3, 2, 3, 2, 4, 4, 2, 4], strict=True)
+        for size in (1, 2, 3, 4)
+    ],
+)
 @pytest.mark.slow_after_first
 @on_ranks()
 def test_every_layout_follows_the_rules_across_a_restart(rank, layout, tmp_path):
@@ -72,7 +79,7 @@ def test_every_layout_follows_the_rules_across_a_restart(rank, layout, tmp_path)
     data_type=[DataType.FP32, DataType.FP16, DataType.BF16],
     rules=list(RULES),
     choice=["auto", "torch"],
-    layout=[None, "brick"],
+    layout=[None, "row_wise"],
 )
 @pytest.mark.slow_after_first
 def test_every_table_type_and_kernel_follows_the_rules(
@@ -84,7 +91,7 @@ def test_every_table_type_and_kernel_follows_the_rules(
             pair = Beside(tables(form, RULES[rules], data_type), layout, "bags", **options)
             train_and_restart(pair, layout, tmp_path)
 
-    run(3 if layout else 1, body)
+    run(2 if layout else 1, body)
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ STORED = Path(__file__).with_name("stored") / "dynamic-1"
         (384, 768, ("column_wise", "row_wise")),
         (129, 387, ("table_wise", "brick")),
         (700, 300, ("brick", "data_parallel")),
-        (512, 600, ("row_wise", "interleaved")),
+        (512, 450, ("row_wise", "interleaved")),
     ],
 )
 def test_a_multiple_keeps_every_id_and_any_other_capacity_the_latest(

@@ -17,7 +17,7 @@ from sharding import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingConfig
         ({"padding_idx": 0, "hash_ids": True}, "would hash to padding_idx"),
         ({"pooling": "mean"}, "pooling must be"),
         ({"data_type": "FP16"}, "data_type must be"),
-        ({"use_virtual_table": True}, "does not support use_virtual_table=True; use hash_ids"),
+        ({"use_virtual_table": True}, "does not support use_virtual_table=True; use dynamic"),
         ({"num_embeddings_post_pruning": 4}, "does not support num_embeddings_post_pruning=4"),
         ({"name": "a.b"}, "without dots"),
         ({"name": "items"}, "rename the table"),
