@@ -21,6 +21,7 @@ from sharding import (
     dynamic_rows,
 )
 from tests.support.dynamic import hard_ids, rows_of, sequences
+from tests.support.launches import interpreted
 from tests.support.models import assert_equal, batch, kernels, plan_for, shard
 from tests.support.options import crossed
 from tests.support.ranks import on_ranks
@@ -73,13 +74,22 @@ def test_one_process_serves_what_was_held(width, layout, choice):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("layout", ["row_wise", "interleaved", "data_parallel"])
-def test_ranks_quantize_their_own_shards(rank, layout):
-    model = trained(layout)
-    expected = dynamic_rows(model, "t")
-    check_serving(
-        quantize_inference_model(model, quantization_dtype="int4"), expected, DataType.INT4
-    )
+@pytest.mark.parametrize(
+    ("layout", "choice"),
+    [
+        ("row_wise", "auto"),
+        ("interleaved", "auto"),
+        ("data_parallel", "auto"),
+        pytest.param("row_wise", "triton", marks=[pytest.mark.slow, interpreted]),
+    ],
+)
+def test_ranks_quantize_their_own_shards(rank, layout, choice):
+    with kernels(choice):
+        model = trained(layout)
+        expected = dynamic_rows(model, "t")
+        check_serving(
+            quantize_inference_model(model, quantization_dtype="int4"), expected, DataType.INT4
+        )
 
 
 @pytest.mark.parametrize(("capacity", "mmap"), [(400, True), (800, True), (800, False)])

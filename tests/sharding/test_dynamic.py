@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from quant import quantize_inference_model
 from sharding import (
     DataType,
     DynamicIds,
@@ -16,9 +17,11 @@ from tests.support.launches import interpreted
 from tests.support.models import LAYOUTS, kernels, plan_for
 from tests.support.options import crossed
 from tests.support.ranks import on_ranks, run
+from tests.support.sanitizer import sanitized
 
 RULES = {"plain": DynamicIds(), "ttl": DynamicIds(ttl_steps=2), "filtered": DynamicIds(0.6, 4)}
 OPTIMIZERS = ["RowWiseAdagrad", "SGD", "Adagrad", "Adam", "PartialRowWiseAdam"]
+TRITON_CASES = [("sequence", "data_parallel", "rows"), ("weighted", "interleaved", "rows")]
 
 
 def tables(form, rules=RULES["plain"], data_type=DataType.FP32):
@@ -97,22 +100,38 @@ def test_every_table_type_and_kernel_follows_the_rules(
 @pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(
-    ("world_size", "form", "layout", "route"),
+    ("form", "layout", "route"),
     [
-        (2, "mean", "row_wise", "bags"),
-        (2, "sequence", "data_parallel", "rows"),
-        (2, "weighted", "interleaved", "rows"),
+        ("mean", "row_wise", "bags"),
+        *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in TRITON_CASES),
     ],
 )
-@on_ranks()
-def test_the_triton_kernels_follow_the_rules(rank, form, layout, route):
-    configs = tables(form, DynamicIds(0.8, 1), DataType.FP16)
+@on_ranks(2)
+def test_the_triton_kernels_follow_the_rules(rank, form, layout, route, tmp_path):
+    configs = tables(form, RULES["filtered"], DataType.FP16)
     with kernels("triton"):
         pair = Beside(configs, layout, route, weighted=form == "weighted")
-        for count in (40, 60, 40):
-            pair.step(count)
-        with torch.no_grad():
-            pair.check_outputs(pair.batches(20))
-    a, b = (each.counts for each in pair.plain.ids.values())
-    assert a["expired"]
-    assert b["evicted"]
+        if form == "mean":
+            for count in (40, 80, 40):
+                pair.step(count)
+        else:
+            train_and_restart(pair, layout, tmp_path)
+    assert pair.plain.ids["b"].counts["evicted"]
+    assert pair.plain.ids["b"].counts["refused"]
+
+
+@pytest.mark.slow
+@interpreted
+def test_no_triton_kernel_strays_or_races_as_ids_come_go_and_are_served():
+    rules = DynamicIds(ttl_steps=1)
+    configs = [
+        EmbeddingConfig(rows, 4, f"t{rows}", feature_names=["f"], dynamic=rules)
+        for rows in (9, 300)
+    ]
+    with sanitized():
+        pair = Beside(configs, "table_wise")
+        for _ in range(3):
+            pair.step(16)
+        assert pair.plain.ids["t300"].counts["expired"]
+        pair.model = quantize_inference_model(pair.model, quantization_dtype="fp32")
+        pair.check_outputs(pair.batches(16))

@@ -20,19 +20,17 @@ from sharding.kernels.reference.dynamic import WAS_EXPIRED, Ids, resolve_with
 from sharding.kernels.triton.build_jobs import DEVICE_JOB
 from sharding.kernels.triton.launch import (
     BLOCK,
-    IS_INTERPRETED,
     Fields,
     Kernel,
     ceil_div,
     programs_for,
+    tile_for,
 )
 from sharding.kernels.triton.search import draw, owner_of
 
 _BUCKETS, _JOB = Fields(terms.BUCKETS), Fields(DEVICE_JOB)
 _ROWS, _KEY, _MAX_COUNT = map(tl.constexpr, (BUCKET_ROWS, terms.BUCKET_KEY, terms.MAX_COUNT))
 _WAS_EXPIRED, _MAX = tl.constexpr(WAS_EXPIRED), tl.constexpr(2**63 - 1)
-# The ids that a program finds at once. The interpreter's time goes by operations.
-_FOUND = 256 if IS_INTERPRETED else 8
 
 
 def resolve(tables: Sequence[Buckets], distinct: Tensor, spans: Ints, buffers: Buffers) -> Resolved:
@@ -61,8 +59,12 @@ def _find(tables: Sequence[Buckets], asked: Ids) -> Tensor:
     found = torch.empty_like(asked.ids)
     if count := len(found):
         records, lanes = _records(tables)
-        programs = ceil_div(count, _FOUND)
-        _find_ids.launch(programs, records, *asked, count, found, FOUND=_FOUND, LANES=lanes)
+        at_once = tile_for(lanes, 32).ROWS
+        programs = ceil_div(count, at_once)
+        _find_ids.launch(programs, records, *asked, count, found, FOUND=at_once, LANES=lanes)
+        if any(table.now and table.oldest > terms.stamp_of(0) for table in tables):
+            given = records, asked.tables, count, found
+            _drop_expired.launch(ceil_div(count, BLOCK), *given, BLOCK=BLOCK)
     return found
 
 
@@ -129,9 +131,25 @@ def _find_ids(
     times = tl.minimum((stamp & _MAX_COUNT) + tl.load(counts + at, live, 0), _MAX_COUNT)
     changes = (lane >= 0) & (now != 0)
     tl.debug_barrier()
-    tl.store(stamps + lane, tl.where(is_held, now | times, 0), changes)
-    tl.store(digests + lane, 0, changes & ~is_held)
-    tl.store(found + at, tl.where(is_held, start + lane, tl.where(changes, _WAS_EXPIRED, -1)), live)
+    tl.store(stamps + lane, now | times, changes & is_held)
+    # Other programs are reading this bucket, so an expired id's slot is left for `_drop_expired`.
+    absent = tl.where(changes, _WAS_EXPIRED - (start + lane), -1)
+    tl.store(found + at, tl.where(is_held, start + lane, absent), live)
+
+
+@Kernel
+def _drop_expired(
+    records: tl.tensor, tables: tl.tensor, count: tl.int64, found: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    slot = _WAS_EXPIRED - tl.load(found + at, at < count, 0)
+    _, stamps, digests = _arrays(
+        records + tl.load(tables + at, slot >= 0, 0) * _BUCKETS.words, slot
+    )
+    tl.debug_barrier()
+    tl.store(stamps, 0, slot >= 0)
+    tl.store(digests, 0, slot >= 0)
+    tl.store(found + at, _WAS_EXPIRED, slot >= 0)
 
 
 @Kernel

@@ -48,7 +48,7 @@ def _launches_of_a_job(index):
     configs[0].padding_idx, configs[1].hash_ids = 0, index == 0
     if index in (1, 5):
         configs[2] = replace(
-            configs[2], num_embeddings=256 + 20 * (index == 1), dynamic=DynamicIds()
+            configs[2], num_embeddings=256 + 20 * (index == 1), dynamic=DynamicIds(ttl_steps=1)
         )
     source = (
         EmbeddingBagCollection(configs, weighted) if is_pooled else EmbeddingCollection(configs)
@@ -61,8 +61,10 @@ def _launches_of_a_job(index):
     features = random_batch(configs, 3, 3, torch.Generator().manual_seed(0))
     with kernels("triton"), gpu_tiles(), recorded_launches() as launches:
         model, optimizer = trainer(source, [layouts], kind, index != 3, lr=0.1)
-        total(model(features)).backward()
-        optimizer.step()
+        # From its third step on, a dynamic table looks for ids that have expired.
+        for _ in range(3 if index == 5 else 1):
+            total(model(features)).backward()
+            optimizer.step()
         width = (DataType.INT8, DataType.INT4, DataType.INT2, DataType.FP16)[index % 4]
         quantize_inference_model(model, quantization_dtype=width)(features)
     return launches
