@@ -74,9 +74,9 @@ def read_histories(path: Path, *, raw_ids: bool = False) -> Histories:
 
 def _as_int64(path: Path, items: list[int]) -> np.ndarray:
     """Return signed or unsigned 64-bit ids as int64."""
-    for item in (each for each in (min(items), max(items)) if not -(2**63) <= each < 2**64):
+    if outside := [item for item in items if not -(2**63) <= item < 2**64]:
         raise DataError(
-            f"{path} has item id {item}, which does not fit in 64 bits; number the items"
+            f"{path} has item id {outside[0]}, which does not fit in 64 bits; number the items"
         )
     return np.array([item % 2**64 for item in items], np.uint64).view(np.int64)
 
@@ -148,7 +148,7 @@ def _read_ratings(path: Path) -> Iterator[tuple[int, int, float]]:
             if len(cells) <= max(columns) or any(cells[width:]):
                 raise ValueError(f"it has {len(cells)} fields")
             user, item, time = (cells[column] for column in columns)
-            sign = -1 if re.fullmatch(r"-\d+", item) else 1
+            sign = -1 if re.match(r"-\d", item) else 1
             yield _whole("user", user), sign * _whole("item", item[sign < 0 :]), _seconds(time)
         except ValueError as error:
             raise DataError(

@@ -75,7 +75,7 @@ class SpreadTable(nn.Module):
     ) -> None:
         load_weight = partial(self._load_weight, state_dict, prefix, metadata, *rest)
         stores = [shard.dynamic for shard in self.shards if shard.dynamic]
-        load_with_ids(load_weight, stores, self._dynamic_entries(), state_dict, prefix, *rest[-3:])
+        load_with_ids(load_weight, stores, self._dynamic_entries, state_dict, prefix, *rest[-3:])
 
     def _load_weight(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         given = state_dict.get(key := f"{prefix}weight")

@@ -11,8 +11,7 @@ TableKey = tuple[str, str]
 
 def is_collection(module: Any) -> bool:
     """Whether `module` describes embedding tables the way a collection does."""
-    has_tables = hasattr(module, "embedding_bag_configs") or hasattr(module, "embedding_configs")
-    return has_tables and not hasattr(module, "_managed_collision_modules")
+    return hasattr(module, "embedding_bag_configs") or hasattr(module, "embedding_configs")
 
 
 def is_managed(module: Any) -> bool:
@@ -27,7 +26,10 @@ def find_managed(model: Any) -> dict[str, Any]:
 
 def find_collections(model: Any) -> dict[str, Any]:
     """Return each collection under its first module path. The model itself has the path ""."""
-    return {path: module for path, module in model.named_modules() if is_collection(module)}
+    modules = dict(model.named_modules())
+    # These have the configs of the collection beside them, and no tables.
+    remappers = {id(m._managed_collision_collection) for m in modules.values() if is_managed(m)}
+    return {path: m for path, m in modules.items() if is_collection(m) and id(m) not in remappers}
 
 
 def table_configs(collection: Any) -> list[Any]:

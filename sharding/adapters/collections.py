@@ -46,8 +46,15 @@ def replace_torchrec_collections(
         sharders: Their `fused_params` give the tables an optimizer in backward, if `is_trained`.
     """
     theirs = {p: c for p, c in find_collections(model).items() if is_torchrec(c, *_CLASS_NAMES)}
-    refuse_aliases(model, theirs)
-    managed = {each._embedding_module: (path, each) for path, each in find_managed(model).items()}
+    around, shared = find_managed(model), find_shared_tables(model)
+    refuse_aliases(model, theirs | around)
+    managed = {each._embedding_module: (path, each) for path, each in around.items()}
+    if tied := [key for pair in shared.items() for key in pair if theirs.get(key[0]) in managed]:
+        raise ValueError(
+            f"table {tied[0][1]!r} of {tied[0][0]!r} has managed collision and shares its weight, "
+            f"so two mappings of ids would meet in its rows; share a table with "
+            f"dynamic=DynamicIds() between shardwise's collections"
+        )
     replacements: dict[nn.Module, nn.Module] = {
         c: _convert_managed(*managed[c]) if c in managed else _convert(path, c)
         for path, c in theirs.items()
@@ -60,7 +67,6 @@ def replace_torchrec_collections(
                 f"TorchRec's float collection, or use dynamic=DynamicIds() in its place"
             )
         adapters[each] = ManagedCollisionAdapter(replacements[source])
-    shared = find_shared_tables(model)
     result = replace_modules(replace_modules(model, replacements), adapters)
     try:
         _share_again(find_collections(result), shared, sharders if is_trained else None)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from planner.torchrec import is_torchrec
+from sharding.base.torch_compat import has_forward_hooks
 from sharding.modules.collection import Collection
 from sharding.modules.dynamic import find_rows
 
@@ -37,10 +38,11 @@ class ManagedCollisionAdapter(nn.Module):
 def check_managed(path: str, managed: Any) -> None:
     """Raise unless dynamic tables can stand in for a managed-collision collection."""
     what = f"{type(managed).__name__} at {path!r}"
-    if type(managed).forward.__module__ != "torchrec.modules.mc_embedding_modules":
+    is_plain = type(managed).forward.__module__ == "torchrec.modules.mc_embedding_modules"
+    if not is_plain or any(map(has_forward_hooks, managed.modules())):
         raise TypeError(
-            f"{what} has a forward of its own, which sharding would drop; put it in a module that "
-            f"holds the collection"
+            f"{what} has a forward or a hook of its own, which sharding would drop; put it in a "
+            f"module that holds the collection"
         )
     if managed._return_remapped_features:
         raise ValueError(
@@ -63,7 +65,9 @@ def keep_learnt_rows(path: str, managed: Any, weights: dict[str, Tensor], ours: 
             weight.data[slots[kept]] = (
                 weights[name].detach()[rows.to(weight.device)[kept]].to(weight)
             )
-            table[2].note_gradient()
+            # They count as seen in a step that has ended.
+            table[2].expect_update(weight)
+            table[2].end_update()
             if dropped := int((~kept).sum()):
                 warnings.warn(
                     f"table {name!r} of {path!r} drops {dropped:,} of its {len(ids):,} ids, whose "

@@ -52,8 +52,8 @@ def to_torchrec_plan(
         raise TypeError(f"plan must be shardwise's ShardingPlan, got {type(plan).__name__}")
     world_size = max((module.world_size for module in plan.values()), default=1)
     plan.check_covers(tables := describe_model(model), world_size)
-    for table in (each for each in tables if each.dynamic):
-        raise PlannerError(f"table {table.label} is dynamic, and {NOT_ON_TORCHREC}")
+    if dynamic := [table.label for table in tables if table.dynamic]:
+        raise PlannerError(f"table {dynamic[0]} is dynamic, and {NOT_ON_TORCHREC}")
     if shared := find_shared_tables(model):
         raise PlannerError(
             f"table {min(shared)[1]!r} shares its weight with another collection, and TorchRec "

@@ -24,7 +24,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._pytree import (
     GetAttrKey,
     MappingKey,
@@ -121,6 +124,12 @@ def before_every_optimizer_step(hook: Callable[..., None]) -> None:
     A parameter is not told which optimizers hold it, so nothing narrower can refuse a wrong one.
     """
     register_optimizer_step_pre_hook(hook)
+
+
+@cache
+def after_every_optimizer_step(hook: Callable[..., None]) -> None:
+    """Likewise after each step. A closure has run only by then."""
+    register_optimizer_step_post_hook(hook)
 
 
 def without_dynamo_import(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharding.checkpoint.format import raw_bytes
-from sharding.checkpoint.loading import apply_renames
+from sharding.checkpoint.load_plan import apply_renames
 from sharding.tables.boxes import Box, Part, box_shape, copy_overlaps, index_within, intersect
 
 _FIELDS = ("process_shape", "process_group", "dims_mapping")

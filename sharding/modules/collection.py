@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from planner.spec.placement import Piece
-from sharding.base.torch_compat import is_exporting, is_fx_tracing
+from sharding.base.torch_compat import is_exporting, is_fx_tracing, under_activation_checkpoint
 from sharding.base.tracing import LeafModule
 from sharding.kernels.hashing import derive_key, hash_rows
 from sharding.kernels.routing import Batch, bag_sizes
@@ -123,6 +123,12 @@ class Collection(LeafModule):
             parts, table = [batch.part(n)[0] for n in lookups], (weight, info, store)
             trains = weight.requires_grad and torch.is_grad_enabled() and not is_exporting()
             ids, admits = torch.cat(parts), trains and self.training
+            if admits and under_activation_checkpoint():
+                raise RuntimeError(
+                    f"activation checkpointing would look the ids of dynamic table "
+                    f"{info.config.name!r} up twice; call the collection outside checkpoint() and "
+                    f"pass its output in"
+                )
             slots = find_rows(table, ids, admits=admits)
             if trains:
                 rows = read_trained_rows(table, ids, slots, has_stamped=admits)
@@ -158,9 +164,6 @@ class Collection(LeafModule):
                     # Another collection shares the weight, which has one optimizer and one key.
                     info.fused, info.key = info.fused or other.fused, other.key
                 attach_info(weight, info)
-                if info.config.dynamic:
-                    holder = getattr(self, self._HOLDERS)[info.config.name]
-                    holder.dynamic = weight._store = getattr(weight, "_store", holder.dynamic)  # type: ignore[attr-defined]
                 if info.fused:
                     step_after_gradient(weight, info)
 

@@ -1,28 +1,34 @@
 """Looking ids up in an unsharded dynamic table."""
 
 import weakref
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sharding.base.torch_compat import after_backward, is_exporting
+from sharding.base.torch_compat import backward_id, is_exporting
 from sharding.kernels import select_backend
 from sharding.kernels.dynamic import stamp_of
 from sharding.kernels.memory import Buffers
 from sharding.kernels.reference.dynamic import find_slots
 from sharding.optim.admission import Table, resolve_ids
-from sharding.optim.torch_optim_checks import install_step_checks
+from sharding.optim.torch_optim_checks import watch_steps_of_dynamic_tables
 from sharding.tables.dynamic.store import DynamicStore, PendingCall
 
 
 def find_rows(table: Table, ids: Tensor, *, admits: bool) -> Tensor:
     """Return each id's row, or -1. A call must give all its ids of a table at once."""
     weight, _, store = table
+    capacity, shape = store.config.num_embeddings, (len(store.ids), store.config.embedding_dim)
+    if admits and (weight.shape, weight.device) != (shape, store.ids.device):
+        raise ValueError(
+            f"the weight of dynamic table {store.config.name!r} is {list(weight.shape)} on "
+            f"{weight.device}, but its ids need {list(shape)} on {store.ids.device}; "
+            f"sharding.checkpoint.load takes a table to another capacity"
+        )
     if is_exporting():
-        capacity = store.config.num_embeddings
+        store.settle(weight)
         return find_slots(ids, store.ids, store.stamps, capacity, store.oldest_stamp)
     distinct, places, counts = ids.unique(return_inverse=True, return_counts=True)
     given = torch.stack([distinct, counts], dim=1), _one_span(distinct), Buffers(weight.device)
@@ -33,7 +39,7 @@ def read_trained_rows(table: Table, ids: Tensor, slots: Tensor, *, has_stamped: 
     """Return the rows in some slots, and keep them from eviction until they are updated."""
     weight, info, store = table
     if not info.fused:
-        install_step_checks()
+        watch_steps_of_dynamic_tables()
     rows = _TrainedRows.apply(weight, store, ids, slots)
     node = weakref.ref(rows.grad_fn)
     rows.grad_fn.pending = PendingCall(lambda: node() is not None, lambda _: slots, has_stamped)
@@ -66,16 +72,12 @@ class _TrainedRows(torch.autograd.Function):
             slots = find_slots(ids, store.ids, store.stamps, capacity, stamp_of(0)).where(
                 slots >= 0, -1
             )
-        store.settle(weight)
-        # Other calls' nodes may come later in this pass, and must not find the step ended.
-        after_backward(partial(_deliver, store, ctx.pending))
+        # Other calls' nodes may come in this pass, before the weight has its gradient.
+        if store.last_pass != backward_id():
+            store.expect_update(weight)
+        store.last_pass, ctx.pending.is_delivered = backward_id(), True
         moves = slots >= 0
         sparse = torch.sparse_coo_tensor(
             slots[moves][None], gradients[moves], weight.shape, check_invariants=False
         )
         return sparse, None, None, None
-
-
-def _deliver(store: DynamicStore, call: PendingCall) -> None:
-    store.note_gradient()
-    call.is_delivered = True

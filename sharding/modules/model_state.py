@@ -136,7 +136,7 @@ class ModelState:
         """
         for name, (weight, entry) in self.dynamic_entries.items():
             for shard in self.shards_of(weight) if entry == "header" and name in entries else ():
-                shard.dynamic.load(entries[name])
+                shard.dynamic.load(entries[name].tolist())
         in_place = self.tables.keys() | self.dynamic_entries.keys()
         dense: Any = OrderedDict((n, v) for n, v in entries.items() if n not in in_place)
         dense._metadata = getattr(self.state_dict, "_metadata", None)

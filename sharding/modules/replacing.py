@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from planner.spec.discovery import is_collection
+from planner.spec.discovery import is_collection, is_managed
 
 
 def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
@@ -29,7 +29,11 @@ def refuse_aliases(model: nn.Module, collections: Mapping[str, nn.Module]) -> No
         if id(module) in paths:
             continue
         held = {name: [child] for name, child in module.named_children()}
-        held = {name: own for name, own in held.items() if not is_collection(own[0])}
+        held = {
+            name: own
+            for name, own in held.items()
+            if not is_collection(own[0]) and not is_managed(own[0])
+        }
         for name, value in vars(module).items():
             if name != "_modules" and isinstance(value, list | tuple | dict):
                 held[name] = list(value.values() if isinstance(value, dict) else value)

@@ -57,7 +57,8 @@ def starting_state(optimizer: Optimizer, weight: Tensor) -> list[tuple[Tensor, f
     return [
         (value.data, starting_value(name, groups[0]))
         for name, value in optimizer.state.get(weight, {}).items()
-        if isinstance(value, Tensor) and value.shape[:1] == weight.shape[:1] and not value.is_sparse
+        if isinstance(value, Tensor) and not value.is_sparse
+        if (value.shape[:1], value.device) == (weight.shape[:1], weight.device)
     ]
 
 

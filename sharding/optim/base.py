@@ -21,6 +21,7 @@ from sharding.optim.tables import (
     refuse_dense_options,
 )
 from sharding.tables.configs import TableConfig
+from sharding.tables.dynamic.store import dynamic_store
 from sharding.tables.info import TableInfo, table_info
 
 
@@ -70,6 +71,10 @@ class TableOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, or fill them with zeros."""
         without_dynamo_import(torch.optim.Optimizer.zero_grad)(self, set_to_none)
+        for param in () if set_to_none else parameters_of(self):
+            if store := dynamic_store(param):
+                # It could not tell by itself that its gradient has been dropped.
+                store.end_update()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state by parameter name, with the same keys on every rank.

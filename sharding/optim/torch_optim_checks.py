@@ -1,12 +1,13 @@
 """Refusing the steps of other libraries' optimizers that would go wrong on a sharded model."""
 
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sharding.base.torch_compat import before_every_optimizer_step
+from sharding.base.torch_compat import after_every_optimizer_step, before_every_optimizer_step
 from sharding.optim.admission import starting_state
 from sharding.optim.base import TableOptimizer
 from sharding.optim.dense_gradients import densify
@@ -37,7 +38,7 @@ def replacement_of(param: Tensor) -> Tensor:
 
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not isinstance(optimizer, TableOptimizer):
-        _step_dynamic_tables(optimizer)
+        _reset_new_rows(optimizer)
         register_optimizer(optimizer)
     kind = type(optimizer)
     for param in parameters_of(optimizer):
@@ -76,15 +77,29 @@ def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             )
 
 
-def _step_dynamic_tables(optimizer: torch.optim.Optimizer) -> None:
-    """Tell each dynamic table that its gradient is being applied."""
-    for param in () if is_wrapper(optimizer) else parameters_of(optimizer):
+def watch_steps_of_dynamic_tables() -> None:
+    """Let any optimizer's step end a dynamic table's. Call it once such a table is not fused."""
+    install_step_checks()
+    after_every_optimizer_step(_end_steps)
+
+
+def _dynamic_tables(optimizer: torch.optim.Optimizer) -> Iterator[tuple[Tensor, DynamicStore]]:
+    """Yield those that another library's optimizer updates."""
+    is_foreign = not isinstance(optimizer, TableOptimizer) and not is_wrapper(optimizer)
+    for param in parameters_of(optimizer) if is_foreign else ():
         info, store = table_info(param), store_of(param)
-        if info and not info.fused and isinstance(store, DynamicStore) and param.grad is not None:
-            if optimizer not in optimizers_of(param):
-                # It may have loaded state, which admission could not reach before its first step.
-                for slots, (tensor, start) in product(
-                    store.new_slots, starting_state(optimizer, param)
-                ):
-                    tensor.index_fill_(0, slots, start)
-            store.end_update()
+        if info and not info.fused and isinstance(store, DynamicStore):
+            yield param, store
+
+
+def _reset_new_rows(optimizer: torch.optim.Optimizer) -> None:
+    """Before its first step, admission could not reach any state that an optimizer has loaded."""
+    for weight, store in _dynamic_tables(optimizer):
+        state = [] if optimizer in optimizers_of(weight) else starting_state(optimizer, weight)
+        for slots, (tensor, start) in product(store.new_slots, state):
+            tensor.index_fill_(0, slots, start)
+
+
+def _end_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for _weight, store in _dynamic_tables(optimizer):
+        store.end_update()

@@ -34,7 +34,7 @@ from sharding.optim.dense_gradients import allow_dense_gradients, place_state
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.registry import IdleWatch
 from sharding.optim.state_dicts import name_parameters
-from sharding.optim.torch_optim_checks import install_step_checks
+from sharding.optim.torch_optim_checks import install_step_checks, watch_steps_of_dynamic_tables
 from sharding.parallel import resharding
 from sharding.parallel.averaging import GradientAverager
 from sharding.parallel.checks import check_model, describe_job, refuse_differences
@@ -42,6 +42,7 @@ from sharding.parallel.job import join_job
 from sharding.parallel.planning import resolve_plan, state_room_bytes
 from sharding.parallel.weights import fill_tables, materialise_dense
 from sharding.stages.backward import backward_coordinator
+from sharding.tables.dynamic.store import dynamic_store
 from sharding.tables.info import table_info
 
 
@@ -380,6 +381,8 @@ class DistributedModelParallel(LeafModule):
         }
         if any(weight.is_floating_point() for weight in unfused.values()):
             install_step_checks()
+        if any(dynamic_store(each) for each in unfused.values() if each.is_floating_point()):
+            watch_steps_of_dynamic_tables()
         for collection in find_collections(self.module).values():
             if collection._is_torchrec:
                 allow_dense_gradients(collection.parameters())

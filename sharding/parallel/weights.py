@@ -84,7 +84,7 @@ def _send_ids(whole: DynamicStore | None, store: DynamicStore, context: Sharding
                 block.copy_(getattr(whole, name)[rows.start : rows.stop])
             context.broadcast(block, 0, "wrapping")
             copy_overlaps([Part((own,), getattr(store, name))], [Part((rows,), block)])
-    store.load(context.gather((whole or store).header, "wrapping")[0])
+    store.load(context.gather((whole or store).words, "wrapping")[0])
 
 
 def materialise_dense(model: nn.Module, device: torch.device) -> None:

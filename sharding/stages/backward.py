@@ -321,6 +321,8 @@ def _apply_to_collection(
     if updates.tables:
         with fatal:
             state.backend.sum_and_update(jobs, updates, scale, skip)
+    for table, store in state.stores.items():
+        store.settle(state.weights[table])
 
 
 def _add_gradient(weight: Tensor, info: TableInfo, rows: Tensor, sums: Tensor) -> None:

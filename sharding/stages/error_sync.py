@@ -71,7 +71,8 @@ def refuse_unsupported(state: CollectionState, mode: Mode) -> None:
 
 def _uncapturable(state: CollectionState, mode: Mode) -> str | None:
     """Return why the call needs the host, and the way out."""
-    for table in state.dynamic.tables if state.dynamic else ():
+    if state.dynamic:
+        table = min(state.dynamic.tables)
         return (
             f"the host counts the new ids of dynamic table {state.configs[table].name!r}; capture "
             f"a model without one"

@@ -13,7 +13,7 @@ from sharding.base.torch_compat import ignored_by_wrapping_ddp
 from sharding.kernels.memory import allocate
 from sharding.tables.configs import FLOAT_DTYPES, TableConfig
 from sharding.tables.dynamic.state_dicts import ENTRIES, ROW_ENTRIES, kind_mismatch, load_with_ids
-from sharding.tables.dynamic.store import DynamicStore
+from sharding.tables.dynamic.store import DynamicStore, dynamic_store
 from sharding.tables.info import table_info
 from sharding.tables.initial import custom_rows, initial_rows, row_blocks
 from sharding.tables.local_shards import with_layout
@@ -51,7 +51,8 @@ class LocalShard(nn.Module):
         self.shape = (len(piece.rows), len(self.stored_columns(piece)))
         self.weight = nn.Parameter(allocate(self.shape, self.dtype, device), requires_grad=False)
         if config.dynamic:
-            self.dynamic = self.weight._store = DynamicStore(config, piece.rows, device)  # type: ignore[attr-defined]
+            self.dynamic = DynamicStore(config, piece.rows, device)
+            self._follow_weight()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -114,6 +115,7 @@ class LocalShard(nn.Module):
         if (store := self.dynamic) is None:
             return {}
         store.settle(self.weight)
+        store.write_header()
         place = self.piece, self.config.embedding_dim, self.whole_shape[:1]
         placed = {n: as_table_tensor(getattr(store, n).detach(), *place) for n in ROW_ENTRIES}
         info = table_info(self.weight)
@@ -128,9 +130,19 @@ class LocalShard(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        if self.dynamic:
-            self.dynamic.move(self.weight.device)
+        self._follow_weight()
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._follow_weight()
+
+    def _follow_weight(self) -> None:
+        """Keep a dynamic table's store with its weight. A shared weight brings its own."""
+        if self.dynamic:
+            weight: Any = self.weight
+            self.dynamic = weight._store = dynamic_store(weight) or self.dynamic
+            self.dynamic.move(weight.device)
 
     def named_modules(self, memo: Any = None, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
         """Yield the modules, unless to a DDP that would give every rank the piece of rank 0."""
@@ -168,6 +180,8 @@ class LocalShard(nn.Module):
                 f"use sharding.dense, or give the tables to fully_shard as ignored_params"
             )
         super().__setattr__(name, value)
+        if name == "weight":
+            self._follow_weight()
 
     def extra_repr(self) -> str:
         return f"{self.config.data_type.name}, {self.piece}"
@@ -185,7 +199,7 @@ class LocalShard(nn.Module):
     ) -> None:
         load_weight = partial(self._load_weight, state_dict, prefix, metadata, *rest)
         stores = [self.dynamic] if self.dynamic else []
-        load_with_ids(load_weight, stores, self.dynamic_entries(), state_dict, prefix, *rest[-3:])
+        load_with_ids(load_weight, stores, self.dynamic_entries, state_dict, prefix, *rest[-3:])
 
     def _load_weight(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         """Load the whole table, or a piece that is known to have this one's values."""

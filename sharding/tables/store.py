@@ -59,6 +59,9 @@ class Store:
     def expect_update(self, weight: Tensor) -> None:
         """Note that the weight is about to be given a gradient."""
 
+    def settle(self, weight: Tensor) -> None:
+        """Note the end of an expected update if the weight has no gradient, as when it is fused."""
+
     def begin_update(self, update: Update, rows: Any) -> tuple[Update, Any]:
         """Return an update, and its distinct rows, as the kernels take them."""
         return update, rows

@@ -113,14 +113,16 @@ def test_an_exported_program_holds_the_ids(is_quantized):
         def __init__(self):
             super().__init__()
             self.tables = EmbeddingBagCollection(
-                [EmbeddingBagConfig(400, 6, "t", dynamic=DynamicIds())]
+                [EmbeddingBagConfig(400, 6, "t", dynamic=DynamicIds(ttl_steps=1))]
             )
 
         def forward(self, values, lengths):
             return self.tables(KeyedJaggedTensor(["t"], values, lengths=lengths)).values()
 
     model, file = Model(), io.BytesIO()
-    model.tables(batch(t=[HELD]))
+    for ids in (UNKNOWN, HELD):
+        model.tables(batch(t=[ids])).values().sum().backward()
+        model.zero_grad()
     model = (quantize_inference_model(model) if is_quantized else model).eval()
     example = torch.tensor([1, 2, 3]), torch.tensor([1, 2])
     torch.export.save(torch.export.export(model, example, dynamic_shapes=[{0: Dim.AUTO}] * 2), file)

@@ -32,7 +32,8 @@ def kind_mismatch(*, is_dynamic: bool, was_dynamic: bool) -> str | None:
 
 def header_problem(header: Tensor) -> str | None:
     """Return why a saved header cannot be loaded, if it cannot."""
-    words = header.tolist() if header.dim() == 1 and header.dtype == torch.int64 else []
+    is_readable = (header.dim(), header.dtype, header.is_meta) == (1, torch.int64, False)
+    words = header.tolist() if is_readable else []
     if words and words[FORMAT] > FORMAT_VERSION:
         return (
             f"is a dynamic table of format {words[FORMAT]}, and this release reads up to "
@@ -51,43 +52,44 @@ def _entries_problem(own: Mapping[str, Tensor], given: Mapping[str, Any]) -> str
         saved = restore_placement(given[name])
         if saved.dtype != torch.int64:
             return f"has {name} of {saved.dtype}; leave a state dict's integers as int64"
-        if not can_fill(own[name], saved):
+        if whole_shape(saved) != whole_shape(own[name]):
             return (
-                f"has {name} for {list(whole_shape(saved))} rows, or for another rank's, but the "
-                f"capacity is {whole_shape(own[name])[0]:,}; sharding.checkpoint.load takes a "
-                f"dynamic table to any capacity and plan"
+                f"has {name} for {list(whole_shape(saved))} rows, but the capacity is "
+                f"{whole_shape(own[name])[0]:,}; sharding.checkpoint.load takes any capacity"
             )
+        if not can_fill(own[name], saved):
+            return f"has another rank's {name}; use full_state_dict(model) or sharding.checkpoint"
     return header_problem(given["header"])
 
 
 def load_with_ids(
     load_weight: Callable[[], None],
     stores: Sequence[DynamicStore],
-    own: Mapping[str, Tensor],
+    entries: Callable[[], Mapping[str, Tensor]],
     state_dict: Any,
     prefix: str,
     missing: list[str],
     unexpected: list[str],
     errors: list[str],
 ) -> None:
-    """Load a table's weight and, if it has `stores`, their `own` entries: all of them or none."""
+    """Load a table's weight and, if it has `stores`, their `entries`: all of them or none."""
     given = {name: state_dict.pop(prefix + name) for name in ENTRIES if prefix + name in state_dict}
     has_weight, problem = f"{prefix}weight" in state_dict, None
-    if has_weight or given:
+    if has_weight:
         problem = kind_mismatch(is_dynamic=bool(stores), was_dynamic=bool(given))
-    if stores and given:
-        problem = _entries_problem(own, given)
-        if not has_weight:
-            problem = "is missing, but its ids are not; load all entries of a dynamic table"
+        problem = problem or (_entries_problem(entries(), given) if stores else None)
     if problem:
         errors.append(f"{prefix}weight {problem}")
         return
     before = len(errors)
     load_weight()
-    if not given:
-        missing += [prefix + name for name in own]
-    elif len(errors) == before:
+    if not has_weight:
+        missing += [prefix + name for name in entries() if name not in given]
+        unexpected += [prefix + name for name in given if not stores]
+    elif stores and len(errors) == before:
+        # Only now, since `assign=True` may have taken the table to another device.
+        header, own = given["header"].tolist(), entries()
         for name in ROW_ENTRIES:
             fill_from(own[name], restore_placement(given[name]))
         for store in stores:
-            store.load(given["header"])
+            store.load(header)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sharding.base.torch_compat import version_of
+from sharding.base.torch_compat import is_exporting, version_of
 from sharding.kernels.dynamic import (
     ADMISSION_BITS,
     DIGEST_PADDING,
@@ -22,7 +22,7 @@ from sharding.kernels.dynamic import (
 )
 from sharding.kernels.hashing import step_key
 from sharding.kernels.jobs import Ints
-from sharding.kernels.memory import allocate
+from sharding.kernels.memory import allocate, upload
 from sharding.kernels.updates import Update
 from sharding.tables.configs import DynamicIds, TableConfig
 from sharding.tables.store import Store, store_of
@@ -60,53 +60,63 @@ class DynamicStore(Store):
     """Keeps some whole buckets of a dynamic table. A slot is a row of the weight.
 
     A step ends once the table has had a gradient, and that has been applied or dropped. Nothing
-    reports that moment for every optimizer, so `settle` finds it out before the step is needed.
+    reports a dropped gradient, so `settle` looks for one before the step is needed.
 
     Attributes:
         ids: int64, the id of each row; `stamps`, as `sharding.kernels.dynamic` describes.
-        header: int64 on CPU, the same on every rank.
+        header: int64, the same on every rank. Anything may write to it through a state dict.
         counts: This rank's ids `ADMITTED`, `EVICTED`, `EXPIRED` and `REFUSED` so far.
         is_primary: False where another rank holds the same rows, and counts for them.
         new_slots: Those admitted in this step, unless the table is fused.
+        last_pass: The backward pass that last reached an unsharded table.
     """
 
     def __init__(self, config: TableConfig, rows: range, device: torch.device) -> None:
         self.config, self.rules = config, config.dynamic or DynamicIds()
         self.counts, self.is_primary = np.zeros(4, np.int64), True
-        self._has_warned = self._has_gradient = self._is_applied = False
+        self._has_warned = self._has_gradient = False
+        self._words = [FORMAT_VERSION, 0, 0, 0]
         with torch.inference_mode(False):
-            self.header = torch.tensor([FORMAT_VERSION, 0, 0, 0], device="cpu")
-            self.take_piece(
-                rows, *(allocate((len(rows),), torch.int64, device).zero_() for _ in "is")
-            )
+            ids, stamps = (allocate((len(rows),), torch.int64, device).zero_() for _ in range(2))
+        self.take_piece(rows, ids, stamps)
 
     def take_piece(self, rows: range, ids: Tensor, stamps: Tensor) -> None:
         """Hold these rows from now on."""
-        self.rows, self.ids, self.stamps = rows, ids, stamps
-        self._words, self._pins = self.header.numpy(), list[_Pin]()
+        with torch.inference_mode(False):
+            # An inference tensor has no version, by which to tell that it has been written to.
+            self.ids, self.stamps = (t.clone() if t.is_inference() else t for t in (ids, stamps))
+            words = self._read_header() if hasattr(self, "header") else self._words
+            self.header = torch.tensor(words, device=ids.device)
+        self.rows, self._header_version, self._pins = rows, version_of(self.header), list[_Pin]()
         self.new_slots: list[Tensor] = []
+        self.last_pass: int | None = None
         self._arrays: tuple[int, tuple[Tensor, Tensor, Tensor]] | None = None
 
     def reset(self, seed: int) -> None:
         """Empty the piece, and start again from step 0."""
-        self.load(torch.tensor([FORMAT_VERSION, 0, 0, seed], device="cpu"))
         self.ids.zero_()
         self.stamps.zero_()
+        self.load([FORMAT_VERSION, 0, 0, seed])
 
-    def load(self, header: Tensor) -> None:
-        """Take a header, once `ids` and `stamps` have been given its table's."""
-        self.header.copy_(header)
+    def load(self, header: Sequence[int]) -> None:
+        """Take a header's words, once `ids` and `stamps` have been given its table's."""
+        self._words, self._header_version = list(header), version_of(self.header)
         self._has_gradient, self._pins, self.new_slots = False, [], []
-        self._expire()
+        self._set_step(header[STEP])
         for stamps in self.stamps.split(_BLOCK_ROWS):
             stamps.masked_fill_(stamps < self.oldest_stamp, 0)
+
+    @property
+    def words(self) -> list[int]:
+        """The header's, without a read of the device."""
+        return list(self._read_header())
 
     def copy_from(self, other: "DynamicStore") -> None:
         """Take the header of a store that has all of these rows, and its ids for them."""
         own = slice(*(edge - other.rows.start for edge in (self.rows.start, self.rows.stop)))
         self.ids.copy_(other.ids[own])
         self.stamps.copy_(other.stamps[own])
-        self.load(other.header)
+        self.load(other.words)
 
     def move(self, device: torch.device) -> None:
         """Follow the weight to another device. What comes from `meta` is empty."""
@@ -122,17 +132,17 @@ class DynamicStore(Store):
     @property
     def step(self) -> int:
         """The steps that had ended at the last `settle`."""
-        return int(self._words[STEP])
+        return self._read_header()[STEP]
 
     @property
     def seed(self) -> int:
         """Keys the first rows and the admissions."""
-        return int(self._words[SEED])
+        return self._read_header()[SEED]
 
     @property
     def oldest_stamp(self) -> int:
         """The least stamp of an id that is held."""
-        return stamp_of(int(self._words[OLDEST_STEP]))
+        return stamp_of(self._read_header()[OLDEST_STEP])
 
     @property
     def version(self) -> tuple[int, int]:
@@ -140,20 +150,12 @@ class DynamicStore(Store):
         return self.step, version_of(self.stamps)
 
     def settle(self, weight: Tensor) -> None:
-        """Count the step if it has ended. Every rank gets the same count, whenever it calls."""
-        if self._has_gradient and (self._is_applied or weight.grad is None):
-            self._words[STEP] += 1
-            self._has_gradient, self.new_slots = False, []
-            self._pins = [pin for pin in self._pins if not pin.call.is_delivered]
-            self._expire()
+        if self._has_gradient and weight.grad is None:
+            self.end_update()
 
     def expect_update(self, weight: Tensor) -> None:
         self.settle(weight)
-        self.note_gradient()
-
-    def note_gradient(self) -> None:
-        """Let the step end when the weight's gradient has been applied."""
-        self._has_gradient, self._is_applied = True, False
+        self._has_gradient = True
 
     def holds(self, state: Tensor) -> bool:
         return store_of(state).is_direct
@@ -163,7 +165,10 @@ class DynamicStore(Store):
         return update._replace(first_row=0, slot_rows=self.ids), rows
 
     def end_update(self) -> None:
-        self._is_applied = True
+        if self._has_gradient:
+            self._has_gradient, self.new_slots = False, []
+            self._pins = [pin for pin in self._pins if not pin.call.is_delivered]
+            self._set_step(self.step + 1)
 
     def buckets(self, *, admits: bool) -> Buckets:
         """Return the piece as the kernels take it."""
@@ -171,7 +176,7 @@ class DynamicStore(Store):
         version, arrays = version_of(self.ids) + version_of(self.stamps), self._arrays
         if arrays is None or arrays[0] != version:
             arrays = self._arrays = version, (self.ids.data, self.stamps.data, self._digests())
-        _, step, oldest, seed = self._words.tolist()
+        _, step, oldest, seed = self._read_header()
         place = self.config.num_embeddings, self.rows.start, stamp_of(oldest)
         if not admits:
             return Buckets(*arrays[1], *place)
@@ -223,9 +228,24 @@ class DynamicStore(Store):
         if self._pins:
             self._pins = [p for p in self._pins if p.call.is_delivered or p.call.is_open()]
 
-    def _expire(self) -> None:
-        if (ttl := self.rules.ttl_steps) is not None:
-            self._words[OLDEST_STEP] = max(int(self._words[OLDEST_STEP]), self.step - ttl)
+    def _read_header(self) -> list[int]:
+        if version_of(self.header) != self._header_version:
+            self._words, self._header_version = self.header.tolist(), version_of(self.header)
+        return self._words
+
+    def _set_step(self, step: int) -> None:
+        words, ttl = self._words, self.rules.ttl_steps or step
+        words[STEP], words[OLDEST_STEP] = step, max(words[OLDEST_STEP], step - ttl)
+        if not is_exporting():
+            self.write_header()
+
+    def write_header(self) -> None:
+        """Bring `header` up to date, without a new version and without a wait for the device."""
+        words = self._read_header()
+        if self.header.is_cpu:
+            self.header.numpy()[:] = words
+        elif not self.header.is_meta:
+            self.header.data.copy_(upload(np.array(words), self.header.device))
 
     def _digests(self) -> Tensor:
         with torch.inference_mode(False):
@@ -237,7 +257,8 @@ class DynamicStore(Store):
         return digests
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_words", "_pins", "_arrays", "new_slots"))
+        rebuilt = ("header", "_pins", "_arrays", "new_slots")
+        return {n: v for n, v in vars(self).items() if n not in rebuilt} | {"_words": self.words}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -85,3 +85,20 @@ def test_what_cannot_be_carried_over_is_refused_and_the_model_stays():
         with pytest.raises(ValueError, match=message):
             DistributedModelParallel(model, device=CPU, **options)
         assert list(model.modules()) == before
+
+
+def test_what_would_bypass_the_dynamic_table_is_refused():
+    hooked, listed = managed_collision(64), nn.ModuleList([managed_collision(64)])
+    hooked.register_forward_hook(lambda *_: None)
+    listed.towers = [listed[0]]
+    tied = nn.ModuleList([managed_collision(64), managed_collision(64)])
+    first, second = (each._embedding_module.embedding_bags["t"] for each in tied)
+    second.weight = first.weight
+    for model, message in [
+        (hooked, "a forward or a hook"),
+        (listed, "'towers' refers to collection '0'"),
+        (tied, "has managed collision and shares its weight"),
+        (nn.ModuleList(managed_collision(64).children()), "ManagedCollisionCollection is not"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            DistributedModelParallel(model)

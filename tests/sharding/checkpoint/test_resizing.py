@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 from sharding import (
@@ -62,6 +63,17 @@ def test_ids_follow_a_renamed_weight_and_are_skipped_with_one_that_does_not_fit(
     wider = sequences(dim=3)
     assert checkpoint.load(tmp_path, wider, strict=False).mismatched_keys == ["embeddings.t.weight"]
     assert held(wider) == []
+
+
+@pytest.mark.parametrize("capacities", [(512, 1024), (1024, 256)])
+def test_a_shared_table_loads_into_two_of_different_capacities(capacities, tmp_path):
+    source = nn.ModuleList([sequences(512), sequences(512)])
+    source[1].embeddings["t"].weight = source[0].embeddings["t"].weight
+    rows = rows_of(source[0], *range(100))
+    checkpoint.save(tmp_path, source)
+    checkpoint.load(tmp_path, target := nn.ModuleList(map(sequences, capacities)))
+    for each in target.eval():
+        assert_equal(rows_of(each, *range(100)), rows)
 
 
 def test_static_and_dynamic_tables_refuse_each_others_rows(tmp_path):

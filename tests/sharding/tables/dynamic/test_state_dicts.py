@@ -1,11 +1,13 @@
 """A dynamic table's ids go wherever its weight goes, and never apart from it."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.testing import assert_close
 
-from sharding import EmbeddingCollection, EmbeddingConfig, dynamic_rows, full_state_dict
+from sharding import EmbeddingCollection, EmbeddingConfig, dynamic_rows, full_state_dict, optim
 from tests.support.dynamic import held, rows_of, sequences
 from tests.support.models import assert_equal, shard
 from tests.support.ranks import on_ranks
@@ -43,7 +45,6 @@ def test_a_state_dict_carries_ids_stamps_step_and_seed(rank, way, tmp_path):
     ("change", "message"),
     [
         (lambda state: {n: v for n, v in state.items() if "weight" in n}, "from a static table"),
-        (lambda state: {n: v for n, v in state.items() if "weight" not in n}, "its ids are not"),
         (lambda state: {n: v for n, v in state.items() if "stamps" not in n}, "without its stamps"),
         (lambda state: {n: v.float() for n, v in state.items()}, "integers as int64"),
         (lambda state: filled(512).state_dict(), r"for \[512\] rows.*checkpoint.load"),
@@ -64,3 +65,27 @@ def test_a_static_table_refuses_a_dynamic_ones_rows(layout):
     model = EmbeddingCollection([EmbeddingConfig(256, 2, "t")])
     with pytest.raises(RuntimeError, match="from a dynamic table, but this one is static"):
         (shard(model, layout) if layout else model).load_state_dict(filled().state_dict(), False)
+
+
+def test_ids_without_their_weight_are_left_out_with_it():
+    model, state = sequences(256), filled().state_dict()
+    del state["embeddings.t.weight"]
+    assert model.load_state_dict(state, strict=False).missing_keys == ["embeddings.t.weight"]
+    assert held(model) == []
+
+
+def test_assigning_takes_a_table_off_the_meta_device():
+    source, target = filled(), sequences(256, device="meta")
+    target.load_state_dict(copy.deepcopy(source.state_dict()), assign=True)
+    assert_go_on_alike(source, target)
+
+
+@pytest.mark.parametrize("layout", [None, "table_wise"])
+def test_a_state_dict_stays_current_also_in_shared_memory(layout):
+    model = filled(layout=layout)
+    state = {name: each.share_memory_() for name, each in model.state_dict().items()}
+    rows_of(model, 500).sum().backward()
+    optim.SGD(model.parameters()).step()
+    assert state["embeddings.t.header"][1] == 2
+    (target := sequences(256)).load_state_dict(state)
+    assert_go_on_alike(model, target)

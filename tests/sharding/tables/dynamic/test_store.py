@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from sharding import (
     DataType,
@@ -167,6 +168,55 @@ def test_state_that_torchs_optimizer_has_loaded_is_reset_before_its_first_step()
             optimizer.step()
         results.append(dynamic_rows(model, "t")[1])
     assert_equal(*results)
+
+
+@both_forms
+@pytest.mark.parametrize("kind", [optim.SGD, torch.optim.SGD])
+def test_a_closure_belongs_to_the_step_that_runs_it(layout, kind):
+    model = shard(sequences(2), layout) if layout else sequences(2)
+    optimizer, first = kind(model.parameters(), lr=1), rows_of(model, 1, 2)
+    first.sum().backward()
+    with pytest.warns(RuntimeWarning, match="no room for 2 "):
+        optimizer.step(lambda: step(model, 3, 4))
+    assert_close(dynamic_rows(model, "t"), (torch.tensor([1, 2]), first.detach() - 1))
+    assert dynamic_statistics(model)["t"].step == 1
+
+
+@both_forms
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_dropping_a_gradient_ends_the_step(layout, set_to_none):
+    model = shard(sequences(1), layout) if layout else sequences(1)
+    optimizer = optim.SGD(model.parameters())
+    for value in (1, 2):
+        step(model, value)
+        optimizer.zero_grad(set_to_none)
+    assert held(model) == [2]
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_activation_checkpointing_is_refused(use_reentrant):
+    model, one = sequences(), torch.ones((), requires_grad=True)
+    with pytest.raises(RuntimeError, match="dynamic table 't' up twice"):
+        checkpoint(
+            lambda x: x * rows_of(model, 1).sum(), one, use_reentrant=use_reentrant
+        ).backward()
+
+
+def test_a_weight_of_another_shape_is_refused_before_any_row_is_written():
+    model = sequences(4096)
+    model.embeddings["t"].weight = nn.Parameter(torch.zeros(2, 2))
+    with pytest.raises(ValueError, match=r"is \[2, 2\] on cpu, but its ids need \[4096, 2\]"):
+        rows_of(model, 1)
+
+
+def test_a_tied_weight_brings_its_ids_at_once_and_copies_keep_them():
+    model = nn.ModuleList([sequences(), sequences()])
+    rows = rows_of(model[1], 5)
+    model[0].embeddings["t"].weight = model[1].embeddings["t"].weight
+    with torch.inference_mode():
+        copied = copy.deepcopy(model)
+        for each in copied:
+            assert_equal(rows_of(each, 5), rows)
 
 
 def test_an_accumulation_is_one_step_and_none_of_its_rows_is_evicted():
