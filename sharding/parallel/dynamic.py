@@ -75,9 +75,11 @@ def dynamic_statistics(model: nn.Module) -> dict[str, DynamicStatistics]:
     """Return the load and counts of each dynamic table, by `"<module path>.<name>"`. Collective."""
 
     def count(shard: LocalShard, store: DynamicStore) -> Any:
-        oldest, counts = store.oldest_stamp, store.counts.copy()
-        size = int((store.stamps >= oldest).sum()) * store.is_primary
-        counts[EXPIRED] += int(store.stamps.count_nonzero()) * store.is_primary - size
+        (size, expired), counts = (
+            store.occupancy() if store.is_primary else (0, 0),
+            store.counts.copy(),
+        )
+        counts[EXPIRED] += expired
         return np.append(size, counts)
 
     found = {}

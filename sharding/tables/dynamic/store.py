@@ -14,6 +14,7 @@ from sharding.base.torch_compat import is_exporting, version_of
 from sharding.kernels.dynamic import (
     ADMISSION_BITS,
     DIGEST_PADDING,
+    EXPIRED,
     MAX_COUNT,
     REFUSED,
     Buckets,
@@ -103,8 +104,15 @@ class DynamicStore(Store):
         self._words, self._header_version = list(header), version_of(self.header)
         self._has_gradient, self._pins, self.new_slots = False, [], []
         self._set_step(header[STEP])
-        for stamps in self.stamps.split(_BLOCK_ROWS):
-            stamps.masked_fill_(stamps < self.oldest_stamp, 0)
+        if self.is_primary and not self.stamps.is_meta:
+            # They will be counted when their rows are taken, but expired before this load.
+            self.counts[EXPIRED] -= self.occupancy()[1]
+
+    def occupancy(self) -> tuple[int, int]:
+        """Return how many rows have an id that is held, and how many one that has expired."""
+        blocks = self.stamps.split(_BLOCK_ROWS)
+        held = int(sum((each >= self.oldest_stamp).sum() for each in blocks))
+        return held, int(self.stamps.count_nonzero()) - held
 
     @property
     def words(self) -> list[int]:

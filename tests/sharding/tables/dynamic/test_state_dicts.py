@@ -7,7 +7,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.testing import assert_close
 
-from sharding import EmbeddingCollection, EmbeddingConfig, dynamic_rows, full_state_dict, optim
+from sharding import (
+    EmbeddingCollection,
+    EmbeddingConfig,
+    dynamic_rows,
+    dynamic_statistics,
+    full_state_dict,
+    optim,
+)
 from tests.support.dynamic import held, rows_of, sequences
 from tests.support.models import assert_equal, shard
 from tests.support.ranks import on_ranks
@@ -89,3 +96,13 @@ def test_a_state_dict_stays_current_also_in_shared_memory(layout):
     assert state["embeddings.t.header"][1] == 2
     (target := sequences(256)).load_state_dict(state)
     assert_go_on_alike(model, target)
+
+
+def test_a_round_trip_changes_no_bit_and_counts_no_id_that_had_expired():
+    source, target = sequences(ttl_steps=1), sequences(ttl_steps=1)
+    for value in (1, 2):
+        rows_of(source, value).sum().backward()
+        source.zero_grad()
+    target.load_state_dict(source.state_dict())
+    assert [dynamic_statistics(each)["t"].expired for each in (source, target)] == [1, 0]
+    assert_go_on_alike(source, target)

@@ -242,6 +242,20 @@ def test_an_id_expires_after_its_steps_and_comes_back_as_new(layout):
     assert_equal(rows_of(model.train(), 1), first)
 
 
+@both_forms
+def test_results_carry_the_raw_ids_and_weights_get_their_gradients(layout):
+    options = {"feature_names": ["f"], "dynamic": DynamicIds()}
+    rows = EmbeddingCollection(
+        [EmbeddingConfig(4, 2, n, **options) for n in "tu"], need_indices=True
+    )
+    features = batch(torch.ones(2, requires_grad=True), f=[[-(2**63), 2**60]])
+    assert trained(layout, rows)(features)["f@u"].weights().tolist() == [-(2**63), 2**60]
+    bags = trained(layout, EmbeddingBagCollection([EmbeddingBagConfig(4, 2, "t", **options)], True))
+    loss, expected = bags(features).values().sum(), dynamic_rows(bags, "t")[1].sum(dim=1)
+    loss.backward()
+    assert_close(features.weights().grad, expected)
+
+
 def test_admission_takes_its_share_and_gives_an_id_another_chance_each_step():
     model, sizes = trained(None, capacity=8192, admit_probability=0.25), []
     for _ in range(2):
