@@ -32,7 +32,8 @@ Batches = Sequence[tuple[Tensor, Tensor]]
 _EVICTION_INTERVAL = 4
 # One id in this many has never been seen, in the runs with new ids.
 _NEW_EVERY = 20
-_CAPACITIES = (1_000_000, 10_000_000)
+# A capacity, and the ids that the table holds.
+_SIZES = ((1_000_000, 500_000), (10_000_000, 500_000), (10_000_000, 5_000_000))
 _STREAM = Workload((4_000_000,), (8,), 16, 16_384)
 _STREAM_IDS = 100_000_000
 
@@ -132,19 +133,19 @@ def time_steps(name: str, blocks: int, peer: bool) -> dict[str, Blocks]:
 
 
 def time_capacities(blocks: int) -> Blocks:
-    """Return step seconds for one table of each capacity at half load, and for its static twin."""
-    runs = {}
-    for capacity in _CAPACITIES:
-        workload = Workload((capacity // 2,), (100,), 32, 1024, pooled=False)
+    """Return step seconds for one table of each size, and for a static one with its ids."""
+    runs, build = {}, partial(build_shardwise, layouts=["row_wise"])
+    for capacity, held in _SIZES:
+        workload = Workload((held,), (100,), 64, 512, pooled=False)
         batches, noise = (
             make_batches(workload, "uniform", rank=dist.get_rank()),
             gradient_noise(workload),
         )
+        dynamic = build(replace(workload, rows=(capacity,)), dynamic=DynamicIds())
+        _fill(dynamic, workload.rows, batches[0], noise)
         raw = [(_scattered(ids), lengths) for ids, lengths in batches]
-        runs[f"static {capacity}"] = partial(time_block, build_shardwise(workload), batches, noise)
-        runs[f"dynamic {capacity}"] = partial(
-            time_block, _at_half_load(workload, batches[0], noise), raw, noise
-        )
+        runs[f"static {capacity} {held}"] = partial(time_block, build(workload), batches, noise)
+        runs[f"dynamic {capacity} {held}"] = partial(time_block, dynamic, raw, noise)
     return take_turns(runs, blocks)
 
 
@@ -193,12 +194,11 @@ def _report_steps(options: argparse.Namespace) -> None:
 
 def _report_capacities(options: argparse.Namespace) -> None:
     times, rows = launch("benchmarks.dynamic:time_capacities", options.blocks)[0], []
-    for capacity in _CAPACITIES:
-        both = times[f"dynamic {capacity}"], times[f"static {capacity}"]
-        rows.append(
-            [f"{capacity:,}", *(f"{median_ms(each):.1f}" for each in both), *ratio_cells(*both)]
-        )
-    print_table(["capacity", "dynamic ms", "static ms", "ratio", "by block"], rows)
+    for capacity, held in _SIZES:
+        both = [times[f"{kind} {capacity} {held}"] for kind in ("dynamic", "static")]
+        row = [f"{capacity:,}", f"{held:,}", *(f"{median_ms(each):.1f}" for each in both)]
+        rows.append(row + ratio_cells(*both))
+    print_table(["capacity", "ids held", "dynamic ms", "static ms", "ratio", "by block"], rows)
 
 
 def _report_memory(_: argparse.Namespace) -> None:

@@ -147,6 +147,7 @@ def build_shardwise(
     device: torch.device = _CPU,
     *,
     dynamic: Any = None,
+    layouts: list[str] | None = None,
     **options: Any,
 ) -> Side:
     """Return our side. `around` makes a model of the tables, and `options` go to the wrapper."""
@@ -154,9 +155,8 @@ def build_shardwise(
     import sharding
 
     model = around(shardwise_model(workload, dynamic=dynamic))
-    plan = planner.EmbeddingShardingPlanner(**_planning(planner, workload, device)).collective_plan(
-        model
-    )
+    planning = _planning(planner, workload, device, sharding_types=layouts)
+    plan = planner.EmbeddingShardingPlanner(**planning).collective_plan(model)
     return Side(
         workload,
         sharding,

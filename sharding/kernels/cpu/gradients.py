@@ -80,12 +80,15 @@ def group(jobs: Any, scratch: Any, window: Any) -> Any:
             address, end = target + pick(places, bag) * target_stride, bag_end(offsets, bag)
             while entry < end:
                 row = first_row + int32_at(ids)[entry]
-                all_bits |= max(row, 0)
+                if row < 0:
+                    entry += 1
+                    continue
+                all_bits |= row
                 keys[total], addresses[total] = (row << shift) | total, address
                 if weighted:
                     factors[total] = float32_at(weights)[entry] if weights else 1
                 hashed = (row >> 4) * 40_503 & WINDOW - 1
-                total += int(keeps_all or np.uint64(hashed - low) < extent) & int(row >= 0)
+                total += int(keeps_all or np.uint64(hashed - low) < extent)
                 entry += 1
 
     ordered = _radix_sort(row_of(scratch, ROWS), row_of(scratch, ENDS), total, shift, all_bits)
