@@ -74,6 +74,12 @@ def _collection(tower, device="cpu"):
     return EmbeddingCollection(tower.configs, device)
 
 
+def _plain_ids(towers, model):
+    seeds = {n.split(".")[-2]: v[-1] for n, v in model.state_dict().items() if "header" in n}
+    owned = (config for each in towers.values() if not each.owner for config in each.configs)
+    return {c.name: PlainIds(c, int(seeds[c.name])) for c in owned if c.dynamic}
+
+
 def _loss(results, gain, batch):
     """Multiples of every bag length and world size keep all gradients exact."""
     generator = torch.Generator().manual_seed(batch["seed"])
@@ -178,10 +184,8 @@ class Player:
         self.configs = [config for each in job.towers.values() for config in each.configs]
         torch.manual_seed(job.seed + bool(carried))
         model = Model(job.towers, "meta" if carried else "cpu")
-        seeds = {n.split(".")[-2]: v[-1] for n, v in model.state_dict().items() if "header" in n}
-        owned = (c for each in job.towers.values() if not each.owner for c in each.configs)
-        ids = {c.name: PlainIds(c, int(seeds[c.name])) for c in owned if c.dynamic}
-        self.oracle = Oracle(job.towers, *(carried[::2] if carried else (tables(model), ids)))
+        start = carried[::2] if carried else (tables(model), _plain_ids(job.towers, model))
+        self.oracle = Oracle(job.towers, *start)
         for optimizer, state in zip(
             self.oracle.optimizers, carried[1] if carried else (), strict=False
         ):
