@@ -1,5 +1,6 @@
 """Running a job beside one-process PyTorch, and comparing outputs, rows and state at each step."""
 
+import gc
 import math
 import shutil
 import warnings
@@ -104,7 +105,10 @@ class Model(nn.Module):
         self.gain = nn.Parameter(torch.ones(()))
 
     def forward(self, batch):
-        results = [outputs(self.towers[name](batch["features"])) for name in batch["calls"]]
+        results, self.finished = [], []
+        for name in batch["calls"]:
+            results.append(outputs(self.towers[name](batch["features"])))
+            self.finished.append(name)
         return _loss(results, self.gain, batch), results
 
 
@@ -221,6 +225,7 @@ class Player:
                 if each.fault:
                     with self._refused(each):
                         self.model(batches[self.rank])
+                    self._admit_before_refusal(batches)
                     continue
                 with torch.set_grad_enabled(not each.evaluates):
                     loss, results = self.model(batches[self.rank])
@@ -249,7 +254,9 @@ class Player:
         for each, batch in zip(passes, batches, strict=True):
             with self.autocast, self._refused(each) if each.fault else nullcontext():
                 results = pipeline.progress(own)
-            if not each.fault:
+            if each.fault:
+                self._admit_before_refusal(batch)
+            else:
                 self._admit(each.calls, batch)
                 self._compare_outputs(each.calls, results, self.oracle.look_up(batch[self.rank]))
                 # An unused output would keep its rows from eviction.
@@ -318,6 +325,13 @@ class Player:
 
         for name in calls:
             self.oracle.towers[name].admit([each["features"] for each in batches], find_slot)
+
+    def _admit_before_refusal(self, batches):
+        """The calls that came before the refused one were training calls like any other."""
+        if self.oracle.ids:
+            self._admit(self.model.module.finished, batches)
+            # The error's traceback would keep their outputs, and so their rows.
+            gc.collect()
 
     def _compare_state(self, weight, expected):
         piece, state = table_info(weight).placement.piece, self.optimizer.state.get(weight, {})
