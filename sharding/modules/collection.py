@@ -114,7 +114,7 @@ class Collection(LeafModule):
 
     def _read_dynamic_rows(self, batch: Batch) -> dict[int, Tensor]:
         """Return each id's row, or zeros, for every lookup of a dynamic table."""
-        found = dict[int, Tensor]()
+        found: dict[int, Tensor] = {}
         for number, (weight, info) in enumerate(zip(self._weights(), self._infos, strict=True)):
             if not info.config.dynamic:
                 continue

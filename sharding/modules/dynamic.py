@@ -28,8 +28,7 @@ def find_rows(table: Table, ids: Tensor, *, admits: bool) -> Tensor:
             f"sharding.checkpoint.load takes a table to another capacity"
         )
     if is_exporting():
-        store.settle(weight)
-        return find_slots(ids, store.ids, store.stamps, capacity, store.oldest_stamp)
+        return find_slots(ids, store.ids, store.stamps, capacity, store.traced_oldest_stamp(weight))
     distinct, places, counts = ids.unique(return_inverse=True, return_counts=True)
     given = torch.stack([distinct, counts], dim=1), _one_span(distinct), Buffers(weight.device)
     return resolve_ids(select_backend(weight.device), [table], [admits], *given).long()[places]

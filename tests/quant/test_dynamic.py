@@ -106,9 +106,10 @@ def test_a_quantized_checkpoint_is_served_at_any_capacity(capacity, mmap, tmp_pa
     check_serving(whole, dynamic_rows(model, "t"), DataType.INT8)
 
 
+@pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("is_quantized", [False, True])
 @pytest.mark.slow_after_first
-def test_an_exported_program_holds_the_ids(is_quantized):
+def test_an_exported_program_holds_the_ids(is_quantized, strict):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -125,7 +126,10 @@ def test_an_exported_program_holds_the_ids(is_quantized):
         model.zero_grad()
     model = (quantize_inference_model(model) if is_quantized else model).eval()
     example = torch.tensor([1, 2, 3]), torch.tensor([1, 2])
-    torch.export.save(torch.export.export(model, example, dynamic_shapes=[{0: Dim.AUTO}] * 2), file)
+    shapes = [{0: Dim.AUTO}] * 2
+    torch.export.save(
+        torch.export.export(model, example, dynamic_shapes=shapes, strict=strict), file
+    )
     given = torch.tensor([*HELD, *UNKNOWN]), torch.tensor([100, 0, len(HELD) - 100, len(UNKNOWN)])
     result = torch.export.load(file).module()(*given)
     assert_close(result, model(*given))

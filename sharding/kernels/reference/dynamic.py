@@ -138,12 +138,16 @@ def start_rows(new: NewRows) -> None:
         tensor.index_fill_(0, slots, start)
 
 
-def find_slots(ids: Tensor, held: Tensor, stamps: Tensor, capacity: int, oldest: int) -> Tensor:
+def find_slots(
+    ids: Tensor, held: Tensor, stamps: Tensor, capacity: int, oldest: Tensor | int
+) -> Tensor:
     """Return each id's slot in a whole table, or -1. It reads no value, so it can be exported."""
     return _search(ids, held, stamps, _bucket_slots(ids, capacity), oldest)
 
 
-def _search(ids: Tensor, held: Tensor, stamps: Tensor, slots: Tensor, oldest: int) -> Tensor:
+def _search(
+    ids: Tensor, held: Tensor, stamps: Tensor, slots: Tensor, oldest: Tensor | int
+) -> Tensor:
     holds = (held[slots] == ids[:, None]) & (stamps[slots] >= oldest)
     return torch.where(holds, slots, -1).amax(1)
 

@@ -152,6 +152,13 @@ class DynamicStore(Store):
         """The least stamp of an id that is held."""
         return stamp_of(self._read_header()[OLDEST_STEP])
 
+    def traced_oldest_stamp(self, weight: Tensor) -> Tensor:
+        """Return what `oldest_stamp` would be after `settle`, in operators that can be exported."""
+        oldest, ttl = self.header[OLDEST_STEP], self.rules.ttl_steps
+        if ttl and self._has_gradient and weight.grad is None:
+            oldest = oldest.maximum(self.header[STEP] + 1 - ttl)
+        return (oldest + 1) * stamp_of(0)
+
     @property
     def version(self) -> tuple[int, int]:
         """Stays the same for as long as no row that a pending call has read can change its id."""
