@@ -29,6 +29,7 @@ setup(
         "cpu": ["torch==2.13.*", "fbgemm-gpu-cpu==1.8.*"],
         "lightning": ["lightning>=2.6,<3"],
         "accelerate": ["accelerate>=1.16,<2"],
+        "s3": ["s3fs"],
         "plot": ["matplotlib>=3.8"],
         "cuda": ["torch==2.13.*", "fbgemm-gpu==1.8.*"],
     },

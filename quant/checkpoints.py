@@ -14,10 +14,11 @@ from quant.codec import check_bounds, encode, stored_dtype
 from quant.float_tables import FloatTable, checkpoint_blocks, checkpoint_tables
 from quant.report import QuantReport, TableReport, squared_error, squared_sum, table_report
 from quant.widths import TableName, Width, resolve_widths
+from sharding.checkpoint.commit import write_checkpoint
 from sharding.checkpoint.format import Key, TensorMetadata
 from sharding.checkpoint.locations import locate
 from sharding.checkpoint.reader import Checkpoint, Progress, ignore_progress
-from sharding.checkpoint.writer import WriteItem, write_checkpoint
+from sharding.checkpoint.writer import WriteItem
 from sharding.tables.boxes import Box, box_shape, whole_box
 
 StrPath = str | os.PathLike[str]

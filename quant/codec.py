@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from planner.spec.tables import DataType
-from sharding.kernels.jobs import ENCODINGS
+from sharding.kernels.jobs import ENCODINGS, Ints
 from sharding.kernels.reference.rows import decode as decode_bytes
 from sharding.tables.configs import FLOAT_DTYPES
 
@@ -74,19 +74,24 @@ def rows_that_fit(bounds: Tensor, data_type: DataType, output_dtype: torch.dtype
 def check_bounds(
     bounds: Tensor,
     table: str,
-    first_row: int,
+    rows: int | Ints,
     data_type: DataType,
     output_dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Raise for the first row that is not finite, or that would overflow FP16."""
+    """Raise for the first row that is not finite, or that would overflow FP16.
+
+    Args:
+        rows: The number of each, or of the first.
+    """
     fits = rows_that_fit(bounds, data_type, output_dtype)
     if not fits.all():
         row = int((~fits).nonzero()[0])
+        number = rows + row if isinstance(rows, int) else rows[row]
         least, greatest = -float(bounds[row, 0]), float(bounds[row, 1])
         form = f"{data_type.name}{' with an FP16 scale and bias' * data_type.is_quantized}"
         form += f", returned as {output_dtype}," * (output_dtype != torch.float32)
         raise ValueError(
-            f"row {first_row + row} of table {table!r} runs from {least} to {greatest}, which "
+            f"row {number} of table {table!r} runs from {least} to {greatest}, which "
             f"{form} cannot hold; mend or clamp the row"
             + ", or keep the table in FP32"
             * bool(bounds[row].isfinite().all())

@@ -12,6 +12,7 @@ from planner.spec.discovery import table_configs
 from planner.spec.placement import ModulePlan
 from quant.modules import QuantCollection, copy_ids
 from sharding.base.eager import run_eagerly
+from sharding.base.gate import LookupGate
 from sharding.base.jagged import KeyedJaggedTensor
 from sharding.comm.context import local_contexts
 from sharding.comm.transport import Awaitable
@@ -114,6 +115,7 @@ class LocalCollection(nn.Module):
             state.register()
         self.add_module(source._HOLDERS, tables)
         self.train(source.training)
+        self._gate = LookupGate()
         nothing = torch.zeros(0, dtype=torch.int64, device="cpu")
         keys = dict.fromkeys(each.feature for each in source._lookups)
         self._no_samples = KeyedJaggedTensor(list(keys), nothing, lengths=nothing)
@@ -135,7 +137,8 @@ class LocalCollection(nn.Module):
 
     def lookup(self, requests: Sequence[Requests]) -> list[Results]:
         """Read each device's pieces."""
-        return [lookup(each.state, each) for each in requests]
+        with self._gate:
+            return [lookup(each.state, each) for each in requests]
 
     def output_dist(self, results: Sequence[Results]) -> Awaitable[Any]:
         """Bring the results to the first device. `wait()` gives the collection's output."""

@@ -20,6 +20,7 @@ from sharding.base.eager import run_eagerly
 from sharding.base.torch_compat import is_exporting
 from sharding.comm.context import ShardingContext
 from sharding.kernels import ReferenceBackend, select_backend
+from sharding.kernels.jobs import Ints
 from sharding.kernels.routing import Batch
 from sharding.modules.collection import Collection
 from sharding.modules.embedding import EmbeddingCollection
@@ -69,6 +70,11 @@ class QuantizedShard(LocalShard):
         bounds = row_bounds(values)
         check_bounds(bounds, config.name, int(rows[0]), config.data_type)
         return encode(values, config.data_type, bounds)[:, self.stored_columns(self.piece)]
+
+    def encode_rows(self, values: Tensor, rows: Ints, output_dtype: torch.dtype) -> Tensor:
+        bounds = row_bounds(values := values.float())
+        check_bounds(bounds, self.config.name, rows, self.config.data_type, output_dtype)
+        return encode(values, self.config.data_type, bounds)
 
 
 class QuantCollection(Collection):

@@ -66,6 +66,7 @@ def names_for(page, block):
     names |= dict.fromkeys(["batch", "next_batch", "first", "second"], batch)
     names |= dict.fromkeys(["loader", "micro_batches"], (batch, batch))
     names |= {"new_plan": plan_of(model, planner.column_wise()), "counts": torch.arange(50)}
+    names["build_on_meta"] = lambda: Model("meta")
     if page == "dense":
         model = dense.recommender(1)
         model = model if "DistributedModelParallel(" in block else dense.wrap(model, 2)
@@ -76,7 +77,6 @@ def names_for(page, block):
         names["loader"] = torch.utils.data.DataLoader(range(8), 2, collate_fn=lambda _: batch)
     elif page == "serving":
         names |= {"KEYS": KEYS, "Dim": torch.export.Dim, "example": (ids, lengths)}
-        names["build_on_meta"] = lambda: Model("meta")
         if "saved_widths" in block:
             saved = quant.quantize_inference_model(Model(), quantization_dtype="int4")
             checkpoint.save("run-int4", sharding.DistributedModelParallel(saved))

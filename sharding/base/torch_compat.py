@@ -9,6 +9,7 @@ It imports nothing else of the library. docs/speed.md lists the hooks that a use
 import ctypes
 import inspect
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -132,6 +133,14 @@ def after_every_optimizer_step(hook: Callable[..., None]) -> None:
     register_optimizer_step_post_hook(hook)
 
 
+def before_threads_end(action: Callable[[], None]) -> None:
+    """Call `action` at exit, while thread pools still take work, as an upload's may need to.
+
+    This one is Python's own: `atexit` runs only after the pools have been shut down.
+    """
+    threading._register_atexit(action)  # type: ignore[attr-defined]
+
+
 def without_dynamo_import(method: Callable[..., Any]) -> Callable[..., Any]:
     """Return a method of `Optimizer` that does not import the compiler only to disable it.
 
@@ -200,8 +209,14 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 def version_of(tensor: Tensor) -> int:
-    """Return a count that grows whenever `tensor` is changed in place."""
-    return tensor._version
+    """Return a count that grows whenever `tensor` is changed in place; 0 for an inference one."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_rows(gradient: Tensor) -> Tensor:
+    """Return the distinct rows of a sparse gradient. `indices()` would have its values summed."""
+    rows = gradient._indices()[0]
+    return rows if gradient.is_coalesced() and gradient.sparse_dim() == 1 else rows.unique()
 
 
 def new_ddp(module: nn.Module, ignored: Iterable[str], **options: Any) -> DistributedDataParallel:

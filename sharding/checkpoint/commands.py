@@ -18,6 +18,7 @@ from planner.spec.documents import local_path
 from planner.spec.errors import format_bytes
 from planner.spec.placement import check_names
 from sharding.base.errors import CheckpointError
+from sharding.checkpoint.commit import write_checkpoint
 from sharding.checkpoint.format import (
     Key,
     Manifest,
@@ -27,7 +28,7 @@ from sharding.checkpoint.format import (
 )
 from sharding.checkpoint.locations import locate
 from sharding.checkpoint.reader import Checkpoint, Progress
-from sharding.checkpoint.writer import WriteItem, sync_folder, write_checkpoint, write_safetensors
+from sharding.checkpoint.writer import WriteItem, sync_folder, write_safetensors
 from sharding.tables.boxes import Box, table_regions, whole_box
 from sharding.tables.dynamic.state_dicts import ROW_ENTRIES
 
@@ -35,7 +36,8 @@ from sharding.tables.dynamic.state_dicts import ROW_ENTRIES
 def inspect(checkpoint: Checkpoint) -> None:
     """Print the tensors, optimizers and extras, from the manifest alone."""
     manifest = checkpoint.manifest
-    print(f"{checkpoint.folder}: format {manifest.version}, {_summary(manifest)}\n")
+    print(f"{checkpoint.folder}: format {manifest.version}, {_summary(manifest)}")
+    print(f"save number {manifest.number:,}\n" if manifest.base else "")
     rows = [["name", "type and shape", "size", "stored as"]]
     for key, tensor in manifest.tensors.items():
         layout = format_layout(tensor.dtype, tensor.shape)
@@ -53,11 +55,13 @@ def inspect(checkpoint: Checkpoint) -> None:
 
 def verify(checkpoint: Checkpoint) -> None:
     """Check every byte. Exit with a line for each file that is missing or damaged."""
-    with progress_bar("verifying", _tensor_bytes(checkpoint.manifest)) as progress:
+    manifest = checkpoint.manifest
+    total = _tensor_bytes(manifest) + sum(each.nbytes for each in manifest.increments)
+    with progress_bar("verifying", total) as progress:
         damage = checkpoint.find_damage(progress)
     if damage:
         raise SystemExit("\n".join(f"error: {message}" for message in damage))
-    print(f"{checkpoint.folder} is whole: {_summary(checkpoint.manifest)}")
+    print(f"{checkpoint.folder} is whole: {_summary(manifest)}")
 
 
 def convert_to_plan(checkpoint: Checkpoint, out: str, plan_file: Path) -> None:
@@ -83,7 +87,7 @@ def convert_to_plan(checkpoint: Checkpoint, out: str, plan_file: Path) -> None:
 def convert_to_file(checkpoint: Checkpoint, out: str, *, with_optimizer: bool) -> None:
     """Write the tensors, whole, to one safetensors file. A rename puts it in place."""
     manifest, path = checkpoint.manifest, local_path(out, CheckpointError)
-    parts = (checkpoint.folder / name for name in manifest.files)
+    parts = (checkpoint.folder / name for name in checkpoint.file_names())
     if path.resolve() in {each.resolve() for each in parts if isinstance(each, Path)}:
         raise CheckpointError(f"{path} is a part of the checkpoint; write to another file")
     items = [
@@ -96,7 +100,7 @@ def convert_to_file(checkpoint: Checkpoint, out: str, *, with_optimizer: bool) -
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         with progress_bar("converting", sum(item.nbytes for item in items)) as progress:
-            write_safetensors(temporary, [(str(item.key), item) for item in items], progress)
+            write_safetensors(temporary, {str(item.key): item for item in items}, progress)
         os.replace(temporary, path)
         sync_folder(path.parent)
     finally:
@@ -128,8 +132,14 @@ def _tensor_bytes(manifest: Manifest) -> int:
 
 
 def _summary(manifest: Manifest) -> str:
-    size = format_bytes(sum(file.nbytes for file in manifest.files.values()))
-    return f"{len(manifest.tensors):,} tensors, {size} in {len(manifest.files):,} file(s)"
+    increments = manifest.increments
+    files = [f for name, f in manifest.files.items() if not increments or manifest.base in name]
+    size = format_bytes(sum(file.nbytes for file in files))
+    text = f"{len(manifest.tensors):,} tensors, {size} in {len(files):,} file(s)"
+    if increments:
+        size = format_bytes(sum(each.nbytes for each in increments))
+        text += f", and {size} in {len(increments):,} increment(s)"
+    return text
 
 
 def _format_chunks(tensor: TensorMetadata) -> str:

@@ -11,10 +11,10 @@ import re
 import reprlib
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from sharding.modules.model_state import DTYPES
 from sharding.tables.boxes import Box, format_box, tiles, volume, whole_box
 from sharding.tables.virtual_tensor import plain
 
+T = TypeVar("T")
 MANIFEST = "manifest.json"
 FORMAT = "shardwise checkpoint"
 FORMAT_VERSION = 2
@@ -65,6 +66,13 @@ class Chunk(NamedTuple):
     offset: int
     block_rows: int
     digests: tuple[str, ...]
+
+    @classmethod
+    def checked(cls, box: Box, file: str, offset: int, block_rows: int, digests: Any) -> "Chunk":
+        """Return the chunk with these stored fields, or raise if one is of the wrong kind."""
+        require_count("an offset", offset)
+        require_count("block_rows", block_rows)
+        return cls(box, file, offset, block_rows, tuple(_list_of(digests, str)))
 
 
 class TensorMetadata(NamedTuple):
@@ -109,6 +117,15 @@ class ParamGroupMetadata(NamedTuple):
     params: tuple[str, ...]
 
 
+class IncrementMetadata(NamedTuple):
+    """An incremental save: its id, its index's digest, and the bytes and patches that it wrote."""
+
+    id: str
+    digest: str
+    nbytes: int
+    patches: int
+
+
 @dataclass(frozen=True, slots=True)
 class Manifest:
     """A checkpoint's contents. Values and extras are as `encode_value` gives them.
@@ -121,6 +138,9 @@ class Manifest:
         extras: The distinct extras that the ranks gave.
         extras_by_rank: For each rank that saved, the position of its own in `extras`.
         hashed: The names of the tables that hash their ids. Format 1 does not say, and has `None`.
+        number: Counts the saves to the folder.
+        base: The id of the full save that the tables' chunks are from, if it has one.
+        increments: The later saves, whose patches apply to those chunks in turn.
     """
 
     files: Mapping[str, FileMetadata]
@@ -131,6 +151,14 @@ class Manifest:
     extras: Sequence[Any]
     extras_by_rank: Sequence[int]
     hashed: Sequence[str] | None
+    number: int = 1
+    base: str = ""
+    increments: Sequence[IncrementMetadata] = ()
+
+    @property
+    def saves(self) -> list[str]:
+        """The ids of the base and of its increments."""
+        return [self.base, *(each.id for each in self.increments)] if self.base else []
 
     @property
     def version(self) -> int:
@@ -166,7 +194,7 @@ class Manifest:
     def to_json(self) -> str:
         """Return the manifest as versioned JSON, ending with a digest of all the rest."""
         self._check()
-        fields = {
+        fields: dict[str, Any] = {
             "files": {name: file._asdict() for name, file in self.files.items()},
             "tensors": [key._asdict() | _encode_tensor(each) for key, each in self.tensors.items()],
             "values": [key._asdict() | {"value": value} for key, value in self.values.items()],
@@ -176,8 +204,11 @@ class Manifest:
             "extras_by_rank": self.extras_by_rank,
         }
         if self.hashed is not None:
-            fields["hashed"] = self.hashed
-        text = encode_document("checkpoint", self.version, fields | {"digest": _digest(fields)})
+            fields |= {"hashed": self.hashed, "number": self.number, "base": self.base}
+            fields["increments"] = self.increments
+        text = encode_document(
+            "checkpoint", self.version, fields | {"digest": digest_of_fields(fields)}
+        )
         if len(text) >= MAX_MANIFEST_BYTES:
             raise CheckpointError(
                 f"the manifest would take {format_bytes(len(text))}, past the limit of "
@@ -188,20 +219,12 @@ class Manifest:
     @staticmethod
     def from_json(text: bytes, path: object) -> "Manifest":
         """Return the manifest in `text`, or raise an error that names the `path` it came from."""
-        try:
-            return decode_document(text, "checkpoint", FORMAT_VERSION, _decode_manifest)
-        except (PlannerError, ArithmeticError, RuntimeError) as error:
-            cause = error.__cause__ or error
-            problem = f"{cause} is missing or unknown" if isinstance(cause, KeyError) else cause
-            raise CheckpointError(
-                f"cannot read {path}: {problem}. If it is damaged, or is not a shardwise manifest, "
-                f"use another copy of the checkpoint"
-            ) from error
+        return read_document(text, path, "checkpoint", FORMAT_VERSION, _decode_manifest)
 
     def _check(self) -> None:
-        for name in self.files:
-            if name in ("", ".", "..") or set(name) & set("/\\:") or not name.isprintable():
-                raise ValueError(f"it names the file {name!r}, which is not in its own folder")
+        check_file_names([*self.files, *self.saves])
+        if self.increments and not self.base:
+            raise ValueError("its increments have no base")
         for key, tensor in self.tensors.items():
             self._check_chunks(key, tensor)
         self._check_offsets()
@@ -222,13 +245,8 @@ class Manifest:
             raise ValueError(f"{str(key)!r} is cut along {len(cut)} dims, past {MAX_CUT_DIMS}")
         if not tiles([chunk.box for chunk in tensor.chunks], whole):
             raise ValueError(f"the parts of {str(key)!r} overlap or leave a gap: {tensor}")
-        for box, file, offset, block_rows, digests in tensor.chunks:
-            if file not in self.files:
-                raise ValueError(f"{str(key)!r} lies in {file!r}, which is not one of its files")
-            end, metadata = offset + volume(box) * tensor.dtype.itemsize, self.files[file]
-            blocks = -(-len(box[0]) // block_rows) if box else 1
-            if offset < metadata.header_bytes or end > metadata.nbytes or len(digests) != blocks:
-                raise ValueError(f"{format_box(box)} of {str(key)!r} does not fit {file}")
+        for chunk in tensor.chunks:
+            check_chunk(key, chunk, tensor.dtype.itemsize, self.files)
 
     def _check_offsets(self) -> None:
         """Raise if chunks share bytes, so that no tensor is larger than the files."""
@@ -240,6 +258,38 @@ class Manifest:
         for (file, start, size, key), (other_file, other_start, _, other) in pairwise(spans):
             if file == other_file and start + size > other_start:
                 raise ValueError(f"{key!r} and {other!r} share bytes of {file}")
+
+
+def read_document(
+    text: bytes, path: object, kind: str, version: int, build: Callable[[Any], T]
+) -> T:
+    """Return what `decode_document` does, or raise an error that names the file."""
+    try:
+        return decode_document(text, kind, version, build)
+    except (PlannerError, ArithmeticError, RuntimeError) as error:
+        cause = error.__cause__ or error
+        problem = f"{cause} is missing or unknown" if isinstance(cause, KeyError) else cause
+        raise CheckpointError(
+            f"cannot read {path}: {problem}. If it is damaged, or is not a shardwise manifest, "
+            f"use another copy of the checkpoint"
+        ) from error
+
+
+def check_file_names(names: Iterable[str]) -> None:
+    """Raise if a name would lead out of the folder."""
+    for name in names:
+        if name in ("", ".", "..") or set(name) & set("/\\:") or not name.isprintable():
+            raise ValueError(f"it names the file {name!r}, which is not in its own folder")
+
+
+def check_chunk(key: Key, chunk: Chunk, itemsize: int, files: Mapping[str, FileMetadata]) -> None:
+    """Raise unless a chunk lies within one of `files`, and has a digest for each block."""
+    box, file, offset, block_rows, digests = chunk
+    if file not in files:
+        raise ValueError(f"{str(key)!r} lies in {file!r}, which is not one of its files")
+    end, blocks = offset + volume(box) * itemsize, -(-len(box[0]) // block_rows) if box else 1
+    if offset < files[file].header_bytes or end > files[file].nbytes or len(digests) != blocks:
+        raise ValueError(f"{format_box(box)} of {str(key)!r} does not fit {file}")
 
 
 def check_nesting(data: Any, what: str) -> None:
@@ -342,31 +392,45 @@ def _base64(raw: Any) -> str:
     return base64.b64encode(raw).decode()
 
 
-def _digest(fields: Mapping[str, Any]) -> str:
+def digest_of_fields(fields: Mapping[str, Any]) -> str:
     """Digest the data and not the text, which a change of line endings or indents would spoil."""
     return digest(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
+def encode_box(box: Box) -> list[list[int]]:
+    """Return a box as JSON data."""
+    return [[span.start, span.stop] for span in box]
+
+
+def decode_box(spans: Any, shape: Sequence[int], name: str) -> Box:
+    """Return the box that `encode_box` was given, or raise if it is empty or has other dims."""
+    box = tuple(range(start, stop) for start, stop in spans)
+    if len(box) != len(shape) or not all(box):
+        raise ValueError(f"{spans} is no box of {name!r}")
+    return box
+
+
 def _encode_tensor(tensor: TensorMetadata) -> dict[str, Any]:
-    chunks = [
-        chunk._asdict() | {"box": [[span.start, span.stop] for span in chunk.box]}
-        for chunk in tensor.chunks
-    ]
+    chunks = [chunk._asdict() | {"box": encode_box(chunk.box)} for chunk in tensor.chunks]
     return {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "chunks": chunks}
 
 
 def _decode_manifest(document: Mapping[str, Any]) -> Manifest:
     fields = {k: v for k, v in document.items() if k not in ("format", "version", "digest")}
     manifest = Manifest(
-        {name: _decode_file(**each) for name, each in fields["files"].items()},
-        {_decode_key(entry): _decode_tensor(entry) for entry in fields["tensors"]},
-        {_decode_key(entry): entry["value"] for entry in fields["values"]},
+        {name: decode_file(**each) for name, each in fields["files"].items()},
+        {decode_key(entry): _decode_tensor(entry) for entry in fields["tensors"]},
+        {decode_key(entry): entry["value"] for entry in fields["values"]},
         {name: _decode_table(**each) for name, each in fields["tables"].items()},
         [_decode_group(**each) for each in fields["groups"]],
         _typed(fields["extras"], list),
         _list_of(fields["extras_by_rank"], int),
         _list_of(fields["hashed"], str) if "hashed" in fields else None,
+        fields.get("number", 1),
+        _typed(fields.get("base", ""), str),
+        [_decode_increment(*each) for each in _typed(fields.get("increments", []), list)],
     )
+    require_count("the save's number", manifest.number, most=2**63 - 1)
     if manifest.version != document["version"]:
         raise ValueError(f"its fields are not those of format {document['version']}")
     if len({*manifest.tensors, *manifest.values}) < len(fields["tensors"]) + len(fields["values"]):
@@ -376,7 +440,7 @@ def _decode_manifest(document: Mapping[str, Any]) -> Manifest:
     for group in manifest.groups:
         if "params" in _list_of(list(_typed(decode_value(group.options), dict)), str):
             raise ValueError("an optimizer's options would replace its parameters")
-    if document["digest"] != _digest(fields):
+    if document["digest"] != digest_of_fields(fields):
         raise ValueError("its digest does not match its contents")
     return manifest
 
@@ -391,7 +455,8 @@ def _list_of(values: Any, kind: type) -> list[Any]:
     return [_typed(each, kind) for each in _typed(values, list)]
 
 
-def _decode_key(entry: Mapping[str, Any]) -> Key:
+def decode_key(entry: Mapping[str, Any]) -> Key:
+    """Return the key of a stored entry."""
     return Key(_typed(entry["name"], str), _typed(entry["state"], str))
 
 
@@ -402,6 +467,12 @@ def _decode_table(
     require_count("a table's dim", dim)
     require_count("a table's seed", seed, least=0, most=2**63 - 1)
     return TableMetadata(collection, table, data_type, dim, seed)
+
+
+def _decode_increment(save_id: str, digest: str, nbytes: int, patches: int) -> IncrementMetadata:
+    require_count("an increment's size", nbytes)
+    require_count("an increment's patches", patches, least=0)
+    return IncrementMetadata(_typed(save_id, str), _typed(digest, str), nbytes, patches)
 
 
 def _decode_group(kind: str, options: Any, params: list[str]) -> ParamGroupMetadata:
@@ -416,7 +487,8 @@ def _decode_shape(shape: Any) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _decode_file(nbytes: int, header_bytes: int, header_digest: str) -> FileMetadata:
+def decode_file(nbytes: int, header_bytes: int, header_digest: str) -> FileMetadata:
+    """Return a file's stored fields, checked."""
     require_count("a file's size", nbytes, most=2**63 - 1)
     require_count("a header's size", header_bytes, most=nbytes)
     return FileMetadata(nbytes, header_bytes, header_digest)
@@ -425,11 +497,7 @@ def _decode_file(nbytes: int, header_bytes: int, header_digest: str) -> FileMeta
 def _decode_tensor(entry: Mapping[str, Any]) -> TensorMetadata:
     shape, chunks = _decode_shape(entry["shape"]), []
     for chunk in entry["chunks"]:
-        box = tuple(range(start, stop) for start, stop in chunk["box"])
-        require_count("an offset", chunk["offset"])
-        require_count("block_rows", chunk["block_rows"])
-        if len(box) != len(shape) or not all(box):
-            raise ValueError(f"{chunk['box']} is no box of {entry['name']!r}")
-        digests = tuple(_list_of(chunk["digests"], str))
-        chunks.append(Chunk(**chunk | {"box": box, "digests": digests}))
+        chunks.append(
+            Chunk.checked(**chunk | {"box": decode_box(chunk["box"], shape, entry["name"])})
+        )
     return TensorMetadata(shape, DTYPES[entry["dtype"]], tuple(chunks))

@@ -126,11 +126,13 @@ def plan_load(
     *,
     needs_state: bool,
     grow: bool,
+    quantizes: bool = False,
 ) -> LoadPlan:
     """Pair the saved entries with the model's. The model and its optimizers do not change.
 
     Args:
         needs_state: Whether optimizers were asked for, so that a lack of their state is a problem.
+        quantizes: Whether float tables may be paired with quantized ones.
     """
     manifest = checkpoint.manifest
     keys = [*manifest.tensors, *manifest.values]
@@ -165,11 +167,11 @@ def plan_load(
                 f"{first!r} and {name!r} share a weight here, but are two tables in the checkpoint"
             )
             plan.problems.append(Problem("mismatched", name, text))
-        elif problem := _mismatch(checkpoint, source, state, name, grow=grow):
+        elif problem := _mismatch(checkpoint, source, state, name, grow=grow, quantizes=quantizes):
             plan.problems.append(Problem("mismatched", name, problem))
         elif isinstance(value, Tensor) and Key(source) in manifest.tensors:
             shape = whole_shape(value)
-            if _is_dynamic(manifest, source) and manifest.tensors[Key(source)].shape != shape:
+            if _is_dynamic(manifest, source) and manifest.tensors[Key(source)].shape[0] != shape[0]:
                 plan.rehashed[name] = Rehash(checkpoint, source, shape[0])
             plan.tensors.append((Key(source), value, plan.rehashed.get(name)))
             plan.state_dict[name] = value
@@ -225,7 +227,13 @@ def _dynamic_problem(checkpoint: Checkpoint, name: str) -> str | None:
 
 
 def _mismatch(
-    checkpoint: Checkpoint, source: str, state: ModelState, name: str, *, grow: bool
+    checkpoint: Checkpoint,
+    source: str,
+    state: ModelState,
+    name: str,
+    *,
+    grow: bool,
+    quantizes: bool,
 ) -> str | None:
     """Return why a saved entry cannot become the model's, if it cannot."""
     manifest = checkpoint.manifest
@@ -233,12 +241,16 @@ def _mismatch(
     saved = f"{stored or 'not a tensor'} in the checkpoint" + f", as {source!r}," * (source != name)
     text = f"{name!r} is {saved} but {_format_value(value)} in the model"
     table, info = manifest.tables.get(source), state.tables.get(name)
-    if table and info and table.data_type != info.config.data_type.name:
+    shape, dtype = (whole_shape(value), value.dtype) if isinstance(value, Tensor) else ((), None)
+    if quantizes and info and info.is_for_serving and stored and stored.dtype.is_floating_point:
+        shape, dtype = (shape[0], info.config.embedding_dim), stored.dtype
+    elif table and info and table.data_type != info.config.data_type.name:
         floats = [each.name for each in DataType if not each.is_quantized]
         if not {table.data_type, info.config.data_type.name} <= set(floats):
             return (
                 f"{text}: {table.data_type} rows do not load into an {info.config.data_type.name} "
-                f"table. Load them into their own type, or convert them with python -m quant"
+                f"table. Load them into their own type, or have refresh or python -m quant "
+                f"quantize float ones"
             )
     is_dynamic = bool(info and info.config.dynamic)
     problem = kind_mismatch(is_dynamic=is_dynamic, was_dynamic=_is_dynamic(manifest, source))
@@ -255,18 +267,20 @@ def _mismatch(
     if stored is None:
         # A module's extra state may be anything, and the module decides what it takes.
         return None if name.endswith("_extra_state") or not isinstance(value, Tensor) else text
-    if not isinstance(value, Tensor):
+    if dtype is None:
         return text
-    if stored.shape != (shape := whole_shape(value)):
+    if stored.shape != shape:
         has_same_rows = info and len(stored.shape) == 2 and stored.shape[1:] == shape[1:]
         if not has_same_rows or not (is_dynamic or stored.shape[0] < shape[0]):
             return text
         if is_hashed:
             return f"{text}, and with hash_ids its ids would read other rows"
         if not is_dynamic and not grow:
-            return f"{text}; grow=True keeps the saved rows, and leaves the others as they are"
-    are_floats = stored.dtype.is_floating_point and value.is_floating_point()
-    return None if stored.dtype == value.dtype or are_floats else text
+            return (
+                f"{text}; load's grow=True keeps the saved rows, and leaves the others as they are"
+            )
+    are_floats = stored.dtype.is_floating_point and dtype.is_floating_point
+    return None if stored.dtype == dtype or are_floats else text
 
 
 def _plan_group(

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharding.base.errors import CheckpointError
+from sharding.checkpoint.background import wait_for_background_save
 from sharding.checkpoint.format import (
     Key,
     Manifest,
@@ -21,11 +22,11 @@ from sharding.checkpoint.format import (
 from sharding.checkpoint.load_plan import LoadPlan, Problem, plan_load
 from sharding.checkpoint.locations import RemotePath
 from sharding.checkpoint.reader import Checkpoint
-from sharding.comm.objects import gather, gather_distinct, run_and_sync_errors
+from sharding.comm.objects import Ranks, gather, gather_distinct, run_and_sync_errors
 from sharding.modules.model_state import ModelState, Optimizers, find_process_group
 from sharding.optim.dense_gradients import place_state
 from sharding.optim.registry import register_optimizer
-from sharding.tables.boxes import Part, format_box, intersect
+from sharding.tables.boxes import Box, Part, format_box, intersect
 from sharding.tables.cache.tensor import CachedTensor
 from sharding.tables.piece_tensor import parts_of
 
@@ -80,6 +81,7 @@ def load(
         process_group: As in `save`.
     """
     group = find_process_group(model, process_group)
+    wait_for_background_save()
     needs_state = optimizer is not None and optimizer is not False
     with ExitStack() as stack, torch.no_grad():
 
@@ -94,14 +96,17 @@ def load(
 
         checkpoint, state, plan = run_and_sync_errors(group, prepare, _WHAT)
         call = checkpoint.identity, bool(strict), needs_state, bool(grow)
-        _refuse_different_calls(gather(group, call, _WHAT))
-        problems = _gather_problems(group, checkpoint.manifest, plan, needs_state=needs_state)
+        refuse_different_calls(
+            gather(group, call, _WHAT), "load different strict, grow or optimizer"
+        )
+        problems = gather_problems(group, checkpoint.manifest, plan, needs_state=needs_state)
         if problems and strict:
-            raise _mismatch_error(checkpoint, problems)
+            way_out = "optimizer=False for the weights alone, or strict=False to skip these"
+            raise mismatch_error(checkpoint, problems, way_out)
         run_and_sync_errors(group, lambda: _check_values(checkpoint, plan), _WHAT)
         run_and_sync_errors(group, lambda: _apply(checkpoint, state, plan, mmap=mmap), _WHAT)
 
-    _warn_of_dropped_ids(group, plan)
+    warn_of_dropped_ids(group, plan)
     manifest = checkpoint.manifest
     distinct = decode_value(list(manifest.extras))
     by_rank = [distinct[number] for number in manifest.extras_by_rank]
@@ -111,7 +116,8 @@ def load(
     return LoadResult(by_rank[rank], by_rank, *skipped)
 
 
-def _refuse_different_calls(calls: Sequence[tuple[object, ...]]) -> None:
+def refuse_different_calls(calls: Sequence[tuple[object, ...]], what: str) -> None:
+    """Raise unless all ranks have the same checkpoint's identity, and then the same arguments."""
     for rank, call in enumerate(calls):
         if call[0] != calls[0][0]:
             raise CheckpointError(
@@ -119,13 +125,11 @@ def _refuse_different_calls(calls: Sequence[tuple[object, ...]]) -> None:
                 f"folder, or load again if another job was saving to it"
             )
         if call != calls[0]:
-            raise ValueError(
-                f"ranks 0 and {rank} gave load different strict, grow or optimizer arguments"
-            )
+            raise ValueError(f"ranks 0 and {rank} gave {what} arguments")
 
 
-def _gather_problems(
-    group: dist.ProcessGroup | None, manifest: Manifest, plan: LoadPlan, *, needs_state: bool
+def gather_problems(
+    group: Ranks, manifest: Manifest, plan: LoadPlan, *, needs_state: bool
 ) -> list[Problem]:
     """Return every rank's problems, and the saved entries that no rank uses. Collective."""
     reports = gather_distinct(group, (plan.used_names, plan.used_states, plan.problems), _WHAT)
@@ -150,14 +154,14 @@ def _gather_problems(
     return list(problems.values())
 
 
-def _mismatch_error(checkpoint: Checkpoint, problems: Sequence[Problem]) -> CheckpointError:
+def mismatch_error(
+    checkpoint: Checkpoint, problems: Sequence[Problem], way_out: str
+) -> CheckpointError:
+    """Return the error for a checkpoint that does not fit."""
     lines = [f"  {problem.kind}: {problem.text}" for problem in problems[:MAX_PROBLEMS_SHOWN]]
     if len(problems) > len(lines):
         lines.append(f"  and {len(problems) - len(lines):,} more")
-    lines.append(
-        "Use rename= for tensors whose names have changed, optimizer=False for the weights alone, "
-        "or strict=False to skip these."
-    )
+    lines.append(f"Use rename= for tensors whose names have changed, {way_out}.")
     heading = f"the checkpoint {checkpoint.folder} does not fit, and nothing was loaded:"
     return CheckpointError("\n".join([heading, *lines]))
 
@@ -165,25 +169,28 @@ def _mismatch_error(checkpoint: Checkpoint, problems: Sequence[Problem]) -> Chec
 def _check_values(checkpoint: Checkpoint, plan: LoadPlan) -> None:
     """Read all that this rank needs, and raise if it is damaged or would overflow."""
     for key, target, rehash in plan.tensors:
-        stored = checkpoint.manifest.tensors[key].dtype
-        narrows = stored != target.dtype and torch.finfo(stored).max > torch.finfo(target.dtype).max
         parts = parts_of(target)
         boxes = rehash.saved_boxes(parts) if rehash else [part.box for part in parts]
-        for block in checkpoint.blocks(key, boxes):
-            if narrows:
-                _refuse_overflow(key, block, target)
+        for box, values, _ in checkpoint.blocks(key, boxes):
+            refuse_overflow(key, box, values, target.dtype)
+        for rows, columns, values in checkpoint.patches(key, boxes):
+            if values.dtype != target.dtype:
+                box = (range(int(rows[0]), int(rows[-1]) + 1), *columns)
+                refuse_overflow(key, box, values, target.dtype)
 
 
-def _refuse_overflow(key: Key, block: Part, target: Tensor) -> None:
-    values, largest = block.values, torch.finfo(target.dtype).max
-    values = values.float() if values.itemsize == 1 else values
+def refuse_overflow(key: Key, box: Box, values: Tensor, dtype: torch.dtype) -> None:
+    """Raise if some saved values, which lie in `box`, are too large for a float type."""
+    if values.dtype == dtype or torch.finfo(values.dtype).max <= torch.finfo(dtype).max:
+        return
+    values, largest = values.float() if values.itemsize == 1 else values, torch.finfo(dtype).max
     if max(map(abs, torch.aminmax(values))) <= largest:
         return
-    overflows = values.isfinite() & ~values.to(target.dtype).float().isfinite()
+    overflows = values.isfinite() & ~values.to(dtype).float().isfinite()
     if overflows.any():
         raise CheckpointError(
-            f"{str(key)!r} holds {values[overflows][0].item()} in {format_box(block.box)}, but "
-            f"{target.dtype} ends at {largest}, and nothing was loaded; load it into a wider type"
+            f"{str(key)!r} holds {values[overflows][0].item()} in {format_box(box)}, but {dtype} "
+            f"ends at {largest}, and nothing was loaded; load it into a wider type"
         )
 
 
@@ -202,9 +209,7 @@ def _apply(checkpoint: Checkpoint, state: ModelState, plan: LoadPlan, *, mmap: b
         raise CheckpointError(
             f"the model is now partly loaded, so load it again: {error}"
         ) from error
-    for name, info in state.tables.items():
-        if name in plan.state_dict and plan.saved_names[name] in checkpoint.manifest.tables:
-            info.key = checkpoint.manifest.tables[plan.saved_names[name]].seed
+    load_seeds(checkpoint.manifest, state, plan)
     for optimizer, param, own in plan.optimizer_states:
         register_optimizer(optimizer)
         optimizer.state.pop(param, None)
@@ -214,6 +219,13 @@ def _apply(checkpoint: Checkpoint, state: ModelState, plan: LoadPlan, *, mmap: b
         place_state(optimizer)
     for named, options in plan.options:
         named.load_options(options)
+
+
+def load_seeds(manifest: Manifest, state: ModelState, plan: LoadPlan) -> None:
+    """Give the loaded tables the seeds of their stochastic rounding."""
+    for name, info in state.tables.items():
+        if name in plan.state_dict and plan.saved_names[name] in manifest.tables:
+            info.key = manifest.tables[plan.saved_names[name]].seed
 
 
 def _map_shards(
@@ -235,12 +247,13 @@ def _map_shards(
             and (weight.dtype, weight.shape[1]) == (stored.dtype, len(box[1]))
         ):
             weight.data = checkpoint.mapped_rows(key, chunk, box[0])
+            checkpoint.apply_increments(key, parts_of(shard.whole_weight()))
         else:
             left += parts_of(shard.whole_weight())
     return left
 
 
-def _warn_of_dropped_ids(group: dist.ProcessGroup | None, plan: LoadPlan) -> None:
+def warn_of_dropped_ids(group: Ranks, plan: LoadPlan) -> None:
     """Warn on every rank of each dynamic table that has lost ids. Collective."""
     own = {name: (each.capacity, each.dropped) for name, each in plan.rehashed.items()}
     merged: dict[tuple[str, int], dict[range, int]] = defaultdict(dict)

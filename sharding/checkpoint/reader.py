@@ -5,9 +5,11 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,13 +23,26 @@ from sharding.checkpoint.format import (
     Key,
     Manifest,
     digest,
-    raw_bytes,
 )
-from sharding.checkpoint.locations import Location, locate
-from sharding.tables.boxes import Box, Part, box_shape, copy_overlaps, format_box, intersect, volume
+from sharding.checkpoint.increments import Increment, Patch, index_name
+from sharding.checkpoint.locations import Location, RemotePath, locate
+from sharding.kernels.jobs import Ints
+from sharding.tables.boxes import (
+    Box,
+    Part,
+    box_shape,
+    copy_overlaps,
+    format_box,
+    index_within,
+    intersect,
+    put_rows,
+    volume,
+)
 
 MAX_OPEN_FILES = 128
 MAX_OPEN_ATTEMPTS = 5
+# A patch's blocks are as many times smaller than the others.
+BLOCKS_PER_PATCH_READ = 16
 # Called after each step of a long job, with the bytes that the step handled.
 Progress = Callable[[int], object]
 
@@ -44,12 +59,10 @@ def exists(path: str | os.PathLike[str] | Location) -> bool:
 def read_manifest(folder: Location) -> bytes:
     """Return the text of a checkpoint's manifest."""
     try:
-        status = (folder / MANIFEST).stat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_MANIFEST_BYTES:
-            limit = format_bytes(MAX_MANIFEST_BYTES)
-            raise _damage_error(folder / MANIFEST, f"is not a plain file of at most {limit}")
-        return (folder / MANIFEST).read_bytes()
+        return _read_document(folder / MANIFEST)
     except OSError as error:
+        if isinstance(folder, RemotePath) and not isinstance(error, FileNotFoundError):
+            raise _read_error(folder / MANIFEST, error) from error
         if not folder.exists():
             problem = "there is no such folder"
         elif not folder.is_dir():
@@ -63,23 +76,48 @@ def read_manifest(folder: Location) -> bytes:
         raise CheckpointError(f"cannot open the checkpoint {folder}: {problem}") from error
 
 
+def _read_document(path: Location) -> bytes:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_MANIFEST_BYTES:
+        limit = format_bytes(MAX_MANIFEST_BYTES)
+        raise _damage_error(path, f"is not a plain file of at most {limit}")
+    return path.read_bytes()
+
+
+class ChangedRows(NamedTuple):
+    """Some rows of a tensor, ascending, and their `values` in a box's further dims."""
+
+    rows: Tensor
+    columns: Box
+    values: Tensor
+
+
 class Checkpoint:
-    """An open checkpoint. With up to `MAX_OPEN_FILES` files, it outlives a save to its folder.
+    """An open checkpoint: a base, with its increments.
+
+    With up to `MAX_OPEN_FILES` local files, it outlives a save to its folder.
+
+    Args:
+        lazily: Read only the manifest for now. It then outlives a save only after `open_all`.
 
     Attributes:
         identity: A digest that differs between any two saves.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | Location) -> None:
+    def __init__(self, path: str | os.PathLike[str] | Location, *, lazily: bool = False) -> None:
         self.folder = locate(path)
         self._files: dict[str, Any] = {}
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        # Of the table that was read last, the row numbers of its patches.
+        self._rows: tuple[str, dict[Chunk, Tensor]] = "", {}
         # A save may replace the manifest and remove its files before they are open.
         for _ in range(MAX_OPEN_ATTEMPTS):
+            self.close()
             text = read_manifest(self.folder)
             self.manifest = Manifest.from_json(text, self.folder / MANIFEST)
-            self.identity = digest(text)
-            if self._open_all() or read_manifest(self.folder) == text:
+            self.identity, self._aliases = digest(text), self.manifest.aliases()
+            self._metadata, self._increments = dict(self.manifest.files), dict[int, Increment]()
+            if lazily or self.open_all() or not self.is_replaced():
                 break
 
     def __enter__(self) -> Self:
@@ -93,6 +131,26 @@ class Checkpoint:
         while self._files:
             self._files.popitem()[1].close()
 
+    def is_replaced(self) -> bool:
+        """Whether the folder has had another save since this one."""
+        return digest(read_manifest(self.folder)) != self.identity
+
+    def file_names(self) -> list[str]:
+        """Return the safetensors files of the base and of its increments."""
+        for position in range(len(self.manifest.increments)):
+            self._increment(position)
+        return list(self._metadata)
+
+    def open_all(self) -> bool:
+        """Open local files before a save can remove them. Return false if one is gone."""
+        try:
+            names = self.file_names() if isinstance(self.folder, Path) else []
+            for name in names if len(names) <= MAX_OPEN_FILES else ():
+                self._open(name)
+        except CheckpointError:
+            return False
+        return True
+
     def check_files(self, keys: Iterable[Key]) -> None:
         """Raise unless these tensors' files are as large as the manifest says they are."""
         for name in dict.fromkeys(
@@ -101,15 +159,53 @@ class Checkpoint:
             self._open(name)
 
     def blocks(self, key: Key, boxes: Sequence[Box]) -> Iterator[Part]:
-        """Yield the stored blocks that overlap any of `boxes`. Each overwrites the one before."""
-        for chunk in self.manifest.tensors[key].chunks:
+        """Yield the base's blocks that overlap any of `boxes`. Each overwrites the one before."""
+        tensor = self.manifest.tensors[key]
+        for chunk in tensor.chunks:
             for number, block in _overlapping(chunk, boxes):
-                yield Part(block, self._read_block(key, chunk, number, block))
+                yield Part(block, self._read_blocks(key, tensor.dtype, chunk, number, block))
+
+    def patches(self, key: Key, boxes: Sequence[Box], first: int = 0) -> Iterator[ChangedRows]:
+        """Yield, as `blocks` does, the rows in `boxes` of the increments from the `first` on."""
+        dtype = self.manifest.tensors[key].dtype
+        for position in range(first, len(self.manifest.increments)):
+            for patch, rows, wanted in self._patches_in(position, key, boxes):
+                chunk, size = patch.values, patch.values.block_rows
+                end = min(wanted.stop + -wanted.stop % size, len(rows))
+                for start in range(wanted.start // size * size, end, BLOCKS_PER_PATCH_READ * size):
+                    run = range(start, min(start + BLOCKS_PER_PATCH_READ * size, end))
+                    box = (run, *chunk.box[1:])
+                    values = self._read_blocks(key, dtype, chunk, start // size, box)
+                    own = slice(max(wanted.start - start, 0), wanted.stop - start)
+                    yield ChangedRows(rows[start : run.stop][own], box[1:], values[own])
+
+    def changed_rows(self, key: Key, box: Box, first: int) -> Tensor | None:
+        """Return the rows in a box that `patches` gives, or `None` if some lack a few columns."""
+        found = []
+        for position in range(first, len(self.manifest.increments)):
+            lists, values = [], 0
+            for patch, rows, wanted in self._patches_in(position, key, [box]):
+                lists.append(rows[wanted.start : wanted.stop].numpy())
+                values += len(wanted) * volume((intersect(patch.box, box) or ())[1:])
+            found.append(_union(lists))
+            if values != len(found[-1]) * volume(box[1:]):
+                return None
+        return torch.from_numpy(_union(found))
 
     def fill(self, key: Key, targets: Sequence[Part]) -> None:
         """Copy into each target its box of a tensor, casting to the target's type."""
         for block in self.blocks(key, [target.box for target in targets]):
             copy_overlaps(targets, [block])
+        self.apply_increments(key, targets)
+
+    def apply_increments(self, key: Key, targets: Sequence[Part]) -> None:
+        """Bring up to date some targets that have the base's values."""
+        for box, target, _ in targets:
+            for rows, columns, values in self.patches(key, [box]):
+                common = intersect(columns, box[1:]) or ()
+                values = values[(slice(None), *index_within(common, columns))].to(target.dtype)
+                own = target[(slice(None), *index_within(common, box[1:]))]
+                put_rows(own, rows - box[0].start, values)
 
     def read(self, key: Key, box: Box) -> Tensor:
         """Return a box of a tensor, on CPU."""
@@ -118,7 +214,7 @@ class Checkpoint:
         return values
 
     def mapped_rows(self, key: Key, chunk: Chunk, rows: range) -> Tensor:
-        """Return some of a chunk's rows, unchecked, as a copy-on-write map of its file."""
+        """Return some rows of the base's chunk, unchecked, as a copy-on-write map of its file."""
         dtype, shape = self.manifest.tensors[key].dtype, box_shape((rows, *chunk.box[1:]))
         row_bytes = volume(chunk.box[1:]) * dtype.itemsize
         start = chunk.offset + (rows.start - chunk.box[0].start) * row_bytes
@@ -129,50 +225,74 @@ class Checkpoint:
 
     def find_damage(self, progress: Progress = ignore_progress) -> list[str]:
         """Read every byte, and return a message for each file that is missing or damaged."""
-        chunks, damage = defaultdict(list), []
+        chunks, damage = defaultdict[str, list[Any]](list), []
         for key, tensor in self.manifest.distinct_tensors().items():
             for chunk in tensor.chunks:
-                chunks[chunk.file].append((key, chunk))
-        for name in self.manifest.files:
+                chunks[chunk.file].append((key, tensor.dtype, chunk))
+        for position in range(len(self.manifest.increments)):
+            try:
+                for key, patches in self._increment(position).patches.items():
+                    dtype = self.manifest.tensors[key].dtype
+                    for each in patches:
+                        chunks[each.rows.file].append((key, torch.int64, each.rows))
+                        chunks[each.values.file].append((key, dtype, each.values))
+            except CheckpointError as error:
+                damage.append(str(error))
+        for name in self._metadata:
             try:
                 self._open(name)
-                for key, chunk in sorted(chunks[name], key=lambda each: each[1].offset):
+                distinct = {each[2]: each for each in chunks[name]}.values()
+                for key, dtype, chunk in sorted(distinct, key=lambda each: each[2].offset):
                     for number, block in _overlapping(chunk, [chunk.box]):
-                        progress(self._read_block(key, chunk, number, block).nbytes)
+                        progress(self._read_blocks(key, dtype, chunk, number, block).nbytes)
             except CheckpointError as error:
                 damage.append(str(error))
         return damage
 
-    def _open_all(self) -> bool:
-        """Open the files before a save can remove them. Return whether all could be."""
-        self.close()
-        try:
-            for name in self.manifest.files if len(self.manifest.files) <= MAX_OPEN_FILES else ():
-                self._open(name)
-        except CheckpointError:
-            return False
-        return True
+    def _increment(self, position: int) -> Increment:
+        if position not in self._increments:
+            path = self.folder / index_name(self.manifest.increments[position].id)
+            with _opening(path):
+                text = _read_document(path)
+            self._increments[position] = Increment.decode(text, path, self.manifest, position)
+            for name, file in self._increments[position].files.items():
+                if self._metadata.setdefault(name, file) != file:
+                    del self._increments[position]
+                    raise _damage_error(path, f"disagrees with the manifest about {name}")
+        return self._increments[position]
+
+    def _patches_in(
+        self, position: int, key: Key, boxes: Sequence[Box]
+    ) -> Iterator[tuple[Patch, Tensor, range]]:
+        """Yield an increment's patches that meet some boxes, their rows, and which span those."""
+        for patch in self._increment(position).patches.get(self._aliases.get(key, key), ()):
+            if spans := [common[0] for box in boxes if (common := intersect(box, patch.box))]:
+                edges = min(span.start for span in spans), max(span.stop for span in spans)
+                rows = self._patch_rows(patch)
+                if wanted := range(*rows.numpy().searchsorted(edges).tolist()):
+                    yield patch, rows, wanted
+
+    def _patch_rows(self, patch: Patch) -> Tensor:
+        if (table := patch.key.name.rpartition(".")[0]) != self._rows[0]:
+            self._rows = table, {}
+        known, chunk, span = self._rows[1], patch.rows, patch.box[0]
+        if chunk not in known:
+            known[chunk] = self._read_blocks(patch.key, torch.int64, chunk, 0, chunk.box).clone()
+            if (known[chunk].numpy()[1:] <= known[chunk].numpy()[:-1]).any():
+                del known[chunk]
+                raise _damage_error(self.folder / chunk.file, "has rows that do not ascend")
+        if not all(int(row) in span for row in known[chunk].numpy()[[0, -1]]):
+            problem = f"has rows outside {format_box(patch.box)} of {str(patch.key)!r}"
+            raise _damage_error(self.folder / chunk.file, problem)
+        return known[chunk]
 
     def _open(self, name: str) -> Any:
         """Return a file, or raise if it is missing, or its size or header is wrong."""
         if name in self._files:
             return self._files[name]
-        path, expected = self.folder / name, self.manifest.files[name]
-        try:
-            if not _is_plain_file(path):
-                raise CheckpointError(
-                    f"{path} is a link out of the checkpoint's folder, or not a plain file; put "
-                    f"the file itself there"
-                )
+        path, expected = self.folder / name, self._metadata[name]
+        with _opening(path):
             file = path.open("rb", buffering=0)
-        except FileNotFoundError:
-            raise _damage_error(path, "is missing") from None
-        except CheckpointError:
-            raise
-        except OSError as error:
-            raise _read_error(path, error) from error
-        except RuntimeError as error:
-            raise CheckpointError(f"cannot read {path}: {error}") from error
         try:
             if (size := file.seek(0, os.SEEK_END)) != expected.nbytes:
                 state = "is truncated" if size < expected.nbytes else "is too long"
@@ -190,18 +310,50 @@ class Checkpoint:
         self._files[name] = file
         return file
 
-    def _read_block(self, key: Key, chunk: Chunk, number: int, block: Box) -> Tensor:
-        dtype = self.manifest.tensors[key].dtype
-        size, row_bytes = (volume(box) * dtype.itemsize for box in (block, block[1:]))
+    def _read_blocks(
+        self, key: Key, dtype: torch.dtype, chunk: Chunk, first: int, box: Box
+    ) -> Tensor:
+        """Return a box that is some whole blocks of a chunk, from the `first` on."""
+        size, block_bytes = volume(box) * dtype.itemsize, volume(box[1:]) * dtype.itemsize
+        block_bytes *= chunk.block_rows
         file, path = self._open(chunk.file), self.folder / chunk.file
         if len(self._buffer) < size:
             self._buffer = self._buffer.new_empty(size)
-        raw, offset = self._buffer[:size], chunk.offset + number * chunk.block_rows * row_bytes
-        found = digest(_read_into(file, path, offset, raw_bytes(raw)))
-        if found != chunk.digests[number]:
-            problem = f"is damaged: {format_box(block)} of {str(key)!r} fails its digest"
-            raise _damage_error(path, problem)
-        return raw.view(dtype).view(box_shape(block))
+        raw = self._buffer[:size]
+        data = _read_into(file, path, chunk.offset + first * block_bytes, raw.numpy())
+        for number, start in enumerate(range(0, size, block_bytes), first):
+            if digest(data[start : start + block_bytes]) != chunk.digests[number]:
+                problem = f"is damaged: {format_box(box)} of {str(key)!r} fails its digest"
+                raise _damage_error(path, problem)
+        return raw.view(dtype).view(box_shape(box))
+
+
+def _union(lists: Sequence[Ints]) -> Ints:
+    """Return the distinct numbers in some ascending lists."""
+    if len(lists) == 1:
+        return lists[0]
+    merged = np.sort(np.concatenate([np.zeros(0, np.int64), *lists]), kind="stable")
+    return merged[np.diff(merged, prepend=-1) != 0]
+
+
+@contextmanager
+def _opening(path: Location) -> Iterator[None]:
+    """Refuse a file that is not itself in its folder, and name it in the block's errors."""
+    try:
+        if not _is_plain_file(path):
+            raise CheckpointError(
+                f"{path} is a link out of the checkpoint's folder, or not a plain file; put the "
+                f"file itself there"
+            )
+        yield
+    except FileNotFoundError:
+        raise _damage_error(path, "is missing") from None
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise _read_error(path, error) from error
+    except RuntimeError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
 
 
 def _overlapping(chunk: Chunk, boxes: Sequence[Box]) -> Iterator[tuple[int, Box]]:
@@ -220,7 +372,8 @@ def _overlapping(chunk: Chunk, boxes: Sequence[Box]) -> Iterator[tuple[int, Box]
 
 def _is_plain_file(path: Location) -> bool:
     """Whether a file is itself in its folder. Raise `FileNotFoundError` if there is none."""
-    if isinstance(path, Path) and path.resolve(strict=True).parent != path.parent.resolve():
+    is_link = isinstance(path, Path) and path.is_symlink()
+    if isinstance(path, Path) and is_link and path.resolve(True).parent != path.parent.resolve():
         return False
     return stat.S_ISREG(path.stat().st_mode)
 

@@ -10,9 +10,11 @@ from planner.spec.buckets import BUCKET_ROWS, bucket_count, bucket_edge
 from sharding.checkpoint.format import Key
 from sharding.checkpoint.reader import Checkpoint
 from sharding.kernels.dynamic import bucket_starts, stamp_of
-from sharding.tables.boxes import Box, Part, index_within, intersect
+from sharding.tables.boxes import Box, Part, put_rows, volume
 from sharding.tables.dynamic.state_dicts import entry_name
 from sharding.tables.dynamic.store import OLDEST_STEP
+
+_READ_VALUES = 2**23
 
 
 class _Moves(NamedTuple):
@@ -53,13 +55,13 @@ class Rehash:
         for part, box in zip(parts, self.saved_boxes(parts), strict=True):
             rows, slots, _ = self._moves_to(part.box[0])
             part.values.zero_()
-            for block in self._checkpoint.blocks(key, [box]):
-                common = intersect(box, block.box) or ()
-                edges = torch.tensor([common[0].start, common[0].stop], device="cpu")
+            size = max(_READ_VALUES // volume(box[1:]), 1)
+            for start in box[0][::size]:
+                run = range(start, min(start + size, box[0].stop))
+                edges = torch.tensor([run.start, run.stop], device="cpu")
                 own = slice(*torch.searchsorted(rows, edges).tolist())
-                values = block.values[index_within(common, block.box)][rows[own] - common[0].start]
-                target = part.values[index_within((part.box[0], *common[1:]), part.box)]
-                target[slots[own].to(target.device)] = values.to(target)
+                values = self._checkpoint.read(key, (run, *box[1:]))[rows[own] - start]
+                put_rows(part.values, slots[own], values.to(part.values.dtype))
 
     def _saved_rows(self, rows: range) -> range:
         old, new = self.saved_capacity, self.capacity

@@ -17,7 +17,6 @@ _SOURCES = sorted(
     path for name in ("*.py", "cpu/*.py") for path in Path(__file__).parent.glob(name)
 )
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:8]
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel_choice() -> str:
@@ -28,23 +27,29 @@ def kernel_choice() -> str:
     return choice
 
 
+def _njit(**options: bool) -> Any:
+    if numba is None:
+        raise ImportError("the CPU kernels need numba")
+    return numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that Python calls. It releases the GIL."""
     # Numba's cache notices changes to the function's own file only, but is keyed by its name.
     function.__qualname__ += f"_{_DIGEST}"
-    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    compiled = _njit(nogil=True)(function)
     enable_disk_cache(compiled)
     return compiled
 
 
 def routine(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    return _njit(no_cpython_wrapper=True)(function)
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function into each kernel that calls it."""
-    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return _njit(no_cpython_wrapper=True, forceinline=True)(function)
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

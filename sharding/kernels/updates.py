@@ -12,6 +12,8 @@ from sharding.kernels.jobs import FLOAT_ENCODINGS, Records
 SGD, ADAGRAD, ROW_WISE_ADAGRAD, ADAM, PARTIAL_ROW_WISE_ADAM = range(5)
 # The kinds that need the mean square of each whole row's gradient.
 ROW_WISE_KINDS = (ROW_WISE_ADAGRAD, PARTIAL_ROW_WISE_ADAM)
+# The mark of a row that has been updated.
+CHANGED = 0xFF
 
 
 class Rule(NamedTuple):
@@ -80,6 +82,7 @@ class Update(NamedTuple):
         cache: If `weight` and `state` are a device cache's slots. Rows are then the piece's.
         steps: int64, one element: the steps so far, if the kernels count them, as a CUDA graph
             needs. They then draw each step's key from `noise_key`.
+        marks: uint8, one for each of the piece's rows. Those that move are set to `CHANGED`.
     """
 
     rule: Rule
@@ -93,6 +96,7 @@ class Update(NamedTuple):
     slot_rows: Tensor | None = None
     cache: CacheView | None = None
     steps: Tensor | None = None
+    marks: Tensor | None = None
 
 
 # An `Update`, with addresses in place of its tensors.
@@ -103,6 +107,7 @@ UPDATE = np.dtype(
             *("encoding", "row_count", "width", "weight", "state", "second_state"),
             *("directory", "weight_backing", "state_backing", "second_state_backing"),
             *("padding_row", "noise_key", "first_row", "columns", "dim", "slot_rows", "steps"),
+            "marks",
         )
     ]
     + [(name, np.dtype(f"{kind.__name__}64")) for name, kind in Rule.__annotations__.items()]
@@ -140,12 +145,13 @@ def with_rules(records: Records, rules: Sequence[Rule]) -> Records:
 
 def _fields(update: Update) -> tuple[float, ...]:
     weight, cache = update.weight, update.cache or CacheView(0, len(update.weight), ())
+    optional = update.slot_rows, update.steps, update.marks
     return (
         *(FLOAT_ENCODINGS[weight.dtype], cache.rows, weight.shape[1], weight.data_ptr()),
         *(*map(Tensor.data_ptr, update.state), 0, 0)[:2],
         *(cache.directory, *cache.backing, 0, 0, 0)[:4],
         *(update.padding_row, update.noise_key, update.first_row, update.columns.data_ptr()),
         update.dim,
-        *(0 if each is None else each.data_ptr() for each in (update.slot_rows, update.steps)),
+        *(0 if each is None else each.data_ptr() for each in optional),
         *update.rule,
     )

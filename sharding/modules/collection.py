@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from planner.spec.placement import Piece
+from sharding.base.gate import LookupGate
 from sharding.base.torch_compat import is_exporting, is_fx_tracing, under_activation_checkpoint
 from sharding.base.tracing import LeafModule
 from sharding.kernels.hashing import derive_key, hash_rows
@@ -39,7 +40,7 @@ class Collection(LeafModule):
     def __init__(self, tables: Sequence[Any], device: torch.device | str | None) -> None:
         super().__init__()
         self._configs = checked_copies(tables, self._CONFIG)
-        self._lookups = list_lookups(self._configs)
+        self._lookups, self._gate = list_lookups(self._configs), LookupGate()
         device = torch.get_default_device() if device is None else torch.device(device)
         # Drawn on `meta` too, so that building there changes no value in the model.
         seed = _draw_seed()
@@ -101,6 +102,12 @@ class Collection(LeafModule):
 
     def _weights(self) -> list[nn.Parameter]:
         return [holder.weight for holder in getattr(self, self._HOLDERS).values()]
+
+    def _gated_look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
+        if is_exporting():
+            return self._look_up(features)
+        with self._gate:
+            return self._look_up(features)
 
     def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         """Return the checked input, and one matrix if pooled, else each lookup's rows."""
@@ -175,10 +182,14 @@ class Collection(LeafModule):
         self._attach_infos()
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_gate"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_tags" in state:  # As release 0.1.0 pickled it.
             state["_infos"] = state.pop("_tags")
         super().__setstate__(state)
+        self._gate = LookupGate()
         self._infos = [
             replace(info, replaced=False, is_for_serving=self._IS_FOR_SERVING)
             for info in self._infos

@@ -88,7 +88,7 @@ class EmbeddingCollection(Collection, SequenceMetadata):
         return run_or_export(self._forward, features)
 
     def _forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        batch, rows = self._look_up(features)
+        batch, rows = self._gated_look_up(features)
         rows = output_clipper(self._infos, self._lookups, pooled=False)(rows)
         options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
         return label_sequences(rows, batch, self._lookups, with_ids=self._need_indices, **options)

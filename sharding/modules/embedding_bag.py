@@ -61,7 +61,7 @@ class EmbeddingBagCollection(Collection):
         return run_or_export(self._forward, features)
 
     def _forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        batch, outputs = self._look_up(features)
+        batch, outputs = self._gated_look_up(features)
         (pooled,) = output_clipper(self._infos, self._lookups, pooled=True)(outputs)
         options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
         return label_bags(pooled, batch, self._configs, self._lookups, **options)

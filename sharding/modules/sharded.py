@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from planner.spec.placement import ModulePlan
 from sharding.base.eager import run_eagerly
 from sharding.base.errors import InputError
+from sharding.base.gate import LookupGate
 from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor
 from sharding.base.keyed import KeyedTensor, Sequences
 from sharding.base.tracing import LeafModule, find_tracer
@@ -85,7 +86,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
                 shard = CachedShard(form, name, context.device, placement.cache_ratio, cache_dir)
             adopt_table(shard, infos[-1], trains=weight.requires_grad)
             shards[config.name] = shard
-        self._cache_dir = cache_dir
+        self._cache_dir, self._gate = cache_dir, LookupGate()
         # Set by a pipeline, while it runs the model.
         self._look_up_prefetched: Callable[[Any], Results | None] | None = None
         self.add_module(source._HOLDERS, nn.ModuleDict(shards))
@@ -145,7 +146,8 @@ class ShardedCollection(LeafModule, Generic[Output]):
 
     def lookup(self, requests: Requests) -> Results:
         """Read this rank's pieces for every rank's ids."""
-        return lookup(self._state, requests)
+        with self._gate:
+            return lookup(self._state, requests)
 
     def output_dist(self, results: Results) -> Awaitable[Output]:
         """Start sending the results back. `wait()` gives the collection's output. Collective."""
@@ -167,8 +169,11 @@ class ShardedCollection(LeafModule, Generic[Output]):
         return run_eagerly(self._forward, features)
 
     def _forward(self, features: KeyedJaggedTensor) -> Output:
-        results = self._look_up_prefetched(features) if self._look_up_prefetched else None
-        return self.output_dist(results or self.lookup(self.input_dist(features).wait())).wait()
+        # Some ranks may look a prefetched batch up twice, and the gate must count alike on all.
+        with self._gate:
+            results = self._look_up_prefetched(features) if self._look_up_prefetched else None
+            results = results or lookup(self._state, self.input_dist(features).wait())
+        return self.output_dist(results).wait()
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> Output:
         raise NotImplementedError

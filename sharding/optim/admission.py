@@ -13,6 +13,7 @@ from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import Buffers
 from sharding.optim.registry import optimizers_of
 from sharding.optim.tables import starting_value
+from sharding.tables.changes import changes_of
 from sharding.tables.configs import init_range
 from sharding.tables.dynamic.store import DynamicStore
 from sharding.tables.info import TableInfo
@@ -68,6 +69,8 @@ def _start_rows(backend: type[Backend[Any, Any]], table: Table, admitted: Tensor
     state = [
         each for optimizer in optimizers_of(weight) for each in starting_state(optimizer, weight)
     ]
+    if changes := changes_of(weight):
+        changes.before_rows(admitted[0])
     # Through `.data`, since a new version of the weight would look like an optimizer's step.
     rows = weight.data, store.seed, columns, config.embedding_dim, init_range(config)
     backend.dynamic.start_rows(NewRows(admitted, *rows, state))

@@ -1,11 +1,12 @@
 """The fused update of a collection's tables, checked and described once for many steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sharding.base.streams import is_capturing
 from sharding.kernels.hashing import step_key
 from sharding.kernels.jobs import Records
 from sharding.kernels.updates import Rule, Update, Updates, describe, with_rules
@@ -18,6 +19,7 @@ from sharding.optim.tables import (
     refuse_dense_options,
     steps_on_device,
 )
+from sharding.tables.changes import changes_of, mark_replayed
 from sharding.tables.info import TableInfo
 from sharding.tables.store import store_of
 
@@ -60,9 +62,11 @@ class FusedUpdate:
         rates: list[Tensor] = []
         rules, steps, seen = self._count(rates)
         rules, steps = [rules[n] for n in self._places], [steps[n] for n in self._places]
-        pieces = self._pieces(rules, steps)
+        marks = self._marks()
+        seen += (*marks, *map(Tensor.data_ptr, marks.values()))
+        pieces = self._pieces(rules, steps, marks)
         if seen != self._seen or not self._is_direct:
-            self._records, self._seen = describe(self._pieces(rules, steps)), seen
+            self._records, self._seen = describe(self._pieces(rules, steps, marks)), seen
         elif rules != self._rules or self._rounded:
             self._records = with_rules(self._records, rules)
             keys = self._records["noise_key"]
@@ -71,6 +75,19 @@ class FusedUpdate:
         self._rules = rules
         torch.autograd.graph.increment_version(self._weights)
         return Updates(self._held, self._records, pieces, rates)
+
+    def _marks(self) -> dict[int, Tensor]:
+        """Return the marks that the kernels set for incremental saves, by the table's place."""
+        if self._on_device and self._weights and is_capturing(self._weights[0].device):
+            for weight in self._weights:
+                mark_replayed(weight)
+            return {}
+        marks = {}
+        for place, weight in zip(self._places, self._weights, strict=True):
+            if (changes := changes_of(weight)) and changes.baselines:
+                changes.count_fused_update()
+                marks[place] = changes.marks
+        return marks
 
     def _count(self, rates: list[Tensor]) -> tuple[list[Rule], list[int], list[int]]:
         """Return each table's rule and step, and numbers that change whenever its record must."""
@@ -110,12 +127,15 @@ class FusedUpdate:
             schedule["step_size"] = schedule["lr"] = float(lr)
         return method.rule({**group, "lr": 0}, step)._replace(**schedule)
 
-    def _pieces(self, rules: Sequence[Rule], steps: Sequence[int]) -> Iterator[Update]:
+    def _pieces(
+        self, rules: Sequence[Rule], steps: Sequence[int], marks: Mapping[int, Tensor]
+    ) -> Iterator[Update]:
         for place, rule, step in zip(self._places, rules, steps, strict=True):
             weight, info, number = self._counted[place]
             state = self._optimizer.state[weight]
             method = METHODS[self._optimizer.param_groups[number]["optimizer"]]
             update = prepare_update(weight, info, method, rule, state, step)
+            update = update._replace(marks=marks.get(place))
             if self._on_device:
                 update = update._replace(noise_key=info.rounding_key, steps=state["step"])
             yield store_of(weight).begin_update(update, None)[0]

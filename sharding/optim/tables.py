@@ -14,6 +14,7 @@ from sharding.kernels import ReferenceBackend, select_backend
 from sharding.kernels.hashing import step_key
 from sharding.kernels.updates import ROW_WISE_KINDS, RowGradients, Rule, Update
 from sharding.optim.methods import Group, Method, State
+from sharding.tables.changes import changes_of
 from sharding.tables.columns import RowValues, reduce_over_columns
 from sharding.tables.info import TableInfo
 from sharding.tables.store import store_of
@@ -149,6 +150,11 @@ def _apply_gradients(steps: Sequence[TableStep]) -> None:
         for index, total in zip(own, sums, strict=True):
             mean_squares[index] = total[:, 0] / steps[index].update.dim
 
+    tracked = []
+    for weight, (rows, _) in zip(weights, gradients, strict=True):
+        if changes := changes_of(weight):
+            changes.begin_update(weight, rows)
+            tracked.append(changes)
     batches: defaultdict[Any, list[tuple[Update, RowGradients]]] = defaultdict(list)
     for (update, _), (rows, values), squares in zip(steps, gradients, mean_squares, strict=True):
         update, rows = store_of(update.weight).begin_update(update, rows)
@@ -159,6 +165,8 @@ def _apply_gradients(steps: Sequence[TableStep]) -> None:
     for (backend, _), batch in batches.items():
         backend.update(batch)
     torch.autograd.graph.increment_version(weights)
+    for changes in tracked:
+        changes.end_update()
     for weight in weights:
         store_of(weight).end_update()
 

@@ -1,4 +1,4 @@
-"""Refusing the steps of other libraries' optimizers that would go wrong on a sharded model."""
+"""Hooks on other libraries' optimizers: refusing steps that would go wrong, and noting the rest."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.base.torch_compat import after_every_optimizer_step, before_every_optimizer_step
+from sharding.base.torch_compat import (
+    after_every_optimizer_step,
+    before_every_optimizer_step,
+    gradient_rows,
+)
 from sharding.optim.admission import starting_state
 from sharding.optim.base import TableOptimizer
 from sharding.optim.dense_gradients import densify
 from sharding.optim.registry import is_wrapper, optimizers_of, parameters_of, register_optimizer
+from sharding.tables.changes import changes_of
 from sharding.tables.dynamic.store import DynamicStore
 from sharding.tables.info import table_info
 from sharding.tables.store import store_of
@@ -85,8 +90,7 @@ def watch_steps_of_dynamic_tables() -> None:
 
 def _dynamic_tables(optimizer: torch.optim.Optimizer) -> Iterator[tuple[Tensor, DynamicStore]]:
     """Yield those that another library's optimizer updates."""
-    is_foreign = not isinstance(optimizer, TableOptimizer) and not is_wrapper(optimizer)
-    for param in parameters_of(optimizer) if is_foreign else ():
+    for param in parameters_of(optimizer) if _is_foreign(optimizer) else ():
         info, store = table_info(param), store_of(param)
         if info and not info.fused and isinstance(store, DynamicStore):
             yield param, store
@@ -103,3 +107,46 @@ def _reset_new_rows(optimizer: torch.optim.Optimizer) -> None:
 def _end_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for _weight, store in _dynamic_tables(optimizer):
         store.end_update()
+
+
+def watch_steps_of_saved_tables() -> None:
+    """Have any optimizer say which rows it will change. Call it once a save needs to know."""
+    install_step_checks()
+    before_every_optimizer_step(_before_update)
+    after_every_optimizer_step(_after_update)
+
+
+def _is_foreign(optimizer: torch.optim.Optimizer) -> bool:
+    return not isinstance(optimizer, TableOptimizer) and not is_wrapper(optimizer)
+
+
+def _before_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    if not _is_foreign(optimizer) or not any(map(changes_of, parameters_of(optimizer))):
+        return None
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        return _begin_update(optimizer)
+
+    def with_update() -> Any:
+        loss = closure()
+        _begin_update(optimizer)
+        return loss
+
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": with_update}
+    return (args[0], with_update, *args[2:]), kwargs
+
+
+def _begin_update(optimizer: torch.optim.Optimizer) -> None:
+    is_sparse = type(optimizer) in (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if param.grad is not None and (changes := changes_of(param)):
+                is_by_row = is_sparse and param.grad.is_sparse and not group.get("momentum")
+                changes.begin_update(param, gradient_rows(param.grad) if is_by_row else None)
+
+
+def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for param in parameters_of(optimizer) if _is_foreign(optimizer) else ():
+        if changes := changes_of(param):
+            changes.end_update()

@@ -32,6 +32,7 @@ from sharding.tables.boxes import (
     table_regions,
     volume,
 )
+from sharding.tables.changes import RowChanges, changes_of
 from sharding.tables.info import Placement, TableInfo, place_table, table_info
 from sharding.tables.shard import LocalShard
 
@@ -55,10 +56,23 @@ class LiveTable:
     shared_plans: dict[str, TablePlan] = field(default_factory=dict)
 
     def tensors(self) -> list[tuple[Tensor, tuple[int, ...]]]:
-        """Return the weight, any ids and stamps, and the state, each with its whole shape."""
-        store, states = self.shard.dynamic, (state[name] for state, name in self.state)
-        local = [self.shard.weight.detach(), *([store.ids, store.stamps] if store else ()), *states]
+        """Return the weight, any ids, stamps and marks, and the state, with their whole shapes."""
+        store, changes, local = self.shard.dynamic, self.changes, [self.shard.weight.detach()]
+        local += [store.ids, store.stamps] if store else []
+        local += [changes.marks] if changes else []
+        local += [state[name] for state, name in self.state]
         return [(tensor, self.shard.whole_shape[: tensor.dim()]) for tensor in local]
+
+    @property
+    def changes(self) -> RowChanges | None:
+        """The rows that incremental saves have yet to write, if there are such saves."""
+        changes = changes_of(self.shard.weight)
+        return changes if changes and changes.baselines else None
+
+    def watched(self) -> tuple[dict[str, Tensor], Tensor | None]:
+        """Return the tensors as `RowChanges` takes them."""
+        named = {"": self.shard.weight} | {name: state[name] for state, name in self.state}
+        return named, self.shard.dynamic.stamps if self.shard.dynamic else None
 
     def regions(self, piece: Piece, shape: tuple[int, ...]) -> tuple[Region, ...]:
         """Return a piece's regions of one of the tensors."""
@@ -222,6 +236,11 @@ def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
             moves[new] = plan_move(old, new, *holders, context)
         return moves
 
+    if (changes := changes_of(table.shard.weight)) and (snapshot := changes.snapshot):
+        snapshot.wait()
+    # Only one column shard's marks move, so what another has found must be in them.
+    if (changes := table.changes) and any(context.gather(changes.check(*table.watched()), what)):
+        changes.mark_all()
     moves = context.run_and_sync_errors(prepare, what)
     rounds = np.max(context.gather([move.rounds for move in moves.values()], what), axis=0)
     for move, count in zip(moves.values(), rounds.tolist(), strict=True):
@@ -232,9 +251,13 @@ def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
     if store := table.shard.dynamic:
         store.take_piece(piece.rows, state.pop(0), state.pop(0))
         store.is_primary = placement.is_primary
+    if changes:
+        changes.marks = state.pop(0)
     table.info.columns = torch.tensor(piece.columns, device=context.device)
     for (holder, name), tensor in zip(table.state, state, strict=True):
         holder[name] = tensor
+    if changes:
+        changes.watch(*table.watched())
 
 
 class Move(NamedTuple):

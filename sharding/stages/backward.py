@@ -32,6 +32,7 @@ from sharding.kernels.backend import Call
 from sharding.optim.fused import FusedOptimizer
 from sharding.stages.accumulation import Accumulations
 from sharding.stages.state import CollectionState
+from sharding.tables.changes import is_being_saved
 from sharding.tables.gradient import prepare_for_clipping
 from sharding.tables.info import TableInfo
 
@@ -309,8 +310,9 @@ def _apply_to_collection(
     for each in calls:
         if each.call.slots:
             each.call.dynamic.pending.is_delivered = True
-    has_gradient = np.array([weight.grad is not None for weight in state.weights])
-    is_kept = trained if defers else trained & (has_gradient | ~state.fuses_update)
+    # A background save must learn the rows before they change, which a fused kernel does not tell.
+    needs_rows = np.array([w.grad is not None or is_being_saved(w) for w in state.weights])
+    is_kept = trained if defers else trained & (needs_rows | ~state.fuses_update)
     if (kept := is_kept.nonzero()[0].tolist()) and (skip is None or not skip.item()):
         state.context.wait_for_exchanges(f"the gradient exchange of {state.name}")
         # An empty gradient keeps optimizers, and their step counts, alike on every rank.

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from planner.spec.placement import Piece, format_range
@@ -68,6 +69,29 @@ def copy_overlaps(targets: Iterable[Part], sources: Sequence[Part]) -> None:
         if (common := intersect(target.box, source.box)) is not None:
             values = source.values[index_within(common, source.box)]
             target.values[index_within(common, target.box)] = values
+
+
+def take_rows(source: Tensor, rows: Tensor) -> Tensor:
+    """Return a copy of some rows of a tensor, on CPU."""
+    if type(source) is not Tensor:
+        return source[rows].cpu()
+    return source.index_select(0, rows.to(source.device)).cpu()
+
+
+def put_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Give some distinct rows of a tensor new values of its type."""
+    if type(target) is Tensor and target.is_cpu and target[:1].is_contiguous():
+        # NumPy moves whole rows, and torch a value at a time and only in some types.
+        row_bytes(target)[rows.numpy()] = row_bytes(values.contiguous())
+        torch.autograd.graph.increment_version(target)
+    else:
+        target[rows.to(target.device)] = values.to(target.device)
+
+
+def row_bytes(values: Tensor) -> Any:
+    """Return a CPU tensor whose rows are contiguous as a uint8 array, `[rows, bytes]`."""
+    shape = len(values), math.prod(values.shape[1:])
+    return values.as_strided(shape, (values.stride(0), 1)).view(torch.uint8).numpy()
 
 
 def tiles(boxes: Sequence[Box], whole: Box) -> bool:

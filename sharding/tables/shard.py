@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from planner.spec.placement import Piece
 from sharding.base.torch_compat import ignored_by_wrapping_ddp
+from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import allocate
+from sharding.tables.changes import before_overwriting
 from sharding.tables.configs import FLOAT_DTYPES, TableConfig
 from sharding.tables.dynamic.state_dicts import ENTRIES, ROW_ENTRIES, kind_mismatch, load_with_ids
 from sharding.tables.dynamic.store import DynamicStore, dynamic_store
@@ -37,7 +39,7 @@ _FRAMEWORKS = (
 class LocalShard(nn.Module):
     """One piece of a float table. Its `weight` is `[rows, columns held]`.
 
-    Another row format overrides `dtype`, `stored_columns` and `initial_block`.
+    Another row format overrides `dtype`, `stored_columns`, `initial_block` and `encode_rows`.
 
     Attributes:
         dynamic: The store of a dynamic table, whose `ENTRIES` are attributes of the shard too.
@@ -73,8 +75,13 @@ class LocalShard(nn.Module):
         columns = torch.tensor(self.piece.columns, device=device)
         return initial_rows(self.config, key, rows, columns)
 
+    def encode_rows(self, values: Tensor, rows: Ints, output_dtype: torch.dtype) -> Tensor:
+        """Return some whole float rows of a serving table as stored, or raise if they cannot be."""
+        raise NotImplementedError
+
     def initialise(self, key: int) -> None:
         """Give the piece its first values, building no more of the table than it holds."""
+        before_overwriting(self.weight)
         if self.dynamic:
             if self.config.init_fn:
                 # So that a faulty one is refused now, and not in the middle of a step.
@@ -197,6 +204,8 @@ class LocalShard(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
     ) -> None:
+        if f"{prefix}weight" in state_dict:
+            before_overwriting(self.weight)
         load_weight = partial(self._load_weight, state_dict, prefix, metadata, *rest)
         stores = [self.dynamic] if self.dynamic else []
         load_with_ids(load_weight, stores, self.dynamic_entries, state_dict, prefix, *rest[-3:])
@@ -245,12 +254,15 @@ def record_hashing(
 
 
 def check_hashing(
-    config: TableConfig, holder: nn.Module, state_dict: Any, prefix: str, metadata: Any, *rest: Any
+    config: TableConfig, holder: Any, state_dict: Any, prefix: str, metadata: Any, *rest: Any
 ) -> None:
     """The hook with which an unsharded float table refuses rows that other ids would read."""
     problem = kind_mismatch(is_dynamic=False, was_dynamic=f"{prefix}ids" in state_dict)
     problem = problem or _hash_mismatch(config, metadata)
-    if (key := f"{prefix}weight") in state_dict and problem:
+    if (key := f"{prefix}weight") not in state_dict:
+        return
+    before_overwriting(holder.weight)
+    if problem:
         rest[-1].append(f"{key} {problem}")
         state_dict[key] = holder.weight
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from planner import DataType
 from sharding import (
+    DynamicIds,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     EmbeddingCollection,
@@ -26,6 +27,7 @@ class Recipe:
     data_type: DataType = DataType.FP32
     optimizer: str = "RowWiseAdagrad"
     fused: bool = False
+    dynamic: bool = False
 
 
 class Model(nn.Module):
@@ -34,8 +36,9 @@ class Model(nn.Module):
         self.ebc = EmbeddingBagCollection(
             [EmbeddingBagConfig(*recipe.bag_shape, "T", recipe.data_type)]
         )
+        dynamic = DynamicIds(ttl_steps=2) if recipe.dynamic else None
         self.ec = EmbeddingCollection(
-            [EmbeddingConfig(*recipe.sequence_shape, "U", recipe.data_type)]
+            [EmbeddingConfig(*recipe.sequence_shape, "U", recipe.data_type, dynamic=dynamic)]
         )
         self.head = nn.Sequential(nn.Linear(recipe.bag_shape[1], 2), nn.BatchNorm1d(2))
 

@@ -30,6 +30,7 @@ from sharding.kernels.cpu.simd import (
     splat,
     store_fp16,
     sum_lanes,
+    uint8_at,
     uint16_at,
     zeros,
 )
@@ -39,6 +40,7 @@ from sharding.kernels.memory import Buffers
 from sharding.kernels.updates import (
     ADAGRAD,
     ADAM,
+    CHANGED,
     PARTIAL_ROW_WISE_ADAM,
     ROW_WISE_ADAGRAD,
     RowGradients,
@@ -168,7 +170,7 @@ def _update_groups(
         np.float32(rule.weight_decay),
     )
     shrink = np.float32(rule.lr * rule.decoupled_decay)
-    factor, padding_row = np.float32(scale * rule.sign), rule.padding_row
+    factor, padding_row, marks = np.float32(scale * rule.sign), rule.padding_row, rule.marks
     second_stride = 4 if kind == PARTIAL_ROW_WISE_ADAM else 4 * width
     work = np.empty((2, width), dtype=np.float32)
     change = np.int64(work.ctypes.data)
@@ -183,6 +185,9 @@ def _update_groups(
             prefetch_bytes(rule.second_state + second_stride * ahead, second_stride)
         if row == padding_row:
             continue
+        if marks:
+            prefetch(marks + ahead)
+            uint8_at(marks)[row] = CHANGED
         span = (ends[position - 1] if position else 0, ends[position])
         sum_group(scratch, span, weighted, factor, change, width)
         values = weight + row * stride

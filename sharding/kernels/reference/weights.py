@@ -12,6 +12,7 @@ from sharding.kernels.reference.rows import sum_by_row
 from sharding.kernels.updates import (
     ADAGRAD,
     ADAM,
+    CHANGED,
     PARTIAL_ROW_WISE_ADAM,
     ROW_WISE_ADAGRAD,
     RowGradients,
@@ -32,12 +33,15 @@ def update(steps: Sequence[tuple[Update, RowGradients]]) -> None:
 
 
 def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tensor | None) -> None:
-    rule, state = update.rule, update.state
-    if 0 <= update.padding_row < len(update.weight):
+    # Through `.data`, since the tuned kernels change no tensor's version.
+    rule, weight, state = update.rule, update.weight.data, [each.data for each in update.state]
+    if 0 <= update.padding_row < len(weight):
         moves = rows != update.padding_row
         rows, gradients = rows[moves], gradients[moves]
         mean_squares = None if mean_squares is None else mean_squares[moves]
-    values = update.weight[rows].to(gradients.dtype)
+    if update.marks is not None:
+        update.marks.index_fill_(0, rows, CHANGED)
+    values = weight[rows].to(gradients.dtype)
     change = rule.sign * gradients
     if rule.weight_decay:
         change += rule.weight_decay * values
@@ -58,11 +62,11 @@ def _update(update: Update, rows: Tensor, gradients: Tensor, mean_squares: Tenso
     if rule.decoupled_decay:
         values *= 1 - rule.lr * rule.decoupled_decay
     values -= rule.step_size * change
-    if update.weight.dtype != values.dtype:
+    if weight.dtype != values.dtype:
         held = rows if update.slot_rows is None else update.slot_rows[rows]
         counters = (held[:, None] + update.first_row) * update.dim + update.columns
-        values = _round(values, update.weight.dtype, uniform(update.noise_key, counters))
-    update.weight[rows] = values
+        values = _round(values, weight.dtype, uniform(update.noise_key, counters))
+    weight[rows] = values
 
 
 def _mean_squares(change: Tensor, given: Tensor | None) -> Tensor:

@@ -31,9 +31,10 @@ from sharding.kernels.triton.update import (
     stored_at,
     sum_squares,
 )
-from sharding.kernels.updates import ROW_WISE_KINDS
+from sharding.kernels.updates import CHANGED, ROW_WISE_KINDS
 
 _GROUP, _SPAN = Fields(GROUP), Fields(SPAN)
+_CHANGED = tl.constexpr(CHANGED)
 
 
 class Steps(NamedTuple):
@@ -159,6 +160,8 @@ def _apply_sums(
             tl.load(group + _GROUP.encoding) == ENCODING
         )
         live &= is_own & (row != tl.load(group + _GROUP.padding_row))
+        marks = tl.load(group + _GROUP.marks)
+        tl.store(marks.to(tl.pointer_type(tl.uint8)) + row, _CHANGED, live & (marks != 0))
         slot, lanes = row, (run, first, end, live)
         width = tl.where(is_own, tl.load(group + _GROUP.width), 0)
         if CACHED:

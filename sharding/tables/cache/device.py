@@ -49,6 +49,9 @@ class DeviceBuffer(CachedBuffer):
         values[held] = self.slots[slots].cpu()
         return values
 
+    def read_flushed(self, rows: Ints) -> Tensor:
+        return self.backing[torch.from_numpy(rows)]
+
     def write(self, rows: Ints, values: Tensor) -> None:
         (ids, held, slots), values = self._find(rows), values.detach().to("cpu", self.dtype)
         self.backing[ids] = values

@@ -51,6 +51,8 @@ class HostBuffer(CachedBuffer):
     def start_from(self, initial: Initial, whole_blocks: WholeBlocks) -> None:
         """Have each row get its first values when it is first wanted, and each block once."""
         self.initial, self.whole_blocks = initial, whole_blocks
+        # An `init_fn` draws from torch's one generator, which the training thread uses too.
+        self.reads_in_background = whole_blocks is None
 
     def add_sparse(self, change: Tensor, **options: Any) -> None:
         places = self.cache.slots_to_change(change.indices()[0])
@@ -83,6 +85,9 @@ class HostBuffer(CachedBuffer):
             if (held := places >= 0).any():
                 values[held] = self._get(places[held].astype(np.int64))
             return self._typed(values)
+
+    def read_flushed(self, rows: Ints) -> Tensor:
+        return self._typed(self._stored(rows)[0])
 
     def write(self, rows: Ints, values: Tensor) -> None:
         raw = self._raw(values.detach().to("cpu", self.dtype))
@@ -288,8 +293,7 @@ class HostCache(Cache):
         with self.working("prefetching"):
             self._unpin_if_abandoned(weight)
             # On a GPU the worker's copies would not be in order with the caller's stream.
-            # An `init_fn` draws from torch's one generator, which the training thread uses too.
-            if self.device.type == "cpu" and weight.buffer.whole_blocks is None:
+            if self.device.type == "cpu" and weight.buffer.reads_in_background:
                 self._prefetching = _prefetcher().submit(fetch)
             else:
                 fetch()

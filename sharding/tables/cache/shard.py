@@ -18,6 +18,7 @@ from sharding.tables.cache.base import Cache, CacheStatistics, Policy
 from sharding.tables.cache.device import DeviceCache
 from sharding.tables.cache.host import HostCache
 from sharding.tables.cache.tensor import CachedTensor
+from sharding.tables.changes import before_overwriting
 from sharding.tables.initial import block_rows
 from sharding.tables.shard import LocalShard
 
@@ -63,8 +64,12 @@ class CachedShard(LocalShard):
     def stored_columns(self, piece: Piece) -> list[int]:
         return self._form[0].stored_columns(piece)
 
+    def encode_rows(self, values: Tensor, rows: Ints, output_dtype: torch.dtype) -> Tensor:
+        return self._form[0].encode_rows(values, rows, output_dtype)
+
     def initialise(self, key: int) -> None:
         """Give the piece its first values: on CPU, each row when it is first wanted."""
+        before_overwriting(self.weight)
         blocks = partial(_blocks_of, self.piece.rows, block_rows(self.config))
         initial = partial(_initial, self._form[0], key)
         self._weight_buffer.start_from(initial, None if self.config.init_fn is None else blocks)

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sharding.base.torch_compat import gradient_rows
 from sharding.kernels.jobs import Ints
 from sharding.tables.boxes import Box, Part, Region, box_shape, index_within, split_parts, whole_box
+from sharding.tables.changes import changes_of
 from sharding.tables.info import direct_use_refusal
 from sharding.tables.piece_tensor import PieceTensor
 from sharding.tables.virtual_tensor import VirtualTensor, plain, views_of
@@ -29,7 +31,11 @@ class CachedBuffer(ABC):
 
     Attributes:
         row_shape: `(width,)`, or `()` for one number a row.
+        writes: How often it has been written to, other than by an update.
+        reads_in_background: Whether another thread may call `read_flushed`.
     """
+
+    writes, reads_in_background = 0, True
 
     def __init__(self, cache: Any, row_shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.cache, self.row_shape, self.dtype = cache, row_shape, dtype
@@ -48,6 +54,12 @@ class CachedBuffer(ABC):
         """Cut so many rows into blocks."""
         return (slice(start, start + self.block_rows) for start in range(0, rows, self.block_rows))
 
+    def before_write(self, rows: Tensor) -> None:
+        """Tell any saves that some distinct rows are about to be written to."""
+        self.writes += 1
+        if changes := changes_of(self.cache):
+            changes.before_rows(rows)
+
     @abstractmethod
     def start_from(self, initial: Initial, whole_blocks: WholeBlocks) -> None:
         """Give the rows their first values."""
@@ -55,6 +67,10 @@ class CachedBuffer(ABC):
     @abstractmethod
     def read(self, rows: Ints) -> Tensor:
         """Return some rows, on CPU, without admitting them."""
+
+    @abstractmethod
+    def read_flushed(self, rows: Ints) -> Tensor:
+        """Return some rows, on CPU. Any that have changed since the last flush are undefined."""
 
     @abstractmethod
     def write(self, rows: Ints, values: Tensor) -> None:
@@ -123,6 +139,10 @@ class CachedTensor(VirtualTensor):
             whole[block] = self._view(block).joined()
         return whole
 
+    def flushed_rows(self, rows: Ints) -> Tensor:
+        """Return the box's part of `CachedBuffer.read_flushed`, for some of its rows."""
+        return self.buffer.read_flushed(rows + self._box[0].start)[self._columns()].contiguous()
+
     def assign(self, values: Tensor) -> None:
         if isinstance(values, CachedTensor) and values.buffer is self.buffer:
             if values._box == self._box:
@@ -176,7 +196,9 @@ class CachedTensor(VirtualTensor):
                 return first._view(*[slice(None)] * (dim % first.dim()), slice(start, stop))
         others = [each for each in (*args[1:], *kwargs.values()) if isinstance(each, Tensor)]
         if name is _aten.add_ and others and others[0].is_sparse and is_whole_buffer(first):
-            first.buffer.add_sparse(others[0].coalesce(), **kwargs)
+            change = others[0].coalesce()
+            first.buffer.before_write(gradient_rows(change))
+            first.buffer.add_sparse(change, **kwargs)
             return first
         is_elementwise = name in _BY_BLOCKS or torch.Tag.pointwise in operator.tags
         if is_elementwise and name.__name__.endswith("_") and not any(t.dim() for t in others):
@@ -245,6 +267,7 @@ class CachedTensor(VirtualTensor):
             whole = self.buffer.read(rows)
             whole[self._columns()] = values.cpu()
             values = whole
+        self.buffer.before_write(torch.from_numpy(rows))
         self.buffer.write(rows, values)
 
 

@@ -70,7 +70,10 @@ class DynamicStore(Store):
         is_primary: False where another rank holds the same rows, and counts for them.
         new_slots: Those admitted in this step, unless the table is fused.
         last_pass: The backward pass that last reached an unsharded table.
+        training_calls: How many calls could have changed `ids` and `stamps`.
     """
+
+    training_calls = 0
 
     def __init__(self, config: TableConfig, rows: range, device: torch.device) -> None:
         self.config, self.rules = config, config.dynamic or DynamicIds()
@@ -195,7 +198,7 @@ class DynamicStore(Store):
         place = self.config.num_embeddings, self.rows.start, stamp_of(oldest)
         if not admits:
             return Buckets(*arrays[1], *place)
-        share = self.rules.admit_probability
+        share, self.training_calls = self.rules.admit_probability, self.training_calls + 1
         admission = step_key(seed, step) if share < 1 else 0, math.ceil(share * 2**ADMISSION_BITS)
         return Buckets(*arrays[1], *place, stamp_of(step), seed, *admission)
 
@@ -238,6 +241,16 @@ class DynamicStore(Store):
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+    def update_digests(self, rows: Ints) -> None:
+        """Take note that only these of the table's rows have been written since `buckets`."""
+        if self._arrays is None:
+            return
+        own = rows[(rows >= self.rows.start) & (rows < self.rows.stop)] - self.rows.start
+        arrays = self._arrays[1]
+        for block in torch.from_numpy(own).to(self.ids.device).split(_BLOCK_ROWS):
+            arrays[2][block] = digests_of(self.ids[block]) * (self.stamps[block] != 0)
+        self._arrays = version_of(self.ids) + version_of(self.stamps), arrays
 
     def _drop_closed_pins(self) -> None:
         if self._pins:

@@ -25,7 +25,7 @@ from torch import nn
 from quant import choose_widths, quantize_checkpoint, quantize_inference_model, saved_widths
 from sharding import optim
 from sharding.checkpoint import CheckpointError, commands, load, save
-from sharding.checkpoint.format import MANIFEST, _digest, digest
+from sharding.checkpoint.format import MANIFEST, digest, digest_of_fields
 from sharding.checkpoint.reader import Checkpoint, ignore_progress
 from tests.support.models import ROOT, T, U, batch, collection, plan_for, total
 
@@ -125,7 +125,7 @@ def targets(tmp_path_factory):
 def signed(document):
     """Return the manifest with a digest that matches, so that its contents are what is checked."""
     fields = {k: v for k, v in document.items() if k not in ("format", "version", "digest")}
-    return {MANIFEST: json.dumps(document | {"digest": _digest(fields)}).encode()}
+    return {MANIFEST: json.dumps(document | {"digest": digest_of_fields(fields)}).encode()}
 
 
 def places(node, place=()):

@@ -72,17 +72,23 @@ def test_the_commands_take_urls(url):
     assert_equal(tables(model)["T"], T)
 
 
-def test_a_save_that_fails_leaves_the_former_one_and_no_files(url):
+@pytest.mark.parametrize("error", [PermissionError("denied"), LookupError("denied")])
+@pytest.mark.parametrize(("protocol", "method"), [("memory", "pipe_file"), ("sftp", "mv")])
+def test_a_commit_that_fails_leaves_the_former_save_and_the_next_removes_its_files(
+    protocol, method, error, url
+):
     save(url, collection(T=T))
-    before = fsspec.filesystem("memory").find(url)
+    renamed = {"memory"} if protocol == "sftp" else set()
     with (
-        mock.patch.object(MemoryFileSystem, "mv", side_effect=PermissionError("denied")),
+        mock.patch("sharding.checkpoint.locations._FILE_PROTOCOLS", renamed),
+        mock.patch.object(MemoryFileSystem, method, side_effect=error),
         pytest.raises(CheckpointError, match=r"cannot write memory://.*denied"),
     ):
         save(url, collection(T=T * 2))
-    assert fsspec.filesystem("memory").find(url) == before
     load(url, model := collection(T=T * 0))
     assert_equal(tables(model)["T"], T)
+    save(url, model)
+    assert len(fsspec.filesystem("memory").find(url)) == 2
 
 
 def test_damage_is_found(url):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from sharding.checkpoint import CheckpointError, load, save
-from sharding.checkpoint.format import _digest
+from sharding.checkpoint.format import digest_of_fields
 from sharding.checkpoint.reader import Checkpoint
 from tests.support.models import T, U, assert_equal, collection, shard, tables
 from tests.support.ranks import on_ranks, run
@@ -38,7 +38,7 @@ def edit_manifest(folder, change):
     fields = json.loads((folder / "manifest.json").read_text())
     heading = {name: fields.pop(name) for name in ("format", "version", "digest")}
     change(fields)
-    text = json.dumps(heading | fields | {"digest": _digest(fields)})
+    text = json.dumps(heading | fields | {"digest": digest_of_fields(fields)})
     (folder / "manifest.json").write_text(text)
 
 
@@ -136,8 +136,8 @@ def test_a_rank_reads_only_the_blocks_that_it_needs(rank, tmp_path):
     values = torch.randn(64, 2)
     with mock.patch("sharding.checkpoint.writer.BLOCK_BYTES", 32):
         save(tmp_path, shard(collection(T=values), "table_wise"))
-    model, read = shard(collection(T=-values), "row_wise"), Checkpoint._read_block
-    with mock.patch.object(Checkpoint, "_read_block", autospec=True, wraps=read) as spy:
+    model, read = shard(collection(T=-values), "row_wise"), Checkpoint._read_blocks
+    with mock.patch.object(Checkpoint, "_read_blocks", autospec=True, wraps=read) as spy:
         spy.side_effect = read
         load(tmp_path, model)
     rows = {row for call in spy.call_args_list for row in call.args[-1][0]}

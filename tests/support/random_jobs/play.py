@@ -4,7 +4,7 @@ import gc
 import math
 import shutil
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -34,8 +34,10 @@ from tests.support.parity import random_batch, rounding
 from tests.support.plain import PlainTables
 from tests.support.plain_ids import PlainIds
 from tests.support.ranks import run, unshared
+from tests.support.saves import as_if_large, barrier
 
 CLIP = 40.0
+_NEVER_FOLDED = {"tracking.FOLD_RATIO": math.inf}
 
 
 def check_job(job, folder):
@@ -48,20 +50,23 @@ def check_job(job, folder):
 
 def _play_phase(job, number, path, carried):
     phase = job.phases[number]
-    with kernels(phase.kernels), warnings.catch_warnings():
+    with kernels(phase.kernels), warnings.catch_warnings(), as_if_large(**_NEVER_FOLDED):
         warnings.filterwarnings("ignore", "dynamic table .* has no room")
         with _autocast(phase.autocast):
             player = Player(job, phase, carried)
             if carried:
                 checkpoint.load(path, player.model, player.optimizer)
                 player.compare(exactly=True)
+        # Two jobs in three save increments, and half of those train on while they are written.
+        saves = [None, checkpoint.save, checkpoint.async_save][job.seed % 3]
         for event in phase.events:
             player.autocast = _autocast(event.autocast)
-            getattr(player, event.name)(**event.arguments)
+            with player.saving(saves, path) if saves else nullcontext():
+                getattr(player, event.name)(**event.arguments)
         if number + 1 == len(job.phases):
             return None
         with _autocast(phase.autocast):
-            checkpoint.save(path, player.model, player.optimizer)
+            checkpoint.save(path, player.model, player.optimizer, incremental=bool(saves))
         return player.oracle.carried() if dist.get_rank() == 0 else None
 
 
@@ -181,7 +186,7 @@ class Oracle:
 
 
 class Player:
-    """One rank of a phase. Each public method but `compare` is an event."""
+    """One rank of a phase. Each public method but `compare` and `saving` is an event."""
 
     def __init__(self, job, phase, carried):
         self.towers, self.rank, self.autocast = job.towers, dist.get_rank(), nullcontext()
@@ -215,6 +220,7 @@ class Player:
             if not each.fused
         ]
         dense = torch.optim.SGD([model.gain], lr=0.25, momentum=0.5)
+        self.serving = Model(job.towers, "cpu")
         self.optimizer = optim.CombinedOptimizer([self.model.fused_optimizer, dense, *unfused])
 
     def step(self, passes, clip):
@@ -288,6 +294,19 @@ class Player:
         rows = {c.name: decode(packed[c.name], width, c.embedding_dim) for c in self.configs}
         self.oracle = Oracle(self.towers, rows, self.oracle.ids)
         self._compare_outputs(batch.calls, results, self.oracle.look_up(own))
+
+    @contextmanager
+    def saving(self, save, path):
+        """Save before an event. After it, one process must find the state of before."""
+        expected = full_state_dict(self.model)
+        with self.autocast:
+            future = save(path, self.model, self.optimizer, incremental=True)
+        yield
+        if future:
+            future.result()
+        checkpoint.refresh(path, self.serving)
+        assert_equal(dict(self.serving.state_dict()), dict(expected))
+        barrier()
 
     def compare(self, before=None, *, exactly=False):
         """Compare rows and state, then give the oracle our rows, so that no rounding builds up."""

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import threading
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -15,8 +16,9 @@ import torch
 import torch.distributed as dist
 
 from sharding import checkpoint
-from sharding.checkpoint import CheckpointError, load, save
-from sharding.checkpoint.saving import commit, lock_folder, take_snapshot, write
+from sharding.checkpoint import CheckpointError, async_save, load, refresh, save
+from sharding.checkpoint.saving import commit, lock_folder, write
+from sharding.checkpoint.snapshot import take_snapshot
 from sharding.optim import Adagrad
 from tests.support.models import (
     T,
@@ -28,10 +30,14 @@ from tests.support.models import (
     shard,
     tables,
     total,
+    trainer,
 )
+from tests.support.options import exhaustive
 from tests.support.ranks import Group, on_ranks
+from tests.support.saves import as_if_large
 
 EFFECTS = {"open", "write", "flush", "fsync", "replace", "unlink", "mkdir", "flock", "allgather"}
+WIDE = torch.arange(64.0 * 64).view(64, 64)
 
 
 def version(number, layout=None):
@@ -94,6 +100,87 @@ def test_a_rank_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(victim,
     assert set(found) == {1, 2}
 
 
+def train_and_save_until(folder, kind, victim, point):
+    """Save a base and an increment, and train. The next save is killed, in whichever thread."""
+    rows, effects = range(64 if kind == "fold" else 2), []
+    with kernels("torch"), as_if_large():
+        model, _ = trainer(collection(T=WIDE), ("row_wise",), Adagrad, True, lr=1)
+
+        def step(*ids):
+            total(model(batch(T=[list(ids)]))).backward()
+            return tables(model)["T"]
+
+        save(folder, model, incremental=True)
+        old = step(0, 63)
+        save(folder, model, incremental=True)
+        new = step(*rows, 63)
+
+        def watch(frame, event, function):
+            is_effect = event == "c_call" and function.__name__ in EFFECTS
+            if is_effect and frame.f_globals["__name__"].startswith(("sharding", "pathlib")):
+                if dist.get_rank() == victim and len(effects) == point:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                effects.append(event)
+
+        with mock.patch("sharding.checkpoint.writer.BLOCK_BYTES", 2**20):
+            threading.setprofile(watch)
+            sys.setprofile(watch)
+            if kind == "increment":
+                save(folder, model, incremental=True)
+            else:
+                async_save(folder, model, incremental=kind != "background").result(100)
+            sys.setprofile(None)
+    return len(effects), old, new
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["increment", "fold", *exhaustive("background", "both")])
+@pytest.mark.parametrize("victim", [0, *exhaustive(1)])
+def test_a_kill_at_any_write_of_an_increment_a_fold_or_a_background_save(kind, victim, tmp_path):
+    def attempt(point):
+        with Group(2, start="forkserver") as group:
+            return group.outcomes(train_and_save_until, tmp_path, kind, victim, point, grace_s=60)
+
+    (points, old, new), found, serving = attempt(None)[victim][1], [], collection(T=-WIDE)
+    assert (len(list(tmp_path.glob("increment-*"))) == 2) == (kind in ("increment", "both"))
+    for point in range(points):
+        outcomes = attempt(point)
+        assert outcomes[victim][0] == "died"
+        assert "ExchangeError" in outcomes[1 - victim][1]
+        load(tmp_path, model := collection(T=-WIDE), False)
+        refresh(tmp_path, serving)
+        found.append(torch.equal(tables(model)["T"], new))
+        assert_equal(tables(model)["T"], new if found[-1] else old)
+        assert_equal(tables(serving), tables(model))
+    assert found == sorted(found)
+    assert set(found) == ({False} if victim else {False, True})
+
+
+@pytest.mark.parametrize("call", [save, async_save])
+@pytest.mark.parametrize("rows", [1, 64])
+def test_a_disk_that_fills_at_any_sync_of_an_increment_or_a_fold_loses_nothing(
+    call, rows, tmp_path
+):
+    model, optimizer = trainer(collection(T=WIDE), ("table_wise",), Adagrad, True, lr=1)
+    for good_syncs in range(4 + (rows == 1)):
+        save(tmp_path, model, incremental=True)
+        old = tables(model)
+        total(model(batch(T=[list(range(rows))]))).backward()
+        results = [None] * good_syncs + [OSError(errno.ENOSPC, "No space left on device")]
+        with (
+            mock.patch("os.fsync", side_effect=results),
+            pytest.raises(CheckpointError, match="No space left"),
+        ):
+            if future := call(tmp_path, model, optimizer, incremental=True):
+                future.result(60)
+        load(tmp_path, other := collection(T=-WIDE), False)
+        assert_equal(tables(other), tables(model) if good_syncs == 3 + (rows == 1) else old)
+        save(tmp_path, model, incremental=True)
+        load(tmp_path, other, False)
+        assert_equal(tables(other), tables(model))
+        save(tmp_path, model)
+
+
 @on_ranks(2)
 def test_a_save_changes_the_checkpoint_only_when_it_commits(rank, tmp_path):
     def folder():
@@ -108,11 +195,11 @@ def test_a_save_changes_the_checkpoint_only_when_it_commits(rank, tmp_path):
     assert folder() == (1, 3)
     # The first save ends as a killed one does, and the second removes its files.
     for commits in (False, True):
-        with lock_folder(tmp_path, group) as save_id:
-            files = write(snapshot, save_id, group)
+        with lock_folder(tmp_path, group) as begun:
+            files = write(nullcontext([each.item() for each in snapshot.sources]), begun, group)
             assert folder() == (1, 5)
             if commits:
-                commit(snapshot, save_id, files, group)
+                commit(snapshot, begun, files, group)
     assert folder() == (2, 3)
 
 
