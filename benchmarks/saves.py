@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import cycle
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 
 from benchmarks.launch import launch, peak_growth_mib, print_table
 from benchmarks.sides import (
@@ -88,8 +89,8 @@ def measure_stalls(folder: str, gib: float, rounds: int) -> dict[str, list[list[
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         return dcp.async_save(state, checkpoint_id=path, process_group=group)
 
-    def train(batches: Any, is_done: Callable[[], bool]) -> list[float]:
-        seconds = []
+    def train(batches: Iterator[tuple[Tensor, Tensor]], is_done: Callable[[], bool]) -> list[float]:
+        seconds: list[float] = []
         while True:
             start, done = time.perf_counter(), torch.tensor(int(is_done()))
             dist.all_reduce(done, dist.ReduceOp.MIN)
@@ -165,7 +166,7 @@ def measure_chain(folder: str, gib: float, share: float) -> dict[str, Any]:
     path, earlier, full = (Path(folder, name) for name in ("run", "earlier", "full"))
     checkpoint.save(full, side.model)
     checkpoint.save(path, side.model, incremental=True)
-    sizes, slowdowns, folds = [sum(_sizes(path).values())], [], 0
+    sizes, slowdowns, folds = [sum(_sizes(path).values())], list[float](), 0
 
     def slowdown(source: Path) -> float:
         pairs = [[_seconds(checkpoint.load, p, fresh.model) for p in (full, source)] for _ in "abc"]

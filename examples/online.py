@@ -127,7 +127,7 @@ def serve(options: argparse.Namespace, ready: Connection | None = None) -> None:
         ready.send(None)
 
     def answer_requests() -> list[tuple[float, ...]]:
-        generator, found = np.random.default_rng(0), []
+        generator, found = np.random.default_rng(0), list[tuple[float, ...]]()
         while not found or not stop.wait(POLL_S):
             found.append(answer(model, never_refreshed, generator))
         return found

@@ -9,6 +9,7 @@ from quant.codec import encode
 from sharding import InputError, optim
 from sharding.check.cases import list_cases
 from tests.sharding import test_dynamic
+from tests.sharding.checkpoint.test_copy_on_write import save_and_refresh
 from tests.sharding.kernels.triton.test_backend import train_exactly
 from tests.sharding.test_parity import KINDS, OPTIMIZERS, configs_for
 from tests.sharding.test_property import check_scenarios
@@ -61,6 +62,12 @@ def test_dynamic_tables_follow_their_rules(layout, form, tmp_path):
         test_dynamic.train_and_restart(pair, layout, tmp_path)
 
     run(RANKS if layout else 1, body, backend="nccl")
+
+
+@pytest.mark.parametrize("layout", [*BASIC_LAYOUTS, cached("row_wise", 0.05)])
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_background_increment_reaches_a_quantized_model(layout, fused, tmp_path):
+    run(RANKS, save_and_refresh, layout, fused, tmp_path, "cuda", backend="nccl")
 
 
 def _serve(layout):

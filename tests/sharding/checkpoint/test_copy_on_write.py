@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from planner import DataType
+from quant import quantize_inference_model
+from quant.codec import encode
 from sharding import EmbeddingBagCollection, EmbeddingBagConfig, optim
-from sharding.checkpoint import CheckpointError, async_save, copy_on_write, load, save
+from sharding.checkpoint import CheckpointError, async_save, copy_on_write, load, refresh, save
 from sharding.tables.changes import changes_of
 from tests.sharding.checkpoint.test_tracking import VALUES, WEIGHT, WRITES, loaded, step
 from tests.support.jobs import Job
@@ -27,6 +29,7 @@ from tests.support.models import (
 )
 from tests.support.options import crossed
 from tests.support.ranks import on_ranks
+from tests.support.sanitizer import sanitized
 from tests.support.saves import as_if_large, assert_holds, held_writer, patched_rows, recipe
 
 
@@ -65,20 +68,34 @@ def test_training_changes_nothing_in_the_save_and_the_save_nothing_in_training(
     assert all(bool(changes_of(p)) == incremental for p in job.model.module.ebc.parameters())
 
 
+def save_and_refresh(layout, fused, folder, device):
+    source = collection(T=VALUES)
+    if fused:
+        optim.apply_optimizer_in_backward(optim.Adagrad, source.parameters(), {"lr": 1})
+    model = shard(source, layout, device=device)
+    optimizer = model.fused_optimizer if fused else optim.Adagrad(model.parameters(), lr=1)
+    served = quantize_inference_model(shard(collection(T=-VALUES), "row_wise", device=device))
+    with as_if_large():
+        for number, rows in enumerate((None, [5, *range(890, 920)]), 1):
+            step(model, optimizer, 5, 900)
+            expected = {"T": tables(model)["T"].cpu()}
+            with held_writer(after=3 if rows is None else 0):
+                future = async_save(folder, model, optimizer, incremental=True)
+                step(model, optimizer, 5, *range(890, 920))
+            future.result(60)
+            assert (patched_rows(folder) or {}).get(WEIGHT) == rows
+            assert_equal(loaded(folder), expected)
+            assert refresh(folder, served) == number
+            assert_equal(tables(served)["T"].cpu(), encode(expected["T"], DataType.INT8))
+
+
 @pytest.mark.parametrize("layout", ["table_wise", cached("table_wise", 0.01)])
 @pytest.mark.parametrize(
     "choice", ["torch", pytest.param("triton", marks=[interpreted, pytest.mark.slow])]
 )
 def test_with_the_other_kernels(choice, layout, tmp_path):
-    with kernels(choice), as_if_large():
-        model, optimizer = trainer(collection(T=VALUES), (layout,), optim.Adagrad, True, lr=1)
-        step(model, optimizer, 5, 900)
-        expected = tables(model)
-        with held_writer(after=3):
-            future = async_save(tmp_path, model)
-            step(model, optimizer, 5, *range(890, 920))
-        future.result(60)
-        assert_equal(loaded(tmp_path), expected)
+    with sanitized() if choice == "triton" else kernels(choice):
+        save_and_refresh(layout, True, tmp_path, "cpu")
 
 
 @pytest.mark.parametrize("layout", [None, "table_wise", cached("table_wise", 0.01)])

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from planner import DataType, ShardingPlan
 from quant import quantize_checkpoint, quantize_inference_model, saved_widths
 from quant.codec import encode
-from sharding.checkpoint import CheckpointError, load
+from sharding.checkpoint import CheckpointError, load, refresh
 from sharding.checkpoint.reader import Checkpoint
 from tests.support.jobs import Job, Recipe
 from tests.support.models import T, U, assert_equal, batch, collection, shard, tables
@@ -92,3 +92,17 @@ def test_a_checkpoint_of_format_2():
     assert_equal(model.hashed(batch(T=[[1], [2], [-5]]))["T"], T[[2, 7, 7]])
     with pytest.raises(CheckpointError, match="saved with hash_ids=True"):
         load(STORED / "format-2", build(False))
+
+
+@on_ranks(1, 3)
+def test_a_checkpoint_with_increments_of_format_1(rank):
+    folder = STORED / "increments-1/training"
+    expected = load_file(STORED / "increments-1/expected.safetensors")
+    recipe = Recipe((200, 4), (128, 2), fused=True, dynamic=True)
+    job, serving = Job("column_wise", recipe, seed=1), Job(None, recipe, seed=1).model
+    assert load(folder, job.model, job.optimizers).extras == {"step": 2}
+    assert_equal(job.snapshot(), expected)
+    assert refresh(folder, serving) == 3
+    assert_equal(serving.state_dict(), {name: expected[name] for name in serving.state_dict()})
+    with Checkpoint(folder) as stored:
+        assert len(stored.manifest.increments) == 2
