@@ -36,7 +36,7 @@ from sharding import checkpoint
 
 TABLES, DIM = 4, 128
 # The GiB of a model, and the share of its rows that each of its 1,000 increments has.
-_CHAINS = ((0.25, 0.01), (0.25, 0.0001), (1, 0.001))
+_CHAINS = ((0.25, 0.01), (0.25, 0.0001))
 
 
 def _build(gib: float) -> Side:
@@ -183,7 +183,8 @@ def measure_chain(folder: str, gib: float, share: float) -> dict[str, Any]:
         checkpoint.refresh(path, serving.model)
         sizes.append(sum(_sizes(path).values()))
         if sizes[-1] < sizes[-2]:
-            folds, slowdowns = folds + 1, [*slowdowns, slowdown(earlier)]
+            slowdowns += [slowdown(earlier)] if folds % 8 == 0 else []
+            folds += 1
     slowdowns.append(slowdown(path))
     pairs = zip(serving.model.parameters(), fresh.model.parameters(), strict=True)
     return {
@@ -234,7 +235,7 @@ def _report_tracking(options: argparse.Namespace, folder: str) -> None:
 def _report_chains(_: argparse.Namespace, folder: str) -> None:
     rows = []
     for gib, share in _CHAINS:
-        ranks = launch("benchmarks.saves:measure_chain", folder, gib, share)
+        ranks = launch("benchmarks.saves:measure_chain", f"{folder}/{share}", gib, share)
         ratios = (f"{ratio:.2f}" for ratio in ranks[0]["ratios"])
         is_equal = all(rank["is_equal"] for rank in ranks)
         rows.append([str(gib), f"{share:.2%}", str(ranks[0]["folds"]), *ratios, str(is_equal)])

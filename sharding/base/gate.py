@@ -6,10 +6,14 @@ from datetime import timedelta
 
 
 class LookupGate:
-    """Each lookup runs inside it. It counts them, so that all ranks can pause at the same one."""
+    """Each lookup runs inside it. It counts them, so that all ranks can pause at the same one.
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    Args:
+        is_collective: Whether a lookup waits for the other ranks'.
+    """
+
+    def __init__(self, *, is_collective: bool = False) -> None:
+        self.is_collective, self._lock = is_collective, threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._started = self._finished = 0
         self._limit = math.inf

@@ -133,6 +133,14 @@ def after_every_optimizer_step(hook: Callable[..., None]) -> None:
     register_optimizer_step_post_hook(hook)
 
 
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """Return all that runs before and after an optimizer's step, global hooks included."""
+    module = sys.modules[register_optimizer_step_pre_hook.__module__]
+    shared = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [hook for hooks in (*shared, *own) for hook in hooks.values()]
+
+
 def before_threads_end(action: Callable[[], None]) -> None:
     """Call `action` at exit, while thread pools still take work, as an upload's may need to.
 

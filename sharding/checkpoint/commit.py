@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ from sharding.base.errors import CheckpointError
 from sharding.base.files import remedy
 from sharding.checkpoint.format import FORMAT, MANIFEST, Key, Manifest
 from sharding.checkpoint.increments import Increment, index_name
-from sharding.checkpoint.locations import Location, RemotePath
+from sharding.checkpoint.locations import Location, RemotePath, file_sizes
 from sharding.checkpoint.reader import Progress, exists, read_manifest
 from sharding.checkpoint.writer import (
     WriteItem,
@@ -144,6 +144,16 @@ def write_checkpoint(
             for rank in sorted(items_by_rank)
         ]
         commit_save(save, draft, aliases, files)
+
+
+def has_all_files(folder: Location, manifest: Manifest) -> bool:
+    """Whether a checkpoint's files are there, and as large as they were written."""
+    with _as_checkpoint_error(f"cannot save to {folder}"):
+        sizes, by_save = file_sizes(folder), Counter[str]()
+    for name in filter(None, map(_OWN_FILES.fullmatch, sizes)):
+        by_save[name["id"]] += sizes[name[0]]
+    has_base = all(sizes.get(name) == file.nbytes for name, file in manifest.files.items())
+    return has_base and all(by_save[each.id] == each.nbytes for each in manifest.increments)
 
 
 def _manifest_text(folder: Location) -> bytes | None:

@@ -151,6 +151,14 @@ class RemotePath:
 Location = Path | RemotePath
 
 
+def file_sizes(folder: Location) -> dict[str, int]:
+    """Return the bytes of each file in a folder, by name. An object store needs one listing."""
+    if isinstance(folder, Path):
+        return {each.name: each.stat().st_size for each in os.scandir(folder) if each.is_file()}
+    found = folder._uncached.ls(folder.path, detail=True)
+    return {each["name"].rpartition("/")[2]: each["size"] for each in found}
+
+
 def locate(path: str | os.PathLike[str] | RemotePath) -> Location:
     """Return the place that a path or a URL names."""
     if isinstance(path, RemotePath):

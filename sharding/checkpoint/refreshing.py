@@ -15,10 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from planner.spec.discovery import find_collections, table_weights
 from sharding.base.errors import CheckpointError, ExchangeError
 from sharding.base.gate import LookupGate
 from sharding.base.streams import synchronize
 from sharding.base.torch_compat import version_of
+from sharding.checkpoint.format import digest, raw_bytes
 from sharding.checkpoint.load_plan import LoadPlan, plan_load
 from sharding.checkpoint.loading import (
     gather_problems,
@@ -31,9 +33,8 @@ from sharding.checkpoint.reader import Checkpoint
 from sharding.checkpoint.staging import StagedRows, stage_tensor
 from sharding.comm.objects import SideGroup, gather, run_and_sync_errors, side_group
 from sharding.modules.model_state import ModelState, find_process_group
-from sharding.modules.sharded import ShardedCollection
 from sharding.tables.cache.tensor import CachedTensor
-from sharding.tables.changes import before_overwriting
+from sharding.tables.changes import before_overwriting, count_overwrites
 from sharding.tables.dynamic.state_dicts import ROW_ENTRIES
 from sharding.tables.piece_tensor import parts_of
 
@@ -122,14 +123,19 @@ def _refresh(
 
 def _signature(state: ModelState, name: str) -> list[int]:
     """Return numbers that change whenever a tensor is written to, other than through `.data`."""
-    numbers = [version_of(state.variables[name])]
+    weight = state.dynamic_entries.get(name, (name,))[0]
+    numbers: list[Any] = [
+        version_of(state.variables[name]),
+        count_overwrites(state.variables[weight]),
+    ]
     for _, values, _ in parts_of(state.state_dict[name]):
         if isinstance(values, CachedTensor):
             numbers += id(values.buffer), values.buffer.writes
         else:
             numbers += values.data_ptr(), version_of(values)
+            if weight not in state.tables and state.variables[name].is_inference():
+                numbers.append(digest(raw_bytes(values)))
     # A training call changes a dynamic table's ids, stamps and rows without a new version.
-    weight = state.dynamic_entries.get(name, (name,))[0]
     shards = state.shards_of(weight) if weight in state.tables else ()
     return numbers + [shard.dynamic.training_calls for shard in shards if shard.dynamic]
 
@@ -161,8 +167,7 @@ def _stage(
         stored = manifest.tensors[key]
         shards = state.shards_of(name) if name in state.tables else ()
         if shards and state.tables[name].is_for_serving and stored.dtype.is_floating_point:
-            collection: Any = state.model.get_submodule(".".join(name.split(".")[:-3]))
-            encode = partial(shards[0].encode_rows, output_dtype=collection.output_dtype())
+            encode = partial(shards[0].encode_rows, output_dtype=_output_dtype(state, name))
         is_in_base = all(manifest.base in chunk.file for chunk in stored.chunks)
         first = had[name] if is_in_base and not rehash else None
         stage_tensor(checkpoint, key, target, first, rehash, encode, partial(staged.add, name))
@@ -172,24 +177,32 @@ def _stage(
                 shard.dynamic.buckets(admits=False)
 
 
+def _output_dtype(state: ModelState, table: str) -> torch.dtype:
+    weight, collections = state.variables[table], find_collections(state.model).values()
+    owners = (c for c in collections if any(w is weight for w in table_weights(c).values()))
+    return next(owners).output_dtype()
+
+
 @contextmanager
 def _paused_lookups(state: ModelState, group: SideGroup | None) -> Iterator[None]:
     """Hold back the model's lookups, on all ranks after the same ones. Collective."""
-    modules = [(name, each) for name, each in state.model.named_modules() if hasattr(each, "_gate")]
-    gates: dict[str, LookupGate] = {name: each._gate for name, each in modules}
-    shared = [name for name, each in modules if isinstance(each, ShardedCollection)]
+    found = ((name, vars(each).get("_gate")) for name, each in state.model.named_modules())
+    gates = {name: gate for name, gate in found if isinstance(gate, LookupGate)}
+    shared = {name: gate for name, gate in gates.items() if gate.is_collective}
     timeout = group.timeout if group else _LOCAL_TIMEOUT
     try:
-        counts = {name: gate.close() for name, gate in gates.items()}
-        # A rank that has begun a call waits in it for the others.
-        ranks = gather(group, {name: counts[name] for name in shared}, _WHAT)
-        for name in shared:
-            gates[name].open(max(each.get(name, 0) for each in ranks))
-        if late := [name for name, gate in gates.items() if not gate.wait(timeout)]:
-            raise ExchangeError(
-                f"{_WHAT} failed: a lookup of collection {late[0]!r} did not end within the "
-                f"timeout. Every rank must call the same collections"
-            )
+        # A rank that has begun a call waits in it for the others, which must be able to get there.
+        ranks = gather(group, {name: gate.close() for name, gate in shared.items()}, _WHAT)
+        for name, gate in shared.items():
+            gate.open(max(each.get(name, 0) for each in ranks))
+        for name, gate in (shared | gates).items():
+            if not gate.is_collective:
+                gate.close()
+            if not gate.wait(timeout):
+                raise ExchangeError(
+                    f"{_WHAT} failed: a lookup of collection {name!r} did not end within the "
+                    f"timeout. Every rank must call the same collections"
+                )
         yield
     finally:
         for gate in gates.values():

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -148,6 +149,8 @@ def take_snapshot(
         if part.is_primary and key in writers and writers[key].get(part.box) == rank_in(group)
     ]
     draft = _draft_manifest(merged, gather_distinct(group, own_extras, WHAT))
+    # The working directory may change during a background save.
+    folder = folder.absolute() if isinstance(folder, Path) else folder
     return Snapshot(folder, draft, merged.aliases, sources, _live_tables(state, merged.aliases))
 
 

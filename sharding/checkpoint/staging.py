@@ -30,6 +30,7 @@ from sharding.tables.boxes import (
     volume,
 )
 from sharding.tables.cache.backing import scratch_folder
+from sharding.tables.cache.tensor import CachedTensor
 from sharding.tables.piece_tensor import parts_of
 from sharding.tables.virtual_tensor import plain
 
@@ -142,7 +143,9 @@ def stage_tensor(
             for part in parts:
                 own = values[(slice(None), *index_within(part.box[1:], held))].to(target.dtype)
                 found = rows - span.start, own.contiguous()
-                found = _differing(part.values, *found) if changed is None else found
+                # A cache serves one thread, so it cannot be read until lookups have paused.
+                if changed is None and not isinstance(part.values, CachedTensor):
+                    found = _differing(part.values, *found)
                 if len(found[0]):
                     keep(part, *found)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharding.checkpoint.commit import Save
+from sharding.checkpoint.commit import Save, has_all_files
 from sharding.checkpoint.format import IncrementMetadata, Key
 from sharding.checkpoint.snapshot import WHAT, LiveTable, Snapshot, Source
 from sharding.comm.objects import gather, run_and_sync_errors
@@ -21,10 +21,11 @@ from sharding.tables.store import store_of
 
 # Of a rank's tables, this much is kept to notice writes through `.data`.
 SAMPLE_BYTES = 2 * 2**20
-# Increments are folded in once they weigh this much of a full save.
-FOLD_RATIO = 1.0
-# Loading a patch takes as long as loading this much of a base, beyond its own bytes.
-PATCH_COST_BYTES = 256 * 2**10
+# Increments are folded in at this share of a full save's bytes. Their rows are scattered, so a byte
+# takes twice as long to load or more: at 1, `benchmarks.saves` found loads 3.8 times as slow.
+FOLD_RATIO = 0.5
+# A patch counts for this much twice, and once more for each rank, all of which parse its index.
+PATCH_COST_BYTES = 64 * 2**10
 # Fewer increments than this add little to the time that any load takes.
 FREE_INCREMENTS = 8
 # These bound the manifest, and the indexes that every rank reads.
@@ -37,7 +38,8 @@ class _Report(NamedTuple):
     Attributes:
         call: Whether the save is incremental, and whether it is in the background.
         parent: From rank 0, the id of the folder's last save, if it has one.
-        increments: From rank 0, the folder's, unless its base has other tensors than this save.
+        increments: From rank 0, the folder's, unless its base has other tensors than this save, or
+            some of its files are gone.
         overwritten: The tables that may have changed in any row.
     """
 
@@ -117,11 +119,13 @@ def _report(snapshot: Snapshot, save: Save, call: tuple[bool, bool]) -> _Report:
     ]
     if (previous := save.previous) is None or not previous.saves:
         return _Report(call, "", None, overwritten)
-    tensors, aliases = snapshot.draft.tensors, previous.aliases()
-    is_same = all(
-        key not in aliases and previous.tensors.get(key, ())[:2] == tensors[key][:2]
-        for key in _row_keys(snapshot)
+    tensors, keys = snapshot.draft.tensors, _row_keys(snapshot)
+    before, now = (
+        {p for p in ties.items() if keys.intersection(p)}
+        for ties in (previous.aliases(), snapshot.aliases)
     )
+    is_same = before == now and all(previous.tensors.get(k, ())[:2] == tensors[k][:2] for k in keys)
+    is_same = is_same and call[0] and has_all_files(save.folder, previous)
     return _Report(call, previous.saves[-1], previous.increments if is_same else None, overwritten)
 
 
@@ -143,7 +147,7 @@ def _watch(
             changes.mark_all()
         needs_stamps = name in followed or changes.baselines
         changes.watch(table.tensors, _stamps(table) if needs_stamps else None, stride)
-        if table.weight.requires_grad and not (info and info.fused):
+        if not (info and (info.fused or info.is_for_serving)):
             watch_steps_of_saved_tables()
 
 
@@ -175,7 +179,7 @@ def _agree_on_increment(
     nbytes = sum(each[1] for each in reports) + sum(each.nbytes for each in earlier)
     patches = sum(each[2] for each in reports) + sum(each.patches for each in earlier)
     if len(earlier) >= FREE_INCREMENTS:
-        nbytes += PATCH_COST_BYTES * (patches + len(earlier))
+        nbytes += PATCH_COST_BYTES * (2 + len(reports)) * (patches + len(earlier))
     whole = sum(
         t.nbytes for key, t in snapshot.draft.tensors.items() if key not in snapshot.aliases
     )

@@ -15,6 +15,7 @@ from planner.spec.placement import check_cache_ratio
 from planner.spec.tables import PoolingType
 from sharding.base.eager import run_eagerly
 from sharding.base.errors import InputError
+from sharding.base.gate import LookupGate
 from sharding.base.jagged import KeyedJaggedTensor
 from sharding.base.torch_compat import ignored_by_wrapping_ddp
 from sharding.base.tracing import LeafModule, find_tracer
@@ -120,7 +121,7 @@ class FreqAwareEmbeddingBag(CachedShard, LeafModule):
         if tracer := find_tracer(input, offsets, per_sample_weights):
             pooled = self._record_call(tracer, input, offsets, per_sample_weights)
         else:
-            pooled = run_eagerly(self._pool, input, offsets, per_sample_weights)
+            pooled = run_eagerly(self._gated, self._pool, input, offsets, per_sample_weights)
         return pooled if shape_hook is None else shape_hook(pooled)
 
     def prefetch(self, input: Tensor) -> None:
@@ -160,6 +161,7 @@ class FreqAwareEmbeddingBag(CachedShard, LeafModule):
         where = (name, device, self.cache_ratio, self.cache_dir)
         self._on_every_rank(lambda: CachedShard.__init__(self, form, *where))
         self._info = TableInfo(config, key, torch.tensor(piece.columns, device=device), placement)
+        self._gate = LookupGate(is_collective=placement is not None)
         adopt_table(self, self._info, trains=trains)
         refusal = "a cached bag cannot be updated in backward; give it to an optimizer"
         self.weight._in_backward_refusal = refusal  # type: ignore[attr-defined]
@@ -184,6 +186,10 @@ class FreqAwareEmbeddingBag(CachedShard, LeafModule):
         ]
         for state in self._states:
             state.register()
+
+    def _gated(self, call: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        with self._gate:
+            return call(*arguments)
 
     def _pool(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         requests = self._requests(input, offsets, weights)

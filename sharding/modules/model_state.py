@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -126,8 +127,17 @@ class ModelState:
 
     def shards_of(self, table: str) -> Sequence[Any]:
         """Return the `LocalShard`s that this process has of one of `tables`, if it has any."""
-        holder = self.model.get_submodule(table.rpartition(".")[0])
-        return [holder] if isinstance(holder, LocalShard) else getattr(holder, "shards", ())
+        return self._shards.get(id(self.variables[table]), ())
+
+    @cached_property
+    def _shards(self) -> dict[int, Sequence[Any]]:
+        # Not by name: a wrapper inside the model leaves its own level out of the state dict.
+        return {
+            id(each.weight): [each] if isinstance(each, LocalShard) else vars(each)["shards"]
+            for each in self.model.modules()
+            if isinstance(each, LocalShard)
+            or ("shards" in vars(each) and "weight" in each._parameters)
+        }
 
     def load_dense(self, entries: Mapping[str, Any]) -> None:
         """Pass to `load_state_dict` the entries that are not tables, which are filled in place.

@@ -11,6 +11,7 @@ from sharding.base.torch_compat import (
     after_every_optimizer_step,
     before_every_optimizer_step,
     gradient_rows,
+    step_hooks,
 )
 from sharding.optim.admission import starting_state
 from sharding.optim.base import TableOptimizer
@@ -139,6 +140,9 @@ def _before_update(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> 
 
 def _begin_update(optimizer: torch.optim.Optimizer) -> None:
     is_sparse = type(optimizer) in (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+    # A user's hook may write to any row, and that would be taken for part of the step.
+    modules = (str(getattr(hook, "__module__", "")) for hook in step_hooks(optimizer))
+    is_sparse &= all(each.startswith(("sharding.", "torch.")) for each in modules)
     for group in optimizer.param_groups:
         for param in group["params"]:
             if param.grad is not None and (changes := changes_of(param)):

@@ -56,7 +56,7 @@ class ParallelFreqAwareEmbeddingBag(FreqAwareEmbeddingBag):
         inputs = (input, offsets, per_sample_weights)
         if tracer := find_tracer(*inputs):
             return self._record_call(tracer, *inputs, shape_hook, scatter_dim, gather_dim)
-        return run_eagerly(self._forward, inputs, shape_hook, scatter_dim, gather_dim)
+        return run_eagerly(self._gated, self._forward, inputs, shape_hook, scatter_dim, gather_dim)
 
     def _forward(self, inputs: Any, hook: Any, scatter_dim: int, gather_dim: int) -> Tensor:
         context = self._context

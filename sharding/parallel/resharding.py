@@ -32,7 +32,7 @@ from sharding.tables.boxes import (
     table_regions,
     volume,
 )
-from sharding.tables.changes import RowChanges, changes_of
+from sharding.tables.changes import RowChanges, changes_of, stop_tracking
 from sharding.tables.info import Placement, TableInfo, place_table, table_info
 from sharding.tables.shard import LocalShard
 
@@ -238,6 +238,7 @@ def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
 
     if (changes := changes_of(table.shard.weight)) and (snapshot := changes.snapshot):
         snapshot.wait()
+    stop_tracking(table.shard.weight)
     # Only one column shard's marks move, so what another has found must be in them.
     if (changes := table.changes) and any(context.gather(changes.check(*table.watched()), what)):
         changes.mark_all()

@@ -204,8 +204,14 @@ def is_being_saved(weight: Tensor) -> bool:
 
 def before_overwriting(weight: Tensor) -> None:
     """Call before changing a table other than by an update."""
+    vars(weight)["_overwrites"] = count_overwrites(weight) + 1
     if changes := changes_of(weight):
         changes.before_all()
+
+
+def count_overwrites(weight: Tensor) -> int:
+    """Return how often a table has been loaded or reset. An inference tensor has no version."""
+    return vars(weight).get("_overwrites", 0)
 
 
 def mark_replayed(weight: Any) -> None:

@@ -1,5 +1,6 @@
 """A background save holds the state at its call, whatever trains afterwards."""
 
+import contextlib
 import copy
 import threading
 from unittest import mock
@@ -11,9 +12,18 @@ from planner import DataType
 from quant import quantize_inference_model
 from quant.codec import encode
 from sharding import EmbeddingBagCollection, EmbeddingBagConfig, optim
-from sharding.checkpoint import CheckpointError, async_save, copy_on_write, load, refresh, save
+from sharding.checkpoint import (
+    CheckpointError,
+    async_save,
+    copy_on_write,
+    load,
+    refresh,
+    save,
+    tracking,
+)
 from sharding.tables.changes import changes_of
 from tests.sharding.checkpoint.test_tracking import VALUES, WEIGHT, WRITES, loaded, step
+from tests.support.dynamic import held, rows_of, sequences
 from tests.support.jobs import Job
 from tests.support.launches import interpreted
 from tests.support.models import (
@@ -193,3 +203,30 @@ def test_a_cached_table_with_an_init_fn_is_written_before_training_goes_on(tmp_p
         assert changes is None or changes.snapshot is None
         future.result(60)
     assert_equal(loaded(tmp_path), tables(model))
+
+
+@on_ranks(2)
+def test_a_dynamic_table_admits_ids_after_resharding_during_a_save(rank, tmp_path):
+    model, _ = trainer(sequences(1024, 4), ("row_wise",), optim.SGD, True, lr=1)
+    with held_writer():
+        future = async_save(tmp_path, model)
+        model.reshard(plan_for(model.module, "table_wise"))
+        rows_of(model, *range(100)).sum().backward()
+    future.result(60)
+    load(tmp_path, saved := sequences(1024, 4), False)
+    assert (held(saved), held(model)) == ([], list(range(100)))
+
+
+def test_a_frozen_table_may_be_trained_and_the_directory_changed_during_a_save(tmp_path):
+    (weight,) = (model := collection(T=VALUES).requires_grad_(False)).parameters()
+    watching = mock.patch.object(
+        tracking, "watch_steps_of_saved_tables", wraps=tracking.watch_steps_of_saved_tables
+    )
+    with as_if_large(), held_writer(), watching as watch:
+        with contextlib.chdir(tmp_path):
+            future = async_save("run", model)
+        step(model, torch.optim.SGD([weight.requires_grad_()], lr=1), 7)
+    future.result(60)
+    # An earlier test may have installed the hooks.
+    watch.assert_called()
+    assert_equal(loaded(tmp_path / "run"), {"T": VALUES})

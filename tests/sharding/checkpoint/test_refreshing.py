@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -12,10 +13,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from planner import DataType
 from quant import quantize_checkpoint, quantize_inference_model, shard_quant_model
-from sharding import full_state_dict, optim
+from sharding import FreqAwareEmbeddingBag, full_state_dict, optim
 from sharding.checkpoint import CheckpointError, async_save, load, refresh, refreshing, save
 from sharding.checkpoint.format import digest_of_fields
 from sharding.checkpoint.reader import Checkpoint
@@ -383,3 +385,74 @@ def test_a_float_type_converts(tmp_path):
     assert_equal(tables(serving)["T"], tables(model)["T"].bfloat16())
     with Checkpoint(tmp_path) as checkpoint:
         assert checkpoint.manifest.version == 2
+
+
+@pytest.mark.parametrize("part", ["", "tables", "head"])
+def test_a_model_built_in_inference_mode_is_refreshed_after_a_rollback(part, tmp_path):
+    def build(sign):
+        return nn.ModuleDict({"tables": collection(T=sign * VALUES), "head": nn.Linear(1, 1)})
+
+    save(tmp_path, new := build(1))
+    with torch.inference_mode():
+        refresh(tmp_path, model := build(0))
+        model.get_submodule(part).load_state_dict(build(-1).get_submodule(part).state_dict())
+        refresh(tmp_path, model)
+    assert_equal(dict(model.state_dict()), dict(new.state_dict()))
+
+
+def test_a_model_with_a_wrapper_inside_and_a_gate_of_its_own(tmp_path):
+    def build(values):
+        inner = shard(nn.ModuleDict({"bags": collection(T=values)}), "table_wise")
+        return nn.ModuleDict({"inner": inner, "_gate": nn.Linear(1, 1)})
+
+    save(tmp_path, build(VALUES))
+    quantize_inference_model((model := build(-VALUES)).inner)
+    refresh(tmp_path, model)
+    assert_equal(tables(model.inner), tables(quantize_inference_model(collection(T=VALUES))))
+
+
+@pytest.mark.parametrize("is_bag", [False, True])
+def test_a_cached_table_serves_while_all_of_it_is_refreshed(is_bag, tmp_path):
+    def build(value):
+        values = torch.full((20_000, 4), value)
+        if is_bag:
+            return FreqAwareEmbeddingBag.from_pretrained(values, cache_ratio=0.05)
+        return shard(collection(T=values), cached("table_wise", 0.05))
+
+    def serve():
+        while not stop.is_set():
+            ids = torch.randint(20_000, (64, 4))
+            with torch.no_grad():
+                found = model(ids) if is_bag else model(batch(T=ids.tolist())).values()
+            assert len(found.unique()) == 1
+
+    model, stop = build(0.0), threading.Event()
+    for value in range(2):
+        save(tmp_path / str(value), build(value + 1.0))
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(serve)
+        try:
+            for number in range(8):
+                refresh(tmp_path / str(number % 2), model)
+        finally:
+            stop.set()
+        serving.result(60)
+
+
+@on_ranks(2)
+def test_a_late_rank_passes_its_own_collection_to_reach_a_sharded_one(rank, tmp_path):
+    model = nn.ModuleDict(
+        {"own": collection(T=VALUES), "shared": shard(collection(T=VALUES), "row_wise").module}
+    )
+    save(tmp_path, model)
+
+    @torch.no_grad()
+    def request():
+        time.sleep(0.6 * rank)
+        return [each(batch(T=[[1, 900]])).values() for each in model.values()]
+
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(request)
+        time.sleep(0.2)
+        refresh(tmp_path, model)
+        assert_equal(*answer.result(60))

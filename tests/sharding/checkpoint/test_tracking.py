@@ -270,7 +270,7 @@ def test_increments_are_folded_in_and_serving_keeps_up(saves, tmp_path):
             if number % 7 < 3 or number == saves:
                 assert refresh(tmp_path, serving) == number
     assert max(sizes) < 2.1 * sizes[0]
-    assert saves / 30 < sum(kinds) < saves / 15
+    assert saves / 15 < sum(kinds) < saves / 8
     load(tmp_path, fresh := collection(T=values))
     assert_equal(tables(fresh), tables(model))
     assert_equal(tables(serving), tables(quantize_inference_model(fresh)))
@@ -373,3 +373,37 @@ def test_a_value_in_an_increment_that_would_overflow_is_refused(tmp_path):
         with pytest.raises(CheckpointError, match=r"holds -999972.0 in .* wider type"):
             call(tmp_path, narrow)
         assert_equal(tables(narrow)["T"], (-VALUES).half())
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_what_an_optimizers_hook_writes_is_saved(when, tmp_path):
+    (weight,) = (model := collection(T=VALUES)).parameters()
+    optimizer = torch.optim.SGD([weight], lr=1)
+
+    def hook(*_):
+        weight.detach()[3] = -1
+
+    getattr(optimizer, f"register_step_{when}_hook")(hook)
+    increment(tmp_path, model, optimizer)
+    step(model, optimizer, 7)
+    increment(tmp_path, model, optimizer)
+    assert_equal(loaded(tmp_path), tables(model))
+
+
+@pytest.mark.parametrize("pattern", ["part-00000001*", "part-00000002*", "increment-00000002*"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 9)])
+def test_no_increment_is_added_to_a_folder_that_has_lost_a_file(pattern, damage, tmp_path):
+    model, optimizer = trainer(collection(T=VALUES), ("table_wise",), optim.SGD, True, lr=1)
+    for expected in (None, {WEIGHT: [1]}, {WEIGHT: [1]}):
+        step(model, optimizer, 1)
+        assert increment(tmp_path, model) == expected
+    damage(next(tmp_path.glob(pattern)))
+    assert increment(tmp_path, model) is None
+    assert_equal(loaded(tmp_path), tables(model))
+
+
+def test_tying_two_tables_makes_the_next_save_a_full_one(tmp_path):
+    model = torch.nn.ModuleDict({"a": collection(T=VALUES), "b": collection(T=-VALUES)})
+    increment(tmp_path, model)
+    model.b.embedding_bags["T"].weight = model.a.embedding_bags["T"].weight
+    assert [increment(tmp_path, model) for _ in range(2)] == [None, {}]
