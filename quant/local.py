@@ -19,10 +19,12 @@ from sharding.comm.transport import Awaitable
 from sharding.modules.embedding import SequenceMetadata
 from sharding.modules.sharded import shard_collection
 from sharding.stages.input_dist import Requests, input_dist
+from sharding.stages.inputs import TableIds
 from sharding.stages.lookup import Results, lookup
 from sharding.stages.output_dist import output_dist
 from sharding.stages.state import CollectionState
 from sharding.tables.boxes import Box, Part
+from sharding.tables.changes import before_overwriting
 from sharding.tables.dynamic.state_dicts import ENTRIES, ROW_ENTRIES, load_with_ids
 from sharding.tables.info import TableInfo, attach_info
 from sharding.tables.initial import row_blocks
@@ -74,6 +76,8 @@ class SpreadTable(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
     ) -> None:
+        if f"{prefix}weight" in state_dict:
+            before_overwriting(self.weight)
         load_weight = partial(self._load_weight, state_dict, prefix, metadata, *rest)
         stores = [shard.dynamic for shard in self.shards if shard.dynamic]
         load_with_ids(load_weight, stores, self._dynamic_entries, state_dict, prefix, *rest[-3:])
@@ -151,6 +155,15 @@ class LocalCollection(nn.Module):
 
     def _forward(self, features: KeyedJaggedTensor) -> Any:
         return self.output_dist(self.lookup(self.input_dist(features).wait())).wait()
+
+    def _read_table(self, ids: TableIds) -> Tensor:
+        """Return each id's row, inside the gate."""
+        states = self._sites_for_one_call()
+        others = [ids._replace(ids=ids.ids[:0].to(s.context.device)) for s in states[1:]]
+        started = list(map(input_dist, states, [ids, *others]))
+        results = list(map(lookup, states, [each.wait() for each in started]))
+        outputs, *_ = map(output_dist, states, results)
+        return outputs.wait()[ids.first_lookup(states[0].lookups)]
 
     def _sites_for_one_call(self) -> list[CollectionState]:
         """Return the ranks' states, with a transport and call numbers of their own."""

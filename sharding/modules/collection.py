@@ -18,7 +18,7 @@ from sharding.kernels.hashing import derive_key, hash_rows
 from sharding.kernels.routing import Batch, bag_sizes
 from sharding.modules.dynamic import find_rows, read_trained_rows
 from sharding.optim.in_backward import step_after_gradient
-from sharding.stages.inputs import check_ids, read_batch, trace_batch
+from sharding.stages.inputs import TableIds, check_ids, read_batch, trace_batch
 from sharding.tables.configs import FLOAT_DTYPES, TableConfig, checked_copies, is_mean, list_lookups
 from sharding.tables.dynamic.store import dynamic_store
 from sharding.tables.info import TableInfo, attach_info, table_info
@@ -119,29 +119,36 @@ class Collection(LeafModule):
             return _WidenedRows.apply(weight, ids, config.padding_idx)
         return F.embedding(ids, weight, config.padding_idx, sparse=True)
 
+    def _read_table(self, given: TableIds) -> Tensor:
+        """Return each id's row, inside the gate. A dynamic table gives zeros for an id it lacks."""
+        (_, ids, admits), info = given, self._infos[given.table]
+        holder = getattr(self, self._HOLDERS)[info.config.name]
+        if not info.config.dynamic:
+            return self._read_rows(info.config, holder.weight, ids)
+        weight, table = holder.weight, (holder.weight, info, holder.dynamic)
+        trains = weight.requires_grad and torch.is_grad_enabled() and not is_exporting()
+        admits = admits and trains and self.training
+        if admits and under_activation_checkpoint():
+            raise RuntimeError(
+                f"activation checkpointing would look the ids of dynamic table "
+                f"{info.config.name!r} up twice; call the collection outside checkpoint() and "
+                f"pass its output in"
+            )
+        slots = find_rows(table, ids, admits=admits)
+        if trains:
+            return read_trained_rows(table, ids, slots, has_stamped=admits)
+        rows = self._read_rows(info.config, weight.detach(), slots.clamp(min=0))
+        return rows.where(slots[:, None] >= 0, 0)
+
     def _read_dynamic_rows(self, batch: Batch) -> dict[int, Tensor]:
         """Return each id's row, or zeros, for every lookup of a dynamic table."""
         found: dict[int, Tensor] = {}
-        for number, (weight, info) in enumerate(zip(self._weights(), self._infos, strict=True)):
-            if not info.config.dynamic:
+        for number, config in enumerate(self._configs):
+            if not config.dynamic:
                 continue
-            store = getattr(self, self._HOLDERS)[info.config.name].dynamic
             lookups = [n for n, each in enumerate(self._lookups) if each.table == number]
-            parts, table = [batch.part(n)[0] for n in lookups], (weight, info, store)
-            trains = weight.requires_grad and torch.is_grad_enabled() and not is_exporting()
-            ids, admits = torch.cat(parts), trains and self.training
-            if admits and under_activation_checkpoint():
-                raise RuntimeError(
-                    f"activation checkpointing would look the ids of dynamic table "
-                    f"{info.config.name!r} up twice; call the collection outside checkpoint() and "
-                    f"pass its output in"
-                )
-            slots = find_rows(table, ids, admits=admits)
-            if trains:
-                rows = read_trained_rows(table, ids, slots, has_stamped=admits)
-            else:
-                rows = self._read_rows(info.config, weight.detach(), slots.clamp(min=0))
-                rows = rows.where(slots[:, None] >= 0, 0)
+            parts = [batch.part(n)[0] for n in lookups]
+            rows = self._read_table(TableIds(number, torch.cat(parts), admits=True))
             own = rows.split([each.shape[0] for each in parts])
             # Views from `split` could not be changed in place.
             found.update(

@@ -25,9 +25,11 @@ from sharding.modules.embedding_bag import label_bags
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.output_clipping import output_clipper
 from sharding.stages.input_dist import Requests, input_dist
+from sharding.stages.inputs import TableIds
 from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.output_dist import output_dist
 from sharding.stages.state import CollectionState
+from sharding.stages.table_rows import read_rows
 from sharding.tables.cache.shard import CachedShard
 from sharding.tables.configs import EmbeddingBagConfig, EmbeddingConfig
 from sharding.tables.info import (
@@ -86,7 +88,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
                 shard = CachedShard(form, name, context.device, placement.cache_ratio, cache_dir)
             adopt_table(shard, infos[-1], trains=weight.requires_grad)
             shards[config.name] = shard
-        self._cache_dir, self._gate = cache_dir, LookupGate()
+        self._cache_dir, self._gate = cache_dir, LookupGate(is_collective=True)
         # Set by a pipeline, while it runs the model.
         self._look_up_prefetched: Callable[[Any], Results | None] | None = None
         self.add_module(source._HOLDERS, nn.ModuleDict(shards))
@@ -174,6 +176,10 @@ class ShardedCollection(LeafModule, Generic[Output]):
             results = self._look_up_prefetched(features) if self._look_up_prefetched else None
             results = results or lookup(self._state, self.input_dist(features).wait())
         return self.output_dist(results).wait()
+
+    def _read_table(self, ids: TableIds) -> Tensor:
+        """Return each id's row, inside the gate. Collective."""
+        return read_rows(self._state, ids)
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> Output:
         raise NotImplementedError

@@ -77,7 +77,7 @@ class PrefetchedInput:
         if features is not self._features or self._seen is None:
             return False
         try:
-            mode, tensors = Mode.now(self._state), _tensors(features)
+            mode, tensors = Mode.now(self._state, features), _tensors(features)
             refuse_unsupported(self._state, mode)
             self._state.tables()
             return (

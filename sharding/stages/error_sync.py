@@ -10,6 +10,7 @@ from sharding.base.errors import InputError
 from sharding.base.streams import is_capturing
 from sharding.base.torch_compat import count_gradient_hooks, under_activation_checkpoint
 from sharding.kernels.jobs import Flags
+from sharding.stages.inputs import TableIds
 from sharding.stages.state import CollectionState
 from sharding.tables.info import hook_refusal
 
@@ -30,12 +31,16 @@ class Mode(NamedTuple):
     admits: bool
 
     @classmethod
-    def now(cls, state: CollectionState) -> "Mode":
+    def now(cls, state: CollectionState, features: object) -> "Mode":
         """Return the mode of a call that begins now."""
         enabled = torch.is_grad_enabled()
         trained = [enabled and weight.requires_grad for weight in state.weights]
+        admits = state.dynamic is not None and state.is_training()
+        if isinstance(features, TableIds):
+            trained = [each and table == features.table for table, each in enumerate(trained)]
+            admits = admits and features.admits
         trains = any(trained)
-        admits = trains and state.dynamic is not None and state.is_training()
+        admits = admits and trains
         return cls(
             enabled, np.array(trained), trains, trains and state.optimizer.is_deferring, admits
         )

@@ -49,7 +49,7 @@ def send_sizes(state: CollectionState, features: Any) -> Awaitable[Awaitable[Req
     """Do `input_dist` in two waits: the first is for the sizes, and sets the ids on their way."""
     context, transport = state.context, state.context.ids
     with profiled("shardwise.route"):
-        mode, what = Mode.now(state), f"input_dist of {state.name}"
+        mode, what = Mode.now(state, features), f"input_dist of {state.name}"
         # An error is taken out to be raised, or its traceback would keep this call's lease alive.
         errors: list[Exception] = []
         call: Call | None

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,30 @@ from sharding.stages.variable_batch import (
     trace_padding,
 )
 from sharding.tables.configs import FeatureBinding, TableConfig
+
+
+class TableIds(NamedTuple):
+    """An input that asks for rows of one table, whatever the collection's kind and features.
+
+    Attributes:
+        ids: Contiguous int64, on the collection's device.
+        admits: Whether a dynamic table may admit and stamp them, as in a training call.
+    """
+
+    table: int
+    ids: Tensor
+    admits: bool
+
+    def first_lookup(self, lookups: Sequence[FeatureBinding]) -> int:
+        """Return the lookup whose output has the rows."""
+        return [each.table for each in lookups].index(self.table)
+
+    def as_batch(self, lookups: Sequence[FeatureBinding]) -> Batch:
+        """Return one sample, in which each lookup has a key of its own."""
+        lengths = self.ids.new_zeros(len(lookups))
+        lengths[self.first_lookup(lookups)] = len(self.ids)
+        names, keys = [each.feature for each in lookups], np.arange(len(lookups))
+        return PaddedBatch(self.ids, lengths, None, 1, names, keys, pooled=False)
 
 
 def read_batch(
@@ -47,6 +71,8 @@ def view_batch(
     weighted: bool,
 ) -> Batch:
     """Do the part of `read_batch` that reads no tensor's values."""
+    if isinstance(features, TableIds):
+        return features.as_batch(lookups)
     if is_jagged(features) and hasattr(features, "keys") and not features.keys():
         # With no samples either, it is the empty batch of every feature.
         names = [] if features.stride() else list(dict.fromkeys(each.feature for each in lookups))

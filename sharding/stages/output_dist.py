@@ -1,6 +1,6 @@
 """Stage three: send the results back and assemble them. Its adjoint carries the gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import add
 
 import numpy as np
@@ -15,6 +15,8 @@ from sharding.stages.input_dist import Requests
 from sharding.stages.lookup import Results
 from sharding.stages.state import CollectionState
 from sharding.stages.wire_dtype import Sizes, pack_values, send_values
+
+Gradients = Sequence[Tensor | None] | None
 
 
 def output_dist(state: CollectionState, results: Results) -> Awaitable[Sequence[Tensor]]:
@@ -45,24 +47,42 @@ def output_dist(state: CollectionState, results: Results) -> Awaitable[Sequence[
             if not trains:
                 return outputs.tensors
             flowing = [True] if call.batch.pooled else call.trained[state.routing.lookup_table]
-            weights = [weight for weight in state.weights if weight.requires_grad]
-            coordinator = backward_coordinator(state.context)
-            recorded = coordinator.record(_Adjoint(requests), outputs.tensors, flowing, weights)
-            if state.dynamic:
-                state.dynamic.pin(call, coordinator.watch_call(requests.number))
-            return recorded
+            return record_call(requests, outputs.tensors, flowing)
 
     return Awaitable(finish)
+
+
+def record_call(
+    requests: Requests,
+    outputs: Sequence[Tensor],
+    flowing: Iterable[bool],
+    to_rows: Callable[[Gradients], Gradients] | None = None,
+) -> Sequence[Tensor]:
+    """Return a call's outputs, tied to the backward pass.
+
+    Args:
+        to_rows: If the outputs were computed from the call's own, returns the gradients of those.
+    """
+    state = requests.state
+    weights = [weight for weight in state.weights if weight.requires_grad]
+    coordinator = backward_coordinator(state.context)
+    recorded = coordinator.record(_Adjoint(requests, to_rows), outputs, flowing, weights)
+    if state.dynamic:
+        state.dynamic.pin(requests.call, coordinator.watch_call(requests.number))
+    return recorded
 
 
 class _Adjoint:
     """Sends one call's output gradients to the ranks that hold its rows."""
 
-    def __init__(self, requests: Requests) -> None:
+    def __init__(
+        self, requests: Requests, to_rows: Callable[[Gradients], Gradients] | None
+    ) -> None:
         self.state, self.number, self.mode, self.call = requests
+        self._to_rows = to_rows
 
     def exchange(
-        self, gradients: Sequence[Tensor | None] | None, header: bytes
+        self, gradients: Gradients, header: bytes
     ) -> tuple[ShardGradient, Callable[[], list[bytes]]]:
         """Return what reaches this rank's pieces, and a reader of the headers. Collective."""
         state, call, backend, others = (
@@ -72,6 +92,7 @@ class _Adjoint:
             self.state.context.others,
         )
         what = f"the gradient exchange of {state.name}"
+        gradients = self._to_rows(gradients) if self._to_rows else gradients
         fatal = state.context.fatal(what)
         with profiled("shardwise.spread"), fatal:
             # Every other rank's part opens with the header.
@@ -102,7 +123,7 @@ class _Adjoint:
             state, call, jobs, self.mode.defers, (send_buffer, recv_buffer)
         ), read_headers
 
-    def _as_matrices(self, gradients: Sequence[Tensor | None] | None) -> Matrices:
+    def _as_matrices(self, gradients: Gradients) -> Matrices:
         """Return FP32 gradients with contiguous rows. Equal rows (zeros, say) are stored once."""
         state, pooled, dims = (
             self.state,

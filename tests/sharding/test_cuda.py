@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from planner import DataType
 from quant import quantize_inference_model, shard_quant_model
@@ -11,6 +12,8 @@ from sharding.check.cases import list_cases
 from tests.sharding import test_dynamic
 from tests.sharding.checkpoint.test_copy_on_write import save_and_refresh
 from tests.sharding.kernels.triton.test_backend import train_exactly
+from tests.sharding.retrieval.test_search import search_on
+from tests.sharding.retrieval.test_softmax import train_tied
 from tests.sharding.test_parity import KINDS, OPTIMIZERS, configs_for
 from tests.sharding.test_property import check_scenarios
 from tests.support.dynamic import Beside
@@ -68,6 +71,16 @@ def test_dynamic_tables_follow_their_rules(layout, form, tmp_path):
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_background_increment_reaches_a_quantized_model(layout, fused, tmp_path):
     run(RANKS, save_and_refresh, layout, fused, tmp_path, "cuda", backend="nccl")
+
+
+@pytest.mark.parametrize("layout", [*BASIC_LAYOUTS, cached("row_wise", 0.1)])
+def test_retrieval_matches_plain_pytorch(layout):
+    def body():
+        search_on("cuda", layout, rank := dist.get_rank())
+        for negatives in (None, 25):
+            train_tied(rank, layout, negatives, device="cuda")
+
+    run(RANKS, body, backend="nccl")
 
 
 def _serve(layout):

@@ -87,13 +87,13 @@ class Job:
             (group,) = (g for g in optimizer.param_groups if any(p is param for p in g["params"]))
             state[f"{name}:lr"] = torch.tensor(group["lr"], dtype=torch.float64)
             for entry, value in sorted(optimizer.state.get(param, {}).items()):
-                state[f"{name}:{entry}"] = _whole(torch.as_tensor(value).clone(), tag)
+                state[f"{name}:{entry}"] = whole_tensor(torch.as_tensor(value).clone(), tag)
         if hasattr(self.model, "plan"):
             return self.model._context.gather(state, "the test")[0]
         return state
 
 
-def _whole(value, tag):
+def whole_tensor(value, tag):
     if not tag or not tag.placement or not value.dim():
         return value
     shape = (tag.config.num_embeddings, tag.config.embedding_dim)[: value.dim()]

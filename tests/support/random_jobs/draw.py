@@ -140,6 +140,7 @@ def _phase(rng, towers, kernels):
             events.append(_event(rng, "reshard", plan=plan))
         if rng.random() < 0.15:
             events.append(_event(rng, "scale_rates", factor=0.5))
+        events += _retrieval(rng, towers, ranks) * (rng.random() < 0.3)
         if rng.random() < 0.25:
             passes = [_pass(rng, towers, ranks, 0.2) for _ in range(rng.choice([2, 3, 4]))]
             events.append(_event(rng, "pipeline", passes=passes))
@@ -149,6 +150,22 @@ def _phase(rng, towers, kernels):
         clip = rng.choice([None, None, "norm", "value"])
         events.append(_event(rng, "step", passes=[*passes, _pass(rng, towers, ranks)], clip=clip))
     return Phase(ranks, first, rng.choice(kernels), rng.random() < 0.7, rng.random() < 0.2, events)
+
+
+def _retrieval(rng, towers, ranks):
+    tables = [(n, c) for n, each in towers.items() for c in each.configs if not c.hash_ids]
+    if not tables:
+        return []
+    tower, config = rng.choice(tables)
+    options = {"tower": tower, "table": config.name, "seed": rng.randrange(2**30)}
+    options |= {
+        "sizes": [rng.choice([0, 1, 5]) for _ in range(ranks)],
+        "normalize": rng.random() < 0.3,
+    }
+    events = [_event(rng, "search", k=rng.choice([1, 3, 50]), **options)]
+    if "gradient_clipping" not in towers[tower].options:
+        events.append(_event(rng, "softmax", negatives=rng.choice([None, 1, 7]), **options))
+    return events
 
 
 def _event(rng, name, /, **arguments):

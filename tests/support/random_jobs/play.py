@@ -28,12 +28,15 @@ from sharding import (
     full_state_dict,
     optim,
 )
+from sharding.retrieval import softmax_loss, top_k
 from sharding.tables.info import table_info
+from tests.support.jobs import whole_tensor
 from tests.support.models import assert_equal, kernels, layout_for, outputs, plan_for, tables
 from tests.support.parity import random_batch, rounding
 from tests.support.plain import PlainTables
 from tests.support.plain_ids import PlainIds
 from tests.support.ranks import run, unshared
+from tests.support.retrieval import cross_entropy, full_sort, jagged, small_blocks, uniform_draw
 from tests.support.saves import as_if_large, barrier
 
 CLIP = 40.0
@@ -173,7 +176,12 @@ class Oracle:
             each.grad = (each.grad.coalesce() if each.grad.is_sparse else each.grad) / ranks
         grads = [params[name].grad for name in clipped if name in params]
         values = [each.values() if each.is_sparse else each for each in grads]
-        norm = torch.cat([each.flatten().double() for each in values]).norm().float()
+        norm = (
+            torch.cat([torch.zeros(0), *(each.flatten() for each in values)])
+            .double()
+            .norm()
+            .float()
+        )
         for each in values if clip else ():
             if clip == "value":
                 each.clamp_(-CLIP, CLIP)
@@ -271,6 +279,63 @@ class Player:
                 self._step_oracle(None, ["gain"])
         self.optimizer.zero_grad()
 
+    def search(self, tower, table, seed, sizes, normalize, k):
+        ids, rows = self._held_rows(tower, table)
+        queries, _ = _queries(seed + self.rank, sizes[self.rank], rows.shape[1])
+        lists = [ids[n :: n + 2].tolist() for n in range(len(queries))]
+        collection, options = self.model.module.towers[tower], {"normalize": normalize}
+        with self.autocast, small_blocks():
+            found = top_k(collection, table, queries, k, exclude=jagged(lists), **options)
+        padding = next(c.padding_idx for c in self.configs if c.name == table)
+        expected = full_sort(ids, rows, queries, k, [[*own, padding] for own in lists], normalize)
+        assert_close(found, expected, rtol=0, atol=0)
+
+    def softmax(self, tower, table, seed, sizes, normalize, negatives):
+        """The gradients agree to rounding. The oracle then takes ours, so that the updates do.
+
+        In `eval()` a dynamic table admits nothing, and so takes the targets that it holds.
+        """
+        (ids, rows), plain = self._held_rows(tower, table), self.oracle.towers[tower].weights[table]
+        config = next(each for each in self.configs if each.name == table)
+        # The gradient of a direction is 1e12 at a row of zeros.
+        normalize = normalize and bool((rows.norm(dim=1) > 1e-3).all())
+        given = [_queries(seed + rank, size, rows.shape[1], ids) for rank, size in enumerate(sizes)]
+        drawn = negatives and uniform_draw(ids, negatives, seed)
+        losses = [cross_entropy(ids, rows, *each, drawn, normalize=normalize) for each in given]
+        collection = self.model.module.towers[tower].eval()
+        weight = dict(collection.named_parameters())[
+            f"{next(collection.named_children())[0]}.{table}.weight"
+        ]
+
+        def loss():
+            options = {"normalize": normalize, "generator": torch.Generator().manual_seed(seed)}
+            with self.autocast, small_blocks():
+                return softmax_loss(
+                    collection, table, *given[self.rank], negatives=negatives, **options
+                )
+
+        with self.model.no_sync():
+            assert_close(ours := loss(), losses[self.rank], rtol=1e-4, atol=1e-4)
+            if plain.requires_grad:
+                ours.backward()
+        if plain.requires_grad:
+            (expected,) = torch.autograd.grad(sum(losses), plain, materialize_grads=True)
+            whole = whole_tensor(weight.grad.to_dense(), table_info(weight)) * len(sizes)
+            scored = torch.cat([drawn[0], *(each[1] for each in given)]) if drawn else ids
+            slots = self._slots(tower, table, ids[torch.isin(ids, scored)])
+            slots = slots[
+                slots != (-1 if config.padding_idx is None else config.padding_idx)
+            ].sort()[0]
+            assert_close(
+                whole[slots], expected[slots], rtol=1e-4, atol=1e-4 * max(1, expected.abs().max())
+            )
+            plain.grad = torch.sparse_coo_tensor(slots[None], whole[slots], plain.shape)
+            (0 * loss()).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self._step_oracle(None, [])
+        collection.train()
+
     def scale_rates(self, factor):
         for optimizer in (self.optimizer, *self.oracle.optimizers):
             for group in optimizer.param_groups:
@@ -331,6 +396,20 @@ class Player:
             for name, theirs in tower.weights.items():
                 if theirs.requires_grad:
                     self._compare_state(self.weights[name], tower.optimizer.state.get(theirs, {}))
+
+    def _held_rows(self, tower, table):
+        """Return the oracle's ids of a table, in the order of their rows, and those rows."""
+        weight, held = (
+            self.oracle.towers[tower].weights[table],
+            self.oracle.towers[tower].ids.get(table),
+        )
+        ids = sorted(held.held, key=held.slots.get) if held else range(len(weight))
+        ids = torch.tensor(list(ids), dtype=torch.int64)
+        return ids, weight[self._slots(tower, table, ids)]
+
+    def _slots(self, tower, table, ids):
+        held = self.oracle.towers[tower].ids.get(table)
+        return ids.new_tensor([held.slots[each] for each in ids.tolist()]) if held else ids
 
     def _admit(self, calls, batches):
         """The oracle decides which ids are held. It keeps each in the row that the model does."""
@@ -403,6 +482,14 @@ class Player:
 
     def _refused(self, each):
         return pytest.raises(InputError, match=f"rank {each.fault[0]}: ")
+
+
+def _queries(seed, size, dim, ids=()):
+    """Return queries, and targets among some ids."""
+    generator = torch.Generator().manual_seed(seed)
+    queries = torch.randn(size, dim, generator=generator)
+    places = torch.randint(max(len(ids), 1), (size,), generator=generator)
+    return queries, ids[places] if len(ids) else places
 
 
 def _shared(features, samples, generator):

@@ -1,0 +1,146 @@
+"""The best rows so far for each of some queries, as blocks of a table go by.
+
+A matrix product rounds differently with the shapes that a plan gives it. So it only finds the rows
+that could be among the best, given a bound on its error. Those few are scored again in FP64.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sharding.retrieval.table import Block
+
+# What `F.normalize` divides by, at least.
+MIN_NORM = 1e-12
+# The rows whose greatest score is looked at first.
+GROUP_ROWS = 32
+_RESCORED_VALUES = 2**19
+
+
+class Exclusions(NamedTuple):
+    """Pairs of a query and an id that it must not be given."""
+
+    queries: Tensor
+    ids: Tensor
+
+
+class BestRows:
+    """Keeps `k` ids and scores for each query: best first, and among equals the lower id first."""
+
+    def __init__(self, queries: Tensor, k: int, excluded: Exclusions, *, normalize: bool) -> None:
+        count, dim = queries.shape
+        self._exact = F.normalize(queries.double(), eps=MIN_NORM) if normalize else queries.double()
+        self._queries, self._k, self._normalize = self._exact.float().T.contiguous(), k, normalize
+        # Times a block's largest value, this bounds the error of any of its scores.
+        self._errors = self._queries.abs().sum(0) * _relative_error(dim, queries.device)
+        self._excluded_ids, numbers = excluded.ids.unique(return_inverse=True)
+        self._excluded = (numbers * count + excluded.queries).sort().values
+        self._needed = k + excluded.queries.bincount(minlength=count)
+        self._most_needed = int(self._needed.max())
+        self.scores = queries.new_full((count, 0), -math.inf)
+        self.ids = excluded.ids.new_empty(count, 0)
+        self._floors = queries.new_full((count,), -math.inf)
+        self._last_ids = excluded.ids.new_zeros(count)
+        self._found: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._found_count = 0
+
+    def add(self, block: Block, largest: float, scratch: Tensor) -> None:
+        """Look through some rows, none of whose values is beyond `largest`.
+
+        Args:
+            scratch: Has room for their scores, with the rows rounded up to whole groups.
+        """
+        values, count = block.values, len(self._floors)
+        if self._normalize:
+            values, largest = F.normalize(values, eps=MIN_NORM), min(largest / MIN_NORM, 1)
+        scores = scratch[: -(-len(values) // GROUP_ROWS) * GROUP_ROWS * count].view(-1, count)
+        torch.mm(values, self._queries, out=scores[: len(values)])
+        scores[len(values) :] = -math.inf
+        errors, groups = self._errors * largest, scores.view(-1, GROUP_ROWS, count)
+        floors = self._floors - errors
+        # Only a lower id wins a tie. That spares a query of zeros from rescoring every row.
+        floors = floors.where(block.ids.min() > self._last_ids, _just_below(floors))
+        group, query = ((peaks := groups.amax(1)) > floors).nonzero(as_tuple=True)
+        if 2 * len(group) > peaks.numel() and len(values) > 2 * self._most_needed:
+            # Little has been seen yet, so the block's own best rows say more.
+            best = scores.T.topk(self._most_needed).values.gather(1, self._needed[:, None] - 1)
+            floors = floors.maximum(_just_below(best[:, 0] - 2 * errors))
+        pair, place = (groups[group, :, query] > floors[query, None]).nonzero(as_tuple=True)
+        size = max(_RESCORED_VALUES // values.shape[1], 1)
+        rows = group[pair] * GROUP_ROWS + place
+        for each in zip(query[pair].split(size), rows.split(size), strict=True):
+            self._rescore(block, *each)
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        """Return the scores and the ids, `[queries, k]`. An empty place has the score -inf."""
+        self._merge()
+        return keep_best(self.scores, self.ids, self._k)
+
+    def _rescore(self, block: Block, queries: Tensor, rows: Tensor) -> None:
+        values = block.values.index_select(0, rows).double()
+        scores = self._exact.index_select(0, queries).mul_(values).sum(1)
+        if self._normalize:
+            scores /= values.square().sum(1).sqrt().clamp(min=MIN_NORM)
+        self._found.append((queries, block.ids.index_select(0, rows), scores.float()))
+        self._found_count += len(rows)
+        if self._found_count >= self._k * len(self._floors):
+            self._merge()
+
+    def _merge(self) -> None:
+        if not self._found_count:
+            return
+        queries, ids, scores = map(torch.cat, zip(*self._found, strict=True))
+        self._found, self._found_count, count = [], 0, len(self._floors)
+        if len(self._excluded):
+            numbers, is_known = _find(self._excluded_ids, ids)
+            is_excluded = is_known & _find(self._excluded, numbers * count + queries)[1]
+            scores = scores.masked_fill(is_excluded, -math.inf)
+        queries, order = queries.sort()
+        counts = queries.bincount(minlength=count)
+        places = (
+            torch.arange(len(order), device=order.device) - (counts.cumsum(0) - counts)[queries]
+        )
+        ids, scores, width = ids[order], scores[order], max(self._k, GROUP_ROWS) * 2
+        # In turns, so that one query with many rows does not widen all the others.
+        for start in range(0, most := int(counts.max()), width):
+            own = ((places >= start) & (places < start + width)).nonzero()[:, 0]
+            kept, index = self.ids.shape[1], (queries[own], places[own] - start)
+            new = 0, min(width, most - start)
+            wider = F.pad(self.scores, new, value=-math.inf), F.pad(self.ids, new)
+            wider[0][:, kept:][index], wider[1][:, kept:][index] = scores[own], ids[own]
+            self.scores, self.ids = keep_best(*wider, self._k)
+        self._floors, self._last_ids = self.scores[:, -1].clone(), self.ids[:, -1].clone()
+
+
+def keep_best(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return each query's best `k` in order, filled up with the score -inf and the id -1."""
+    if (missing := k - ids.shape[1]) > 0:
+        scores, ids = F.pad(scores, (0, missing), value=-math.inf), F.pad(ids, (0, missing))
+    best, order = scores.topk(min(k + 1, ids.shape[1]))
+    if len(tied := ((best[:, 1:] == best[:, :-1]) & (best[:, 1:] > -math.inf)).any(1).nonzero()):
+        by_id = ids[tied[:, 0]].argsort(1)
+        ranks = scores[tied[:, 0]].gather(1, by_id).argsort(dim=1, descending=True, stable=True)
+        order[tied[:, 0]] = by_id.gather(1, ranks[:, : order.shape[1]])
+    # Adding zero turns -0.0 into it.
+    best = best[:, :k] + 0.0
+    return best, ids.gather(1, order[:, :k]).masked_fill_(best == -math.inf, -1)
+
+
+def _find(ascending: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    places = torch.searchsorted(ascending, values).clamp(max=len(ascending) - 1)
+    return places, ascending[places] == values
+
+
+def _just_below(values: Tensor) -> Tensor:
+    return values.nextafter(values.new_full((), -math.inf))
+
+
+def _relative_error(dim: int, device: torch.device) -> float:
+    """Bound a score's error, over the sum of its terms' sizes, with the norms' rounding."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    # A user may have let FP32 products round their inputs to TF32 or BF16.
+    is_narrow = backend.matmul.fp32_precision not in ("none", "ieee")
+    return (dim + 8) * 2.0**-23 + is_narrow * 2.0**-6

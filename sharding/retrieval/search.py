@@ -1,0 +1,169 @@
+"""`top_k`: each rank scores its share of the rows for all ranks' queries."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharding.base.eager import run_eagerly
+from sharding.base.errors import InputError
+from sharding.base.jagged import JaggedTensor, is_jagged
+from sharding.base.torch_compat import without_autocast
+from sharding.retrieval.best_rows import GROUP_ROWS, BestRows, Exclusions, keep_best
+from sharding.retrieval.ranks import Ranks
+from sharding.retrieval.table import Block, Table, find_collection, read_queries, require_size
+from sharding.stages.input_tensors import read_integers
+
+# No score or norm of smaller values overflows FP32.
+MAX_VALUE = 1e15
+# The queries of one matrix product, and its most rows and scores on a CPU and on a GPU.
+BLOCK_QUERIES = 256
+BLOCK_ROWS, BLOCK_SCORES = {"cpu": 2**13, "cuda": 2**17}, {"cpu": 2**21, "cuda": 2**25}
+
+
+def top_k(
+    collection: nn.Module,
+    table: str,
+    queries: Tensor,
+    k: int,
+    *,
+    exclude: JaggedTensor | None = None,
+    normalize: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return the scores and the ids of each query's best rows, FP32 and int64 `[batch, k]`.
+
+    They are exact, best first, and among equals the lower id comes first. The `padding_idx` is left
+    out. If too few rows remain, the rest has the score -inf and the id -1. Collective.
+
+    Args:
+        queries: This rank's, `[batch, dim]`, of any batch size. They get no gradient.
+        exclude: For each query, the ids to leave out. Those that the table lacks are ignored.
+        normalize: Score by cosine, and not by dot product.
+    """
+    return run_eagerly(_top_k, collection, table, queries, k, exclude, bool(normalize))
+
+
+def _top_k(
+    module: nn.Module, name: str, given: Tensor, k: int, exclude: Any, normalize: bool
+) -> tuple[Tensor, Tensor]:
+    collection = find_collection(module, "top_k")
+    ranks = Ranks(collection, "top_k")
+
+    def prepare() -> tuple[tuple[Table, Tensor, Tensor, Tensor], int, str, int]:
+        require_size("k", k)
+        queries = read_queries(given, table := Table(collection, name))
+        if len(bad := (~(queries.abs() <= MAX_VALUE).all(1)).nonzero()):
+            raise _range_error(f"query {int(bad[0])}", queries[bad[0]])
+        lengths, ids = _read_exclusions(exclude, len(queries), table.device)
+        call = f"top_k of table {name!r} with k={k} and normalize={normalize}"
+        return (table, queries, lengths, ids), len(queries), call, len(ids)
+
+    with torch.no_grad(), without_autocast(), collection._gate:
+        (table, queries, lengths, ids), counts = ranks.agree(prepare)
+        kept = min(int(k), table.config.num_embeddings)
+        if not sum(ranks.sizes):
+            return queries.new_empty(0, k), ids.new_empty(0, k)
+        with ranks.fatal():
+            if any(counts):
+                lengths, ids = ranks.join(lengths), ranks.join(ids, counts)
+            else:
+                lengths = lengths.new_zeros(sum(ranks.sizes))
+            search = _Search(table, ranks.join(queries), kept, lengths, ids, normalize)
+            size = BLOCK_SCORES[table.device.type] // min(sum(ranks.sizes), BLOCK_QUERIES)
+            for block in table.blocks(min(size, BLOCK_ROWS[table.device.type])):
+                search.add(block)
+        best, _ = ranks.sync(lambda: (search.finish(), None))
+        scores, ids = (ranks.to_owners(each).transpose(0, 1).flatten(1) for each in best)
+        return keep_best(scores, ids, int(k))
+
+
+class _Search:
+    """All ranks' queries against this process's rows, on the devices that those are on."""
+
+    def __init__(
+        self, table: Table, queries: Tensor, k: int, lengths: Tensor, ids: Tensor, normalize: bool
+    ) -> None:
+        self._table, self._k, self._normalize = table, k, normalize
+        lengths_by_part = lengths.split(BLOCK_QUERIES)
+        parts = queries.split(BLOCK_QUERIES), lengths_by_part
+        self._parts = list(
+            zip(*parts, ids.split([int(n.sum()) for n in lengths_by_part]), strict=True)
+        )
+        self._best: dict[torch.device, list[BestRows]] = {}
+        self._scratch: dict[torch.device, Tensor] = {}
+        self._error: InputError | None = None
+        self._best_on(table.device)
+
+    def add(self, block: Block) -> None:
+        """Look through a block. After a bad row, the ranks must still go on to the end together."""
+        least, greatest = map(float, block.values.aminmax())
+        if self._error or not -MAX_VALUE <= least <= greatest <= MAX_VALUE:
+            self._error = self._error or self._row_error(block)
+            return
+        device, room = block.ids.device, (len(block.ids) + GROUP_ROWS) * len(self._parts[0][0])
+        if len(self._scratch.get(device, ())) < room:
+            self._scratch[device] = block.values.new_empty(room)
+        for best in self._best_on(device):
+            best.add(block, max(-least, greatest), self._scratch[device])
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        """Return each query's best scores and ids."""
+        if self._error:
+            raise self._error
+        found = []
+        for parts in self._best.values():
+            own = zip(*(best.finish() for best in parts), strict=True)
+            found.append([torch.cat(each).to(self._table.device) for each in own])
+        scores, ids = (torch.cat(each, 1) for each in zip(*found, strict=True))
+        return keep_best(scores, ids, self._k) if len(found) > 1 else (scores, ids)
+
+    def _best_on(self, device: torch.device) -> list[BestRows]:
+        if device not in self._best:
+            self._best[device] = [self._new(*(t.to(device) for t in part)) for part in self._parts]
+        return self._best[device]
+
+    def _new(self, queries: Tensor, lengths: Tensor, ids: Tensor) -> BestRows:
+        owners = torch.repeat_interleave(lengths, output_size=len(ids))
+        if (padding := self._table.config.padding_idx) is not None:
+            owners = torch.cat([owners, torch.arange(len(queries), device=ids.device)])
+            ids = torch.cat([ids, ids.new_full((len(queries),), padding)])
+        return BestRows(queries, self._k, Exclusions(owners, ids), normalize=self._normalize)
+
+    def _row_error(self, block: Block) -> InputError:
+        row = int((~(block.values.abs() <= MAX_VALUE).all(1)).nonzero()[0])
+        what = f"the row of id {int(block.ids[row])} of table {self._table.config.name!r}"
+        return _range_error(what, block.values[row])
+
+
+def _range_error(what: str, values: Tensor) -> InputError:
+    value = float(values[~(values.abs() <= MAX_VALUE)][0])
+    advice = "scale it down" if math.isfinite(value) else "look for where the model has diverged"
+    return InputError(
+        f"{what} has the value {value:g}, and only those within ±{MAX_VALUE:g} can be ranked; "
+        f"{advice}"
+    )
+
+
+def _read_exclusions(exclude: Any, queries: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return each query's number of excluded ids, and all of those."""
+    if exclude is None:
+        lengths = torch.zeros(queries, dtype=torch.int64, device=device)
+        return lengths, lengths[:0]
+    if not is_jagged(exclude) or hasattr(exclude, "keys"):
+        raise InputError(
+            f"exclude must be a JaggedTensor with a list of ids for each query, such as "
+            f"features['history'], got a {type(exclude).__name__}"
+        )
+    lengths = read_integers("exclude's lengths", exclude.lengths(), device)
+    ids = read_integers("exclude's values", exclude.values(), device)
+    if len(lengths) != queries:
+        raise InputError(f"exclude has {len(lengths)} lists, but there are {queries} queries")
+    if ((lengths < 0) | (lengths > len(ids))).any() or lengths.sum() != len(ids):
+        raise InputError(
+            f"exclude has {len(ids)} values, so its lengths must be at least 0 and add up to that, "
+            f"but their sum is {int(lengths.sum())}"
+        )
+    if (offsets := exclude.offsets_or_none()) is not None and len(offsets) and offsets[0]:
+        raise InputError(f"exclude's offsets begin at {int(offsets[0])}, not at 0")
+    return lengths, ids

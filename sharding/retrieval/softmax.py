@@ -1,0 +1,137 @@
+"""`softmax_loss`: a target's logit against the log-sum-exp of the other ids', exact or sampled."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sharding.base.eager import run_eagerly
+from sharding.base.errors import InputError
+from sharding.base.torch_compat import without_autocast
+from sharding.optim.output_clipping import max_gradient
+from sharding.retrieval.best_rows import MIN_NORM
+from sharding.retrieval.exact_softmax import MASKED, exact_log_sum_exp
+from sharding.retrieval.negatives import Distribution, draw_held_ids, start_drawing
+from sharding.retrieval.ranks import Ranks
+from sharding.retrieval.table import Table, find_collection, read_queries, require_size
+from sharding.stages.input_tensors import describe, read_integers
+
+
+def softmax_loss(
+    collection: nn.Module,
+    table: str,
+    queries: Tensor,
+    targets: Tensor,
+    *,
+    negatives: int | None = None,
+    temperature: float | Tensor = 1.0,
+    normalize: bool = False,
+    distribution: Distribution | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Return the mean cross-entropy of this rank's queries, with a table as the output layer.
+
+    It is zero if there are none. The table's gradient joins that of the same step's lookups, in one
+    update. Collective.
+
+    Args:
+        queries: `[batch, dim]`, of any batch size; `targets`, each one's id.
+        negatives: How many ids to draw, with replacement and for all ranks, in place of all rows.
+            One that equals a query's target is masked. Each is weighed by one over the times that
+            it is expected to be drawn, so the loss estimates the exact one.
+        temperature: Divides the logits. It may be a tensor of one value that is trained.
+        normalize: Score by cosine, and not by dot product.
+        distribution: What negatives are drawn in proportion to: a weight for each row, or a pair
+            of ids and their weights. By default every id that the table holds is as likely.
+        generator: What they are drawn with; by default torch's. Rank 0's counts.
+    """
+    options = negatives, temperature, bool(normalize), distribution, generator
+    return run_eagerly(_softmax_loss, collection, table, queries, targets, *options)
+
+
+def _softmax_loss(
+    module: nn.Module,
+    name: str,
+    given: Tensor,
+    given_targets: Tensor,
+    negatives: int | None,
+    temperature: Any,
+    normalize: bool,
+    distribution: Distribution | None,
+    generator: torch.Generator | None,
+) -> Tensor:
+    collection = find_collection(module, "softmax_loss")
+    ranks = Ranks(collection, "softmax_loss")
+
+    def prepare() -> tuple[tuple[Table, Tensor, Tensor], int, str, Any]:
+        queries = read_queries(given, table := Table(collection, name))
+        targets, draw = _read_targets(given_targets, len(queries), table), None
+        _check_options(table, temperature)
+        if negatives is not None:
+            require_size("negatives", negatives)
+            draw = start_drawing(table, int(negatives), distribution, generator)
+        elif distribution is not None:
+            raise InputError(
+                "the exact softmax draws nothing; give negatives=, or no distribution="
+            )
+        call = f"softmax_loss of table {name!r} with negatives={negatives}, normalize={normalize}"
+        call += " and gradients on" if torch.is_grad_enabled() else " and gradients off"
+        call += ", the table frozen" * (torch.is_grad_enabled() and not table.trains)
+        return (table, queries, targets), len(queries), call, None if ranks.rank else draw
+
+    with collection._gate:
+        (table, queries, targets), (draw, *_) = ranks.agree(prepare)
+        with without_autocast():
+            queries = (F.normalize(queries, eps=MIN_NORM) if normalize else queries) / temperature
+            queries = queries.float()
+        if draw is None:
+            rows = table.read(targets, admits=True)
+            others = exact_log_sum_exp(table, ranks, queries, targets, normalize=normalize)
+        elif table.config.dynamic:
+            # The targets may be new, and can then be drawn too. Being drawn is no use of an id.
+            rows = table.read(targets, admits=True)
+            draw = draw_held_ids(table, ranks, draw)
+            drawn = table.read(draw.ids.to(table.device), admits=False)
+        else:
+            ids = torch.cat([targets, draw.ids.to(table.device)])
+            rows, drawn = table.read(ids, admits=True).split([len(targets), len(draw.ids)])
+    with without_autocast():
+        if draw is not None:
+            drawn = F.normalize(drawn, eps=MIN_NORM) if normalize else drawn
+            logits = torch.addmm(-draw.log_counts.to(table.device), queries, drawn.T)
+            others = logits.masked_fill_(targets[:, None] == draw.ids.to(table.device), MASKED)
+            others = others.logsumexp(1)
+        rows = F.normalize(rows, eps=MIN_NORM) if normalize else rows
+        return F.softplus(others - (queries * rows).sum(1)).sum() / max(len(queries), 1)
+
+
+def _read_targets(given: Any, queries: int, table: Table) -> Tensor:
+    targets, config = read_integers("targets", given, table.device), table.config
+    if len(targets) != queries:
+        raise InputError(f"there are {queries} queries, but {len(targets)} targets")
+    if not config.dynamic and len(
+        bad := ((targets < 0) | (targets >= config.num_embeddings)).nonzero()
+    ):
+        raise InputError(
+            f"query {int(bad[0])} has the target {int(targets[bad[0]])}, outside "
+            f"[0, {config.num_embeddings}) of table {config.name!r}; leave out the queries that "
+            f"have no target"
+        )
+    return targets
+
+
+def _check_options(table: Table, temperature: Any) -> None:
+    if isinstance(temperature, Tensor):
+        if temperature.shape not in ((), (1,)):
+            raise InputError(f"temperature must be one number, got {describe(temperature)}")
+        temperature = temperature.item()
+    if not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
+        raise InputError(f"temperature must be a finite number above 0, got {temperature!r}")
+    if table.trains and table.info and math.isfinite(max_gradient(table.info)):
+        raise InputError(
+            f"table {table.config.name!r} has gradient_clipping, which clamps the gradient of each "
+            f"output, and a softmax has no output for each row; train the table without it"
+        )
