@@ -56,6 +56,21 @@ def run_agents(
         return [json.loads(path.read_text()) for path in results]
 
 
+def run_example(name: str, *options: str) -> Any:
+    """Return the metrics of a program under `examples/`, run on two ranks."""
+    agent = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            *agent,
+            str(_ROOT / "examples" / name),
+            f"--json={folder}/metrics.json",
+            *options,
+        ]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise SystemExit(done.stderr[-4000:])
+        return json.loads(Path(folder, "metrics.json").read_text())
+
+
 def parse_with_workloads(
     parser: argparse.ArgumentParser, known: Collection[str], default: Iterable[str] = ()
 ) -> argparse.Namespace:

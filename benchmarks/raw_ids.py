@@ -1,9 +1,7 @@
 """The next-item example on ratings whose ids are scattered: `python -m benchmarks.raw_ids FILE`."""
 
 import argparse
-import json
 import runpy
-import subprocess
 import tempfile
 from pathlib import Path
 from statistics import mean
@@ -11,7 +9,7 @@ from statistics import mean
 import torch
 from torch import Tensor
 
-from benchmarks.launch import TORCHRUN, print_table
+from benchmarks.launch import print_table, run_example
 from sharding import hash_ids
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "next_item.py"
@@ -30,17 +28,6 @@ def write_scattered(source: Path, target: Path) -> Tensor:
     return ids
 
 
-def _train(folder: Path, seed: int, options: list[str]) -> dict[str, dict[str, float]]:
-    agent = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    files = [f"--data={folder / 'ratings.csv'}", f"--json={folder / 'metrics.json'}"]
-    done = subprocess.run(
-        [*agent, _EXAMPLE, *files, f"--seed={seed}", *options], capture_output=True, text=True
-    )
-    if done.returncode:
-        raise SystemExit(done.stderr[-4000:])
-    return json.loads((folder / "metrics.json").read_text())
-
-
 def main() -> None:
     """Train each kind of table with each seed, and print one table."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -55,7 +42,8 @@ def main() -> None:
         per_row = hash_ids(ids, options.rows).bincount()
         for kind in ("vocabulary", "dynamic", "hashed"):
             flags = [] if kind == "vocabulary" else [f"--{kind}", f"--rows={options.rows}"]
-            runs = [_train(Path(name), seed, flags)["float"] for seed in range(options.seeds)]
+            given = "next_item.py", f"--data={name}/ratings.csv", *flags
+            runs = [run_example(*given, f"--seed={seed}")["float"] for seed in range(options.seeds)]
             row = [kind, f"{options.rows if flags else len(ids):,}"]
             row.append(f"{int(per_row[per_row > 1].sum()) if kind == 'hashed' else 0:,}")
             for metric in ("hit@10", "ndcg@10"):

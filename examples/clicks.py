@@ -1,12 +1,14 @@
-"""Clicks in Criteo's form, a label with 13 counts and 26 categories: streamed, or generated."""
+"""Clicks in Criteo's form, a label with 13 counts and 26 categories, from text or Parquet."""
 
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from decimal import Decimal
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ratings import DataError, check_number_length, is_comment, read_lines, split_line
@@ -15,14 +17,17 @@ COUNTS, CATEGORIES = 13, 26
 NAMES = ["label", *(f"I{n + 1}" for n in range(COUNTS)), *(f"C{n + 1}" for n in range(CATEGORIES))]
 MISSING = -1
 _SEPARATORS = ("\t", ",", ";", "|")
-_LINES_BEFORE_DATA = 20
+_LINES_BEFORE_DATA, _PARQUET_ROWS = 20, 4096
+# What the counts and the categories are called, and the number of the first of each.
+_HEADERS = (("i", "c", 1), ("int", "cat", 0), ("integerfeature", "categoricalfeature", 1))
 _CATEGORY = re.compile(r"[0-9a-fA-F]{1,8}")
 _COUNT = re.compile(r"[-+]?\d+([.,]00?)?")
 _GROUPED_COUNT = re.compile(r"(-?\d{1,3}(?:(?:[,\s]\d{3})+|(?:\.\d{3}){2,}))(?:[.,]00?)?")
+Record = tuple[int, list[float], list[int]]
 
 
 class Clicks(NamedTuple):
-    """A batch: `[samples]` labels, `[samples, 13]` counts and `[samples, 26]` category codes."""
+    """A batch: `[samples]` labels, `[samples, 13]` float counts and `[samples, 26]` categories."""
 
     labels: np.ndarray
     counts: np.ndarray
@@ -32,29 +37,72 @@ class Clicks(NamedTuple):
 def read_clicks(paths: Sequence[Path], size: int, wants: Callable[[int], bool]) -> Iterator[Clicks]:
     """Yield batches of the records whose numbers, from 0, are wanted. Only those are parsed.
 
-    An empty count is 0, and an empty category `MISSING`.
+    An empty count is NaN, and an empty category `MISSING`.
     """
-    records = enumerate(chain.from_iterable(map(_records, paths)))
-    rows = (parse() for number, parse in records if wants(number))
+    files = (_parquet_records(p) if _is_parquet(p) else _text_records(p) for p in paths)
+    rows = (parse() for number, parse in enumerate(chain.from_iterable(files)) if wants(number))
     while batch := list(islice(rows, size)):
-        table = np.array(batch, dtype=np.int64)
-        yield Clicks(table[:, 0], table[:, 1 : 1 + COUNTS], table[:, 1 + COUNTS :])
+        yield Clicks(*map(np.array, zip(*batch, strict=True), (np.int64, np.float64, np.int64)))
 
 
-def generate_clicks(seed: Sequence[int], size: int, batches: int) -> Iterator[Clicks]:
-    """Yield batches in which a few counts and categories, and chance, decide a click."""
-    effects = np.random.default_rng(0).normal(size=(4, 1000))
-    generator = np.random.default_rng(seed)
-    for _ in range(batches):
-        counts = generator.geometric(0.1, (size, COUNTS))
-        categories = generator.zipf(1.3, (size, CATEGORIES)) % 100_000
-        logits = sum(each[categories[:, n] % 1000] for n, each in enumerate(effects))
-        logits += np.log(counts[:, 0]) - 2
-        clicked = generator.random(size) < 1 / (1 + np.exp(-logits))
-        yield Clicks(clicked.astype(np.int64), counts, categories)
+def _is_parquet(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+    return False
 
 
-def _records(path: Path) -> Iterator[Callable[[], list[int]]]:
+def _parquet_records(path: Path) -> Iterator[Callable[[], Record]]:
+    """Yield, for each row, the function that checks it."""
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise DataError(f"{path} is a Parquet file; run `pip install pyarrow`") from None
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            names = file.schema_arrow.names
+            if (columns := _find_columns(names)) is None:
+                raise DataError(
+                    f"{path} must have the columns label, I1 to I13 and C1 to C26 once each, but "
+                    f"has {len(names)}, which begin with {names[:3]}"
+                )
+            batches = file.iter_batches(_PARQUET_ROWS, columns=[names[n] for n in columns])
+            rows = (zip(*(each.to_pylist() for each in b.columns), strict=True) for b in batches)
+            for number, row in enumerate(chain.from_iterable(rows), 1):
+                yield partial(_check_row, path, number, row)
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+        raise DataError(f"cannot read {path}: {error}") from error
+
+
+def _check_row(path: Path, number: int, row: Sequence[Any]) -> Record:
+    try:
+        label, *rest = map(_as_cell, NAMES, row)
+        return _record(label if isinstance(label, str) else f"{label:g}", rest)
+    except ValueError as error:
+        raise DataError(f"{path}, row {number}: {error}; mend or remove the row") from None
+
+
+def _as_cell(name: str, value: Any) -> str | float:
+    if value is None or value != value:
+        return ""
+    if isinstance(value, str | bytes):
+        return (value if isinstance(value, str) else value.decode()).strip()
+    if not isinstance(value, int | float | Decimal) or not math.isfinite(value):
+        raise ValueError(f"its {name} {str(value)[:40]!r} is neither text nor a finite number")
+    return value if isinstance(value, int) else float(value)
+
+
+def _find_columns(names: Sequence[str]) -> list[int] | None:
+    """Return the column of each field, if a header names them all."""
+    cells = [re.sub(r"[\W_]", "", name.lower()) for name in names]
+    for counts, categories, first in _HEADERS:
+        wanted = ["label", *(f"{counts}{first + n}" for n in range(COUNTS))]
+        wanted += [f"{categories}{first + n}" for n in range(CATEGORIES)]
+        if all(cells.count(name) == 1 for name in wanted):
+            return [cells.index(name) for name in wanted]
+    return None
+
+
+def _text_records(path: Path) -> Iterator[Callable[[], Record]]:
     """Yield, for each line of data, the function that parses it."""
     lines = read_lines(path)
     opening = list(islice(lines, _LINES_BEFORE_DATA))
@@ -71,12 +119,11 @@ def _records(path: Path) -> Iterator[Callable[[], list[int]]]:
 
 def _find_table(path: Path, lines: list[str]) -> tuple[int, str, list[int], int]:
     """Return the first line of data, the separator, each field's column and the row's width."""
-    wanted = [name.lower() for name in NAMES]
     for index, line in enumerate(lines):
         separator = max(_SEPARATORS, key=line.count)
         cells = [re.sub(r"[\W_]", "", cell.lower()) for cell in split_line(line, separator)]
-        if all(cells.count(name) == 1 for name in wanted):
-            return index + 1, separator, [cells.index(name) for name in wanted], len(cells)
+        if columns := _find_columns(cells):
+            return index + 1, separator, columns, len(cells)
         if len(cells) > 1 and cells[0].isdigit() and line[0] in '01"\t ':
             return index, separator, list(range(len(NAMES))), len(NAMES)
         if sum(map(bool, cells)) > COUNTS and not is_comment(line):
@@ -92,7 +139,7 @@ def _find_table(path: Path, lines: list[str]) -> tuple[int, str, list[int], int]
 
 def _parse(
     path: Path, number: int, line: str, separator: str, columns: list[int], width: int
-) -> list[int]:
+) -> Record:
     cells = split_line(line, separator)
     try:
         if len(cells) <= max(columns) or any(cells[width:]):
@@ -100,10 +147,7 @@ def _parse(
         if not line.endswith("\n") and 0 < len(cells[-1]) < 8 and columns[-1] == len(cells) - 1:
             raise ValueError("the file ends within its last category")
         label, *rest = (cells[column] for column in columns)
-        if label not in ("0", "1") and not re.fullmatch(r"[01][.,]0+", label):
-            raise ValueError(f"its label {label!r} is not 0 or 1")
-        counts = map(_count, NAMES[1 : 1 + COUNTS], rest)
-        return [int(label[0]), *counts, *map(_category, NAMES[1 + COUNTS :], rest[COUNTS:])]
+        return _record(label, rest)
     except ValueError as error:
         raise DataError(
             f"{path}, line {number}: {line.strip()[:40]!r} is not a click record, because "
@@ -111,9 +155,18 @@ def _parse(
         ) from None
 
 
-def _count(name: str, text: str) -> int:
+def _record(label: str, rest: Sequence[str | float]) -> Record:
+    if label not in ("0", "1") and not re.fullmatch(r"[01][.,]0+", label):
+        raise ValueError(f"its label {label[:40]!r} is not 0 or 1")
+    counts = list(map(_count, NAMES[1 : 1 + COUNTS], rest))
+    return int(label[0]), counts, list(map(_category, NAMES[1 + COUNTS :], rest[COUNTS:]))
+
+
+def _count(name: str, text: str | float) -> float:
+    if not isinstance(text, str):
+        return text
     if not text or text.lower() in ("nan", "na", "null"):
-        return 0
+        return math.nan
     check_number_length(name, text)
     if _COUNT.fullmatch(text):
         value = int(text.replace(",", ".").partition(".")[0])
@@ -124,11 +177,16 @@ def _count(name: str, text: str) -> int:
     return int(math.copysign(min(abs(value), 2**53), value))
 
 
-def _category(name: str, text: str) -> int:
+def _category(name: str, text: str | float) -> int:
+    if not isinstance(text, str):
+        if isinstance(text, float) and not (text.is_integer() and abs(text) <= 2**53):
+            raise ValueError(f"its {name} {text!r} is a float that is not exactly an integer")
+        return (int(text) + 2**63) % 2**64 - 2**63
     if _CATEGORY.fullmatch(text):
         return int(text, 16)
     if not text or text.lower() in ("nan", "na", "null"):
         return MISSING
     raise ValueError(
-        f"its {name} {text!r} is not up to 8 hex digits (a spreadsheet may have made it a number)"
+        f"its {name} {text[:40]!r} is not up to 8 hex digits (a spreadsheet may have made it a "
+        f"number)"
     )

@@ -1,24 +1,24 @@
-"""Train a DLRM on Criteo's click logs, or on generated clicks.
+"""Train a DLRM on Criteo's click logs, or on generated clicks, beside a logistic regression.
 
     torchrun --standalone --nproc-per-node 2 examples/dlrm.py [--data train.txt ...]
 
-Files are streamed, so any size will do. Every tenth record is held out.
+Files are streamed, so any size will do. Of every ten records, one validates and one is held out.
 """
 
 import argparse
-import json
+import copy
+import math
 import time
-from collections.abc import Iterator
-from itertools import islice
+from itertools import count
+from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from clicks import CATEGORIES, COUNTS, NAMES, Clicks, generate_clicks, read_clicks
-from next_item import describe_dynamic_tables, place_in_job, print_dynamic_tables, run_in_job
-from ratings import DataError, local_path
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+from click_splits import FEATURES, ClickSplits
+from clicks import CATEGORIES, COUNTS
+from job import place_in_job, run_in_job, total
+from ratings import at_least, local_path
+from reporting import Report, add_output_options
 from torch import Tensor, nn
 
 from sharding import (
@@ -26,198 +26,174 @@ from sharding import (
     DynamicIds,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
-    ExchangeError,
     KeyedJaggedTensor,
-    pad_batches,
 )
-from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward, in_backward_optimizer_filter
+from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 
-FEATURES = NAMES[-CATEGORIES:]
-HELD_OUT_EVERY = 10
-GENERATED_STEPS = 300
-# AUC is computed from a histogram of logits, so that its memory does not grow with the data.
-BINS, MOST_LOGIT = 2**16, 16.0
-Batch = tuple[Tensor, KeyedJaggedTensor, Tensor]
+# Each count comes with a flag that says whether it is missing.
+NUMBERS = 2 * COUNTS
+# Passes in a row that may fail to lower the validation loss.
+PATIENCE = 2
+
+
+def make_tables(
+    rows: int, dim: int, bound: float, *, dynamic: bool, lr: float, accumulator: float
+) -> EmbeddingBagCollection:
+    """Return a table for each feature, with first values within `bound`, trained in backward."""
+    # Neither kind needs a vocabulary, and so a pass over the data before training.
+    options: dict[str, Any] = {"dynamic": DynamicIds()} if dynamic else {"hash_ids": True}
+    options |= {"weight_init_min": -bound, "weight_init_max": bound}
+    configs = [EmbeddingBagConfig(rows, dim, name, **options) for name in FEATURES]
+    tables = EmbeddingBagCollection(configs, device="meta")
+    # From an accumulator of 0, a row seen once would take a full step and learn its one label.
+    rates = {"lr": lr, "initial_accumulator_value": accumulator}
+    apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), rates)
+    return tables
+
+
+class LogisticRegression(nn.Module):
+    """A weight for each number and for each category."""
+
+    def __init__(self, rows: int, *, dynamic: bool = False, lr: float = 0.1) -> None:
+        super().__init__()
+        self.weights = make_tables(rows, 1, 0, dynamic=dynamic, lr=lr, accumulator=100)
+        self.linear = nn.Linear(NUMBERS, 1)
+        nn.init.zeros_(self.linear.weight)
+        nn.init.constant_(self.linear.bias, -1)  # About a quarter of the records are clicks.
+
+    def forward(self, numbers: Tensor, categories: KeyedJaggedTensor) -> Tensor:
+        """Return each sample's logit."""
+        return self.weights(categories).values().sum(1) + self.linear(numbers)[:, 0]
+
+    def dense_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Return what trains all but the tables."""
+        return [torch.optim.Adagrad(self.linear.parameters(), 0.05, initial_accumulator_value=10)]
 
 
 class DLRM(nn.Module):
-    """Scores a click from the dot products of each pair of features' vectors."""
+    """Scores a click from the dot products of each pair of features' vectors, and a linear term."""
 
     def __init__(self, rows: int, dim: int, *, dynamic: bool = False) -> None:
         super().__init__()
-        bounds = {"weight_init_min": -0.01, "weight_init_max": 0.01}
-        # Neither needs a vocabulary, and so a pass over the data before training.
-        ids = {"dynamic": DynamicIds()} if dynamic else {"hash_ids": True}
-        tables = [EmbeddingBagConfig(rows, dim, name, **ids, **bounds) for name in FEATURES]  # type: ignore[arg-type]
-        self.tables = EmbeddingBagCollection(tables, device="meta")
-        self.bottom = nn.Sequential(nn.Linear(COUNTS, 64), nn.ReLU(), nn.Linear(64, dim), nn.ReLU())
+        self.first_order = LogisticRegression(rows, dynamic=dynamic, lr=0.05)
+        self.tables = make_tables(rows, dim, 0.01, dynamic=dynamic, lr=0.1, accumulator=10)
+        self.bottom = nn.Sequential(nn.Linear(NUMBERS, 64), nn.ReLU(), nn.Linear(64, dim))
+        # It drops whole features, so that no click is explained by one rare category.
+        self.dropout = nn.Dropout1d(0.4)
         pairs = (CATEGORIES + 1) * CATEGORIES // 2
         self.top = nn.Sequential(nn.Linear(dim + pairs, 128), nn.ReLU(), nn.Linear(128, 1))
 
-    def forward(self, counts: Tensor, categories: KeyedJaggedTensor) -> Tensor:
+    def forward(self, numbers: Tensor, categories: KeyedJaggedTensor) -> Tensor:
         """Return each sample's logit."""
-        dense = self.bottom(counts)
-        vectors = torch.cat([dense, self.tables(categories).values()], 1).unflatten(
-            1, (CATEGORIES + 1, -1)
-        )
+        dense = self.bottom(numbers)
+        vectors = torch.cat([dense, self.tables(categories).values()], 1)
+        vectors = self.dropout(vectors.unflatten(1, (CATEGORIES + 1, -1)))
         first, second = torch.triu_indices(CATEGORIES + 1, CATEGORIES + 1, 1)
         products = (vectors @ vectors.transpose(1, 2))[:, first, second]
-        return self.top(torch.cat([dense, products], 1))[:, 0]
+        logits = self.top(torch.cat([dense, products], 1))[:, 0]
+        return logits + self.first_order(numbers, categories)
 
-
-def as_batch(clicks: Clicks, device: torch.device) -> Batch:
-    """Return the model's two inputs, and the labels."""
-    labels, counts, categories = (torch.from_numpy(each).to(device) for each in clicks)
-    ids = categories.T.flatten()
-    features = KeyedJaggedTensor(FEATURES, ids, lengths=torch.ones_like(ids))
-    return counts.sign() * counts.abs().float().log1p(), features, labels.float()
-
-
-def batches(
-    options: argparse.Namespace, device: torch.device, *, epoch: int | None
-) -> Iterator[Batch]:
-    """Yield this rank's batches of an epoch, or the held-out ones, until all ranks run out."""
-    rank, ranks = place_in_job()
-
-    def wants(number: int) -> bool:
-        tens, place = divmod(number, HELD_OUT_EVERY)
-        return (place == HELD_OUT_EVERY - 1) == (epoch is None) and tens % ranks == rank
-
-    steps = options.steps or (None if options.data else GENERATED_STEPS)
-    steps = -(-steps // (HELD_OUT_EVERY - 1)) if steps and epoch is None else steps
-    clicks: Iterator[Clicks]
-    if options.data:
-        clicks = islice(read_clicks(options.data, options.batch_size, wants), steps)
-    else:
-        clicks = generate_clicks([int(epoch is None), rank], options.batch_size, steps or 0)
-    try:
-        yield from pad_batches(as_batch(each, device) for each in clicks)
-    except ExchangeError:
-        raise
-    except RuntimeError as error:
-        # Another rank has met a bad line.
-        raise DataError(str(error)) from None
-
-
-def total(values: Tensor) -> Tensor:
-    """Return the sum over all ranks. Collective."""
-    if dist.is_initialized():
-        dist.all_reduce(values)
-    return values
+    def dense_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Return what trains all but the tables."""
+        layers = [*self.bottom.parameters(), *self.top.parameters()]
+        return [torch.optim.Adam(layers, 1e-3), *self.first_order.dense_optimizers()]
 
 
 def train(
-    model: DistributedModelParallel, options: argparse.Namespace, console: Console
-) -> tuple[int, float]:
-    """Return the samples that all ranks trained on, and how many a second after the first step."""
-    optimizer = torch.optim.Adam(
-        dict(in_backward_optimizer_filter(model.named_parameters())).values(), 3e-3
-    )
-    samples, first, started = 0, 0, time.perf_counter()
-    columns = SpinnerColumn(), "{task.description}", TimeElapsedColumn()
-    with Progress(*columns, console=console) as progress:
-        task = progress.add_task("starting")
-        for epoch in range(options.epochs):
-            for step, (counts, features, labels) in enumerate(
-                batches(options, model.device, epoch=epoch)
-            ):
-                losses = F.binary_cross_entropy_with_logits(
-                    model(counts, features), labels, reduction="sum"
-                )
-                # Every sample counts alike, also in the short or empty batches that end an epoch.
-                (losses / options.batch_size).backward()
+    model: Any, name: str, data: ClickSplits, options: argparse.Namespace, report: Report
+) -> dict[str, float]:
+    """Pass over the data while that lowers the validation loss, and keep the best weights."""
+    optimizers, ranks = model.module.dense_optimizers(), place_in_job()[1]
+    step, samples, seconds, best_loss, best_epoch, best = 0, 0, 0.0, math.inf, 0, None
+    for epoch in count(1):
+        start, model = time.perf_counter(), model.train()
+        for numbers, categories, labels in report.progress(
+            data.batches("training"), f"{name}, pass {epoch}"
+        ):
+            logits = model(numbers, categories)
+            losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+            # The ranks' losses are averaged. The accumulators' first values are meant for a sum.
+            (losses * ranks).backward()
+            for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-                summed, count = total(
-                    torch.stack([losses.detach(), losses.new_tensor(len(labels))])
-                )
-                samples += int(count)
-                if not first:
-                    first, started = samples, time.perf_counter()
-                text = f"epoch {epoch + 1}, {samples:,} samples, loss {summed / count:.4f}"
-                progress.update(task, description=text)
-                if step % 1000 == 999 and not console.is_terminal:
-                    console.print(text)
-    if not samples:
-        raise DataError(f"{', '.join(map(str, options.data))} has no records to train on")
-    return samples, (samples - first) / (time.perf_counter() - started)
-
-
-@torch.no_grad()
-def evaluate(
-    model: DistributedModelParallel, options: argparse.Namespace
-) -> tuple[int, float | None]:
-    """Return the number of held-out samples, and their AUC if they have both labels."""
-    histogram = torch.zeros(2 * BINS, dtype=torch.int64, device=model.device)
-    for counts, features, labels in batches(options, model.device, epoch=None):
-        shares = model(counts, features) / (2 * MOST_LOGIT) + 0.5
-        bins = (shares * BINS).long().clamp(0, BINS - 1) + BINS * labels.long()
-        histogram += bins.bincount(minlength=2 * BINS)
-    others, clicks = total(histogram).double().view(2, BINS)
-    pairs, wins = others.sum() * clicks.sum(), (clicks * (others.cumsum(0) - others / 2)).sum()
-    return int(histogram.sum()), float(wins / pairs) if pairs else None
+            summed, size = total(
+                torch.stack([losses.detach(), losses.new_tensor(len(labels))])
+            ).tolist()
+            step, samples = step + 1, samples + int(size)
+            report.record_loss(f"{name}, training", step, summed / size)
+        seconds += time.perf_counter() - start
+        if (loss := data.score(model.eval(), "validation")[1]["log_loss"]) is not None:
+            report.record_loss(f"{name}, validation", step, loss)
+            report.print(f"{name}, pass {epoch}: validation log loss {loss:.4f}")
+        if loss is None or loss < best_loss:
+            best_loss, best_epoch, best = loss or math.inf, epoch, None
+        is_enough = epoch >= options.epochs and (loss is None or step >= options.min_steps)
+        if is_enough or epoch - best_epoch == PATIENCE:
+            break
+        best = best or copy.deepcopy(model.state_dict())
+    if best:
+        model.load_state_dict(best)
+    return {"samples": samples, "samples_per_second": samples / seconds, "best_pass": best_epoch}
 
 
 def run(options: argparse.Namespace, device: torch.device) -> None:
     """Do the whole job on this rank."""
-    console = Console(quiet=place_in_job()[0] > 0, markup=False, highlight=False, soft_wrap=True)
-    source = (
-        ", ".join(path.name for path in options.data or ()) or "generated clicks (not real data)"
+    data = ClickSplits(options, device)
+    report, metrics = Report(options, data.source), {}
+    torch.manual_seed(options.seed)
+    for name, plain in (
+        ("logistic regression", LogisticRegression(options.rows, dynamic=options.dynamic)),
+        ("DLRM", DLRM(options.rows, options.dim, dynamic=options.dynamic)),
+    ):
+        model = DistributedModelParallel(plain, device=device, batch_size=options.batch_size)
+        if name == "DLRM":
+            report.print(f"\n{model.plan}\n")
+        trained = train(model, name, data, options, report)
+        held_out, metrics[name] = data.score(model.eval(), "held-out")
+    dynamic = report.dynamic_tables(model.get_submodule("tables"))
+    samples, rate = trained["samples"], trained["samples_per_second"]
+    report.print(f"The DLRM trained on {samples:,} samples, at {rate:,.0f} a second with reading.")
+    report.print_metrics(f"on {held_out:,} held-out samples", metrics)
+    baseline = {"held_out": held_out, "logistic_regression": metrics["logistic regression"]}
+    report.write(trained | metrics["DLRM"] | baseline | dynamic, metrics)
+
+
+def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
+    """Return the command line's options, or end."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    torch.manual_seed(0)
-    plain = DLRM(options.rows, options.dim, dynamic=vars(options).get("dynamic", False))
-    apply_optimizer_in_backward(RowWiseAdagrad, plain.tables.parameters(), {"lr": 0.03})
-    model = DistributedModelParallel(plain, device=device, batch_size=options.batch_size)
-    console.print(f"Data: {source}\n\n{model.plan}\n")
-    samples, rate = train(model, options, console)
-    held_out, auc = evaluate(model.eval(), options)
-    print_dynamic_tables(dynamic := describe_dynamic_tables(model), console)
-    console.print(f"Trained on {samples:,} samples, at {rate:,.0f} a second with reading.")
-    result = "needs both labels" if auc is None else f"{auc:.4f}"
-    console.print(f"AUC on {held_out:,} held-out samples: {result}")
-    if options.json and not console.quiet:
-        metrics = {"samples": samples, "samples_per_second": rate, "held_out": held_out, "auc": auc}
-        options.json.write_text(
-            json.dumps(metrics | ({"dynamic": dynamic} if dynamic else {}), indent=2) + "\n"
-        )
+    add = parser.add_argument
+    add(
+        "--data",
+        type=local_path,
+        nargs="+",
+        metavar="FILE",
+        help="Criteo's records, as text or Parquet",
+    )
+    add("--dynamic", action="store_true", help="give each category its own row, and hash none")
+    add_output_options(parser)
+    for name, default, least, text in (
+        ("records", 200_000, 1, "records to generate, without --data"),
+        ("steps", None, 1, "the most steps of a pass"),
+        ("epochs", 1, 1, "passes over the data, unless the validation loss stops falling"),
+        ("min-steps", 2_000, 0, "likewise, pass over small data again until this many steps"),
+        ("batch-size", 256, 1, "samples a rank"),
+        ("rows", 100_000, 1, "rows of each table"),
+        ("dim", 16, 1, "columns of each table"),
+        ("seed", 0, 0, "of the first weights"),
+    ):
+        add(f"--{name}", type=at_least(least), default=default, help=f"{text} (default {default})")
+    options = parser.parse_args(arguments)
+    if absent := [path for path in options.data or () if not path.is_file()]:
+        raise SystemExit(f"error: cannot read {absent[0]}: it is not a file")
+    return options
 
 
 def main() -> None:
     """Read the options, join the job, and run."""
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument(
-        "--data", type=local_path, nargs="+", metavar="FILE", help="Criteo's records"
-    )
-    parser.add_argument("--json", type=local_path, metavar="FILE", help="write the metrics here")
-    parser.add_argument(
-        "--dynamic",
-        action="store_true",
-        help="give each category its own row, where it is otherwise hashed",
-    )
-    sizes = {
-        "steps": (None, f"steps an epoch (default: all the data, or {GENERATED_STEPS})"),
-        "epochs": (1, "passes over the data"),
-        "batch-size": (256, "samples a rank"),
-        "rows": (100_000, "rows of each table"),
-        "dim": (16, "columns of each table"),
-    }
-    for name, (default, text) in sizes.items():
-        parser.add_argument(
-            f"--{name}",
-            type=int,
-            default=default,
-            help=text + f" (default {default})" * bool(default),
-        )
-    options = parser.parse_args()
-    for name in sizes:
-        if (value := getattr(options, name.replace("-", "_"))) is not None and value < 1:
-            parser.error(f"--{name} must be at least 1")
-    if absent := [path for path in options.data or () if not path.is_file()]:
-        raise SystemExit(f"error: cannot read {absent[0]}: it is not a file")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        raise SystemExit(f"error: --json needs a file in a folder that exists, got {options.json}")
+    options = parse_options()
     run_in_job(lambda device: run(options, device))
 
 

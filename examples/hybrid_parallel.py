@@ -11,7 +11,7 @@ from collections import OrderedDict
 import numpy as np
 import torch
 import torch.nn.functional as F
-from next_item import place_in_job, run_in_job
+from job import place_in_job, run_in_job
 from ratings import DataError, Histories, generate_histories, local_path, read_histories
 from rich.console import Console
 from torch import Tensor, nn

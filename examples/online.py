@@ -21,7 +21,7 @@ import fsspec
 import numpy as np
 import torch
 import torch.nn.functional as F
-from next_item import place_in_job, run_in_job
+from job import place_in_job, run_in_job
 from ratings import local_path
 from torch import Tensor, nn
 

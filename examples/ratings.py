@@ -7,7 +7,7 @@ import io
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain, islice
@@ -107,6 +107,17 @@ def local_path(text: str) -> Path:
             f"{text!r} is a URL; mount the storage, or use a local path and copy the files"
         )
     return Path(text)
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    """Return what reads a whole number from the command line."""
+
+    def integer(text: str) -> int:
+        if not least <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"it must be at least {least}, and fit in 63 bits")
+        return int(text)
+
+    return integer
 
 
 def read_lines(path: Path) -> Iterator[str]:

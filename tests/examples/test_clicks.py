@@ -1,5 +1,9 @@
 import gzip
+import io
+import math
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from clicks import MISSING, NAMES, read_clicks
 from ratings import DataError
@@ -9,8 +13,8 @@ from tests.support.fuzzing import damaged_bytes, damaged_cells, fuzz
 FIRST = ["1", "260", "-2", "", *["7"] * 10, "12e45678", "00000abc", "", *["68fd1e64"] * 23]
 SECOND = ["0", *[""] * 13, *["0000000f"] * 24, "", ""]
 EXPECTED = [
-    [1, 260, -2, 0, *[7] * 10, 0x12E45678, 0xABC, MISSING, *[0x68FD1E64] * 23],
-    [0, *[0] * 13, *[15] * 24, MISSING, MISSING],
+    [1, 260, -2, None, *[7] * 10, 0x12E45678, 0xABC, MISSING, *[0x68FD1E64] * 23],
+    [0, *[None] * 13, *[15] * 24, MISSING, MISSING],
 ]
 
 
@@ -20,14 +24,38 @@ def text(rows, separator="\t", end="\n"):
 
 def records(*paths, wants=lambda _: True):
     return [
-        [int(label), *counts.tolist(), *categories.tolist()]
+        [int(label), *(None if math.isnan(n) else n for n in counts), *categories.tolist()]
         for batch in read_clicks(paths, 3, wants)
         for label, counts, categories in zip(*batch, strict=True)
     ]
 
 
+def parquet(rows, names=NAMES, **types):
+    columns = dict(zip(names, map(pa.array, zip(*rows, strict=True)), strict=True))
+    table = pa.table(
+        {n: each.cast(types.get(n, each.type)) for n, each in reversed(columns.items())}
+    )
+    pq.write_table(table, file := io.BytesIO(), row_group_size=1)
+    return file.getvalue()
+
+
+CODES = [[None if each == MISSING else each for each in row] for row in EXPECTED]
+TYPED = [
+    [*row[:14], *(c or None for c in cells[14:])]
+    for row, cells in zip(CODES, (FIRST, SECOND), strict=True)
+]
+OTHER_NAMES = ["Label", *(f"int_{n}" for n in range(13)), *(f"cat_{n}" for n in range(26))]
 FLOATS = ["1", "260.0", "-2.0", *FIRST[3:]]
 FORMS = {
+    "parquet": parquet(
+        TYPED,
+        label=pa.bool_(),
+        I1=pa.float32(),
+        C1=pa.binary(),
+        C2=pa.dictionary(pa.int8(), pa.string()),
+    ),
+    "parquet of text": parquet([FIRST, SECOND]),
+    "parquet of codes": parquet(CODES, OTHER_NAMES, Label=pa.float64(), cat_2=pa.float64()),
     "tabs": text([FIRST, SECOND]).encode(),
     "no last line end": text([FIRST, SECOND])[:-1].encode(),
     "joined": b"".join(text([NAMES, row], ",").encode("utf-8-sig") for row in (FIRST, SECOND)),
@@ -81,11 +109,17 @@ def test_a_bad_line_is_named_by_file_and_number(line, message, tmp_path):
     ("content", "message"),
     [
         (b"", "does not look like Criteo"),
+        (FORMS["parquet"][:-9], "cannot read"),
+        (parquet([FIRST[1:]], NAMES[1:]), "must have the columns label.* but has 39"),
+        (parquet([CODES[0], [2, *CODES[0][1:]]]), "row 2: its label '2' is not 0 or 1"),
+        (parquet([[1, math.inf, *FIRST[2:]]]), "I1 'inf' is neither text nor a finite number"),
+        (parquet([[*FIRST[:-1], [7]]]), r"C26 '\[7\]' is neither"),
+        (parquet([[*FIRST[:-1], 2.0**60]]), "C26 .* is a float that is not exactly an integer"),
         (text([["click", *NAMES[1:]], FIRST]).encode(), "line 1: a header must name label"),
         (FORMS["gzip"][:-12], "cannot read"),
         (text([FIRST[:3], FIRST]).encode(), "line 1: .*3 fields"),
     ],
-    ids=range(4),
+    ids=range(10),
 )
 def test_a_file_of_another_kind_is_refused(content, message, tmp_path):
     (path := tmp_path / "clicks").write_bytes(content)
@@ -103,7 +137,7 @@ def test_any_file_gives_records_or_a_data_error(request, tmp_path):
             return
         for label, *rest in found:
             assert label in (0, 1) and len(rest) == 39
-            assert all(MISSING <= code < 2**32 for code in rest[13:])
+            assert content[:4] == b"PAR1" or all(MISSING <= code < 2**32 for code in rest[13:])
 
     cells = damaged_cells([NAMES, FIRST, SECOND], "\t,;") | damaged_cells([FIRST, SECOND], "\t,")
     fuzz(request, cells | damaged_bytes(*FORMS.values()), check)

@@ -1,69 +1,46 @@
-import argparse
-import gzip
 import json
 
 import dlrm
 import pytest
 import torch
-from clicks import generate_clicks, read_clicks
-from ratings import DataError
+import torch.distributed as dist
 
+from tests.examples.test_click_splits import write_clicks
 from tests.support.models import torchrun
 from tests.support.ranks import on_ranks
 
 
-def write_clicks(path, count):
-    (clicks,) = generate_clicks([7], count, 1)
-    with gzip.open(path, "wt", compresslevel=1) as file:
-        for label, counts, categories in zip(*(each.tolist() for each in clicks), strict=True):
-            print(label, *counts, *(f"{each:08x}" for each in categories), sep="\t", file=file)
+def metrics_of(tmp_path, *arguments):
+    options = dlrm.parse_options(["--json", str(tmp_path / "out.json"), *map(str, arguments)])
+    dlrm.run(options, torch.device("cpu"))
+    dist.barrier()
+    metrics = json.loads(options.json.read_text())
+    dist.barrier()
+    return metrics
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_short_job_uses_each_record_once(rank, dynamic, tmp_path):
-    write_clicks(path := tmp_path / f"clicks-{rank}", 105)
-    sizes = {"steps": None, "epochs": 1, "batch_size": 16, "rows": 50, "dim": 4}
-    options = argparse.Namespace(data=[path], json=tmp_path / "out.json", dynamic=dynamic, **sizes)
-    dlrm.run(options, torch.device("cpu"))
-    if rank == 0:
-        metrics = json.loads(options.json.read_text())
-        assert (metrics["samples"], metrics["held_out"]) == (95, 10)
-        assert len(metrics.get("dynamic", ())) == 26 * dynamic
+@pytest.mark.parametrize("ids", [(), ("--dynamic",)])
+def test_passes_that_do_not_help_are_undone(rank, ids, tmp_path):
+    small = "--records", 305, "--rows", 512, "--dim", 4, "--min-steps", 0, *ids
+    long = metrics_of(tmp_path, *small, "--epochs", 99)
+    assert (long["samples"], long["held_out"]) == (245 * (long["best_pass"] + dlrm.PATIENCE), 30)
+    assert len(long.get("dynamic", ())) == 26 * len(ids)
+    short = metrics_of(tmp_path, *small, "--epochs", long["best_pass"])
+    assert short["log_loss"] == long["log_loss"]
+
+
+@on_ranks(1)
+def test_too_few_records_to_validate_or_to_hold_out(rank, tmp_path):
+    metrics = metrics_of(tmp_path, "--records", 5, "--rows", 9, "--plot", tmp_path / "plot.svg")
+    assert (metrics["samples"], metrics["auc"], metrics["log_loss"]) == (5, None, None)
 
 
 @pytest.mark.slow
-def test_clicks_in_a_file_are_learned_and_each_is_used_once(tmp_path):
-    write_clicks(tmp_path / "train.txt.gz", 20_015)
-    options = "--data", tmp_path / "train.txt.gz", "--batch-size", 64, "--rows", 5000
-    assert "AUC on 2,001 held-out samples" in torchrun(
-        "examples/dlrm.py", *options, "--json", tmp_path / "out.json"
-    )
+def test_on_a_small_file_the_dlrm_is_level_with_logistic_regression(tmp_path):
+    write_clicks(path := tmp_path / "train.txt.gz", 10_000)
+    text = torchrun("examples/dlrm.py", "--data", path, "--json", tmp_path / "out.json")
+    assert "on 1,000 held-out samples" in text
     metrics = json.loads((tmp_path / "out.json").read_text())
-    assert (metrics["samples"], metrics["held_out"]) == (18_014, 2_001)
-    assert metrics["auc"] > 0.7
-
-
-def test_auc_is_the_share_of_pairs_in_order(tmp_path):
-    def model(counts, _):
-        return counts[:, 0]
-
-    write_clicks(path := tmp_path / "clicks", 2000)
-    model.device, options = (
-        torch.device("cpu"),
-        argparse.Namespace(data=[path], steps=None, batch_size=64),
-    )
-    (held_out,) = read_clicks([path], 200, lambda number: number % 10 == 9)
-    clicked, others = (held_out.counts[held_out.labels == label, 0] for label in (1, 0))
-    expected = ((clicked[:, None] > others) + (clicked[:, None] == others) / 2).mean()
-    assert dlrm.evaluate(model, options) == (200, pytest.approx(expected))
-
-
-@on_ranks(2)
-def test_a_bad_line_on_one_rank_is_named_on_all(rank, tmp_path):
-    write_clicks(path := tmp_path / str(rank), 12)
-    with gzip.open(path, "at") as file:
-        file.write("1\t2\n")
-    options = argparse.Namespace(data=[path], steps=None, batch_size=4)
-    with pytest.raises(DataError, match=r"1, line 13: .* it has 2 fields"):
-        list(dlrm.batches(options, torch.device("cpu"), epoch=0))
+    # On so few samples, the two differ by about this much from seed to seed.
+    assert metrics["auc"] > metrics["logistic_regression"]["auc"] - 0.003 > 0.7

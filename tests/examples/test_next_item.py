@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -28,31 +27,42 @@ from tests.support.ranks import on_ranks
 RATINGS = SHARED / "data/ml-latest-small/ratings.csv"
 
 
-@on_ranks(2)
-def test_a_short_job_trains_saves_and_is_served_from_its_checkpoint(rank, tmp_path):
-    data, cpu = generate_histories(0, 20, 50), torch.device("cpu")
-    options = Namespace(steps=2, data=None, seed=0, checkpoint=tmp_path / "run", requests=1)
-    metrics = {}
-    for example in (next_item, serve_quantized):
-        options.json = tmp_path / f"{example.__name__}.json"
-        example.run(data, options, cpu)
-        dist.barrier()
-        metrics[example] = json.loads(options.json.read_text())
-    assert metrics[serve_quantized]["int8"]["ndcg@10"] == metrics[next_item]["int8"]["ndcg@10"]
+def metrics_of(example, data, tmp_path, *arguments):
+    options = example.parse_options(
+        ["--json", str(tmp_path / "metrics.json"), *map(str, arguments)]
+    )
+    example.run(data, options, torch.device("cpu"))
+    dist.barrier()
+    metrics = json.loads(options.json.read_text())
+    dist.barrier()
+    return metrics
 
 
 @on_ranks(2)
-def test_raw_ids_train_a_dynamic_table_that_is_served_at_another_capacity(rank, tmp_path):
-    data, metrics = generate_histories(0, 20, 50, raw_ids=True), {}
-    options = Namespace(steps=2, data=None, seed=0, checkpoint=tmp_path / "run", requests=1)
-    for example, rows in ((next_item, 256), (serve_quantized, 512)):
-        vars(options).update(dynamic=True, rows=rows, json=tmp_path / f"{rows}.json")
-        example.run(data, options, torch.device("cpu"))
-        dist.barrier()
-        metrics[rows] = json.loads(options.json.read_text())
-    assert metrics[512]["int8"]["ndcg@10"] == metrics[256]["int8"]["ndcg@10"]
-    table = metrics[256]["dynamic"]["item"]
-    assert (table["load"], table["evicted"]) == (table["admitted"] / 256, 0)
+@pytest.mark.parametrize(
+    ("trained", "served"),
+    [
+        ((), ()),
+        (("--dynamic", "--rows", 256), ("--dynamic", "--rows", 512)),
+        (("--hashed", "--rows", 40),) * 2,
+    ],
+)
+def test_a_short_job_trains_saves_and_is_served_from_its_checkpoint(
+    rank, trained, served, tmp_path
+):
+    data, saved = generate_histories(0, 21, 50, raw_ids=bool(trained)), ("--checkpoint", tmp_path)
+    first = metrics_of(next_item, data, tmp_path, "--steps", 2, *saved, *trained)
+    second = metrics_of(serve_quantized, data, tmp_path, "--requests", 1, *saved, *served)
+    assert second["int8"]["ndcg@10"] == first["int8"]["ndcg@10"] > 0
+    if "--dynamic" in trained:
+        table = first["dynamic"]["item"]
+        assert (table["load"], table["evicted"]) == (table["admitted"] / 256, 0)
+
+
+@on_ranks(2)
+def test_a_rank_with_no_user_still_answers(rank, tmp_path):
+    metrics = metrics_of(next_item, generate_histories(0, 1, 9), tmp_path, "--steps", 1)
+    assert metrics["float"] == metrics["int8"]
 
 
 def test_the_plan_is_for_the_memory_that_the_process_may_use():
@@ -85,7 +95,6 @@ def test_the_gpu_kernels_give_the_losses_and_the_metrics_of_the_cpus(rank, tmp_p
     data = read_histories(RATINGS) if RATINGS.exists() else generate_histories(0)
     # The interpreter takes seconds to serve each batch of users.
     data = replace(data, sequences=data.sequences[:200])
-    options = Namespace(steps=2, data=None, seed=0, checkpoint=None, json=tmp_path / "metrics.json")
     losses, metrics, real = {}, {}, torch.Tensor.backward
     for choice in ("auto", "triton"):
         with (
@@ -93,10 +102,8 @@ def test_the_gpu_kernels_give_the_losses_and_the_metrics_of_the_cpus(rank, tmp_p
             mock.patch.object(torch.Tensor, "backward", autospec=True) as backward,
         ):
             backward.side_effect = real
-            next_item.run(data, options, torch.device("cpu"))
+            metrics[choice] = metrics_of(next_item, data, tmp_path, "--steps", 2)["int8"]
         losses[choice] = [call.args[0].item() for call in backward.mock_calls]
-        dist.barrier()
-        metrics[choice] = json.loads(options.json.read_text())["int8"]
     assert len(losses["auto"]) == 2
     assert losses["triton"] == pytest.approx(losses["auto"], rel=1e-6)
     assert metrics["triton"] == pytest.approx(metrics["auto"])
