@@ -42,6 +42,8 @@ def _faiss_searches(model: Any, queries: Tensor) -> dict[str, Callable[[], np.nd
     """Return FAISS's two ways to use the cores. Each gives all queries' ids on rank 0."""
     import faiss
 
+    # By default one thread uses no matrix product for so few queries, and takes 13 times as long.
+    faiss.cvar.distance_compute_blas_threshold = 1
     whole, half, rank = faiss.IndexFlatIP(DIM), faiss.IndexFlatIP(DIM), dist.get_rank()
     rows = full_state_dict(model)["embeddings.item.weight"]
     first = len(rows) // 2 * rank
@@ -81,6 +83,7 @@ def measure(rows: int, count: int, rounds: int) -> dict[str, dict[str, float]]:
     searches |= _faiss_searches(models["FP32"], queries)
     results, expected = {}, None
     for name, each in searches.items():
+        each()  # It loads the kernels.
         with peak_growth_mib() as growth:
             found = each()[: len(own)]
         expected = found if expected is None else expected
@@ -102,7 +105,8 @@ def measure_softmax(rows: int, count: int, negatives: int | None) -> list[float]
         softmax_loss(model, "item", queries / 8, targets, negatives=negatives).backward()
         model.zero_grad()
 
-    top_k(model, "item", queries, 1)
+    softmax_loss(model, "item", queries[:1], targets[:1], negatives=1).backward()
+    model.zero_grad()
     with peak_growth_mib() as growth:
         times = [_timed(step)[0] for _ in range(8)]
     return [median(times[1:]), growth[0]]
@@ -113,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=5_000_000, help="an even number")
     parser.add_argument("--queries", type=int, default=256, help="on both ranks together")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     ranks = launch("benchmarks.retrieval:measure", options.rows, options.queries, options.rounds)
     peer = min(each["seconds"] for name, each in ranks[0].items() if "FAISS" in name)

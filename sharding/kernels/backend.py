@@ -56,6 +56,22 @@ class Slots(NamedTuple):
     rows: Tensor
 
 
+class Queries(NamedTuple):
+    """What rows are scored for.
+
+    Attributes:
+        values: FP32 `[dim, queries]`.
+        errors: Times a row's largest value, each bounds the error of a query's score in FP32.
+        min_norm: Unless it is 0, each row is first divided by its norm, or by this if it is more.
+        max_norm: A row with a greater norm may not be scored.
+    """
+
+    values: Tensor
+    errors: Tensor
+    min_norm: float
+    max_norm: float
+
+
 @dataclass(eq=False, kw_only=True)
 class Call:
     """A routed batch. It lives as long as the call can still get a backward pass.
@@ -195,6 +211,22 @@ class Backend(ABC, Generic[C, J]):
         out: Tensor, key: int, rows: Tensor, columns: Tensor, dim: int, span: tuple[float, float]
     ) -> None:
         """Fill contiguous FP32 `out` with the hashed values of these int64 rows, within `span`."""
+
+    @staticmethod
+    def rows_above(
+        rows: Tensor, encoding: int, queries: Queries, floors: Tensor, most: int
+    ) -> tuple[Tensor, Tensor] | None:
+        """Return the pairs of a query and a stored row whose exact score may be above its floor.
+
+        With `None` the caller finds them by a matrix product: the back end has no faster way, there
+        are more than about `most`, or a row's norm is NaN or too great.
+        """
+        return None
+
+    @staticmethod
+    def decode_rows(rows: Tensor, encoding: int, dim: int, places: Tensor) -> Tensor:
+        """Return some of the rows that `rows_above` has taken, in FP32."""
+        raise NotImplementedError
 
     def defer_check(self, call: C, record: Tensor, names: int) -> None:
         """Stand in for `read_sizes` in a world of one, if counts are on the device.

@@ -5,19 +5,27 @@ that could be among the best, given a bound on its error. Those few are scored a
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sharding.kernels import select_backend
+from sharding.kernels.backend import Queries
 from sharding.retrieval.table import Block
 
+# No score or norm of smaller values overflows FP32.
+MAX_VALUE = 1e15
 # What `F.normalize` divides by, at least.
 MIN_NORM = 1e-12
 # The rows whose greatest score is looked at first.
 GROUP_ROWS = 32
 _RESCORED_VALUES = 2**19
+# If more of a block's pairs pass the floors, a matrix product first finds the block's own best.
+_PAIRS_PER_FOUND = 16
 
 
 class Exclusions(NamedTuple):
@@ -33,9 +41,10 @@ class BestRows:
     def __init__(self, queries: Tensor, k: int, excluded: Exclusions, *, normalize: bool) -> None:
         count, dim = queries.shape
         self._exact = F.normalize(queries.double(), eps=MIN_NORM) if normalize else queries.double()
-        self._queries, self._k, self._normalize = self._exact.float().T.contiguous(), k, normalize
-        # Times a block's largest value, this bounds the error of any of its scores.
-        self._errors = self._queries.abs().sum(0) * _relative_error(dim, queries.device)
+        values, self._k, self._normalize = self._exact.float().T.contiguous(), k, normalize
+        errors = values.abs().sum(0) * _relative_error(dim, queries.device)
+        self._queries = Queries(values, errors, MIN_NORM * normalize, MAX_VALUE / 2)
+        self._backend = select_backend(queries.device)
         self._excluded_ids, numbers = excluded.ids.unique(return_inverse=True)
         self._excluded = (numbers * count + excluded.queries).sort().values
         self._needed = k + excluded.queries.bincount(minlength=count)
@@ -47,47 +56,64 @@ class BestRows:
         self._found: list[tuple[Tensor, Tensor, Tensor]] = []
         self._found_count = 0
 
-    def add(self, block: Block, largest: float, scratch: Tensor) -> None:
+    def add_by_kernel(self, block: Block) -> bool:
+        """Look through some rows, if the back end's kernel can. It returns whether it did."""
+        most = len(block.ids) * len(self._floors) // _PAIRS_PER_FOUND
+        found = self._backend.rows_above(
+            block.stored, block.encoding, self._queries, self._floors_for(block), most
+        )
+        if found is not None:
+            stored = block.stored, block.encoding, self._exact.shape[1]
+            self._rescore(block.ids, *found, partial(self._backend.decode_rows, *stored))
+        return found is not None
+
+    def add_by_product(self, block: Block, largest: float, scratch: Tensor) -> None:
         """Look through some rows, none of whose values is beyond `largest`.
 
         Args:
             scratch: Has room for their scores, with the rows rounded up to whole groups.
         """
-        values, count = block.values, len(self._floors)
+        values, count = block.values(), len(self._floors)
         if self._normalize:
             values, largest = F.normalize(values, eps=MIN_NORM), min(largest / MIN_NORM, 1)
         scores = scratch[: -(-len(values) // GROUP_ROWS) * GROUP_ROWS * count].view(-1, count)
-        torch.mm(values, self._queries, out=scores[: len(values)])
+        torch.mm(values, self._queries.values, out=scores[: len(values)])
         scores[len(values) :] = -math.inf
-        errors, groups = self._errors * largest, scores.view(-1, GROUP_ROWS, count)
-        floors = self._floors - errors
-        # Only a lower id wins a tie. That spares a query of zeros from rescoring every row.
-        floors = floors.where(block.ids.min() > self._last_ids, _just_below(floors))
+        errors, groups = self._queries.errors * largest, scores.view(-1, GROUP_ROWS, count)
+        floors = self._floors_for(block) - errors
         group, query = ((peaks := groups.amax(1)) > floors).nonzero(as_tuple=True)
         if 2 * len(group) > peaks.numel() and len(values) > 2 * self._most_needed:
             # Little has been seen yet, so the block's own best rows say more.
             best = scores.T.topk(self._most_needed).values.gather(1, self._needed[:, None] - 1)
             floors = floors.maximum(_just_below(best[:, 0] - 2 * errors))
         pair, place = (groups[group, :, query] > floors[query, None]).nonzero(as_tuple=True)
-        size = max(_RESCORED_VALUES // values.shape[1], 1)
-        rows = group[pair] * GROUP_ROWS + place
-        for each in zip(query[pair].split(size), rows.split(size), strict=True):
-            self._rescore(block, *each)
+        rows, read = group[pair] * GROUP_ROWS + place, partial(block.values().index_select, 0)
+        self._rescore(block.ids, query[pair], rows, read)
 
     def finish(self) -> tuple[Tensor, Tensor]:
         """Return the scores and the ids, `[queries, k]`. An empty place has the score -inf."""
         self._merge()
         return keep_best(self.scores, self.ids, self._k)
 
-    def _rescore(self, block: Block, queries: Tensor, rows: Tensor) -> None:
-        values = block.values.index_select(0, rows).double()
-        scores = self._exact.index_select(0, queries).mul_(values).sum(1)
-        if self._normalize:
-            scores /= values.square().sum(1).sqrt().clamp(min=MIN_NORM)
-        self._found.append((queries, block.ids.index_select(0, rows), scores.float()))
-        self._found_count += len(rows)
-        if self._found_count >= self._k * len(self._floors):
-            self._merge()
+    def _floors_for(self, block: Block) -> Tensor:
+        """Return the score that a row of a block must be above, for each query."""
+        # Only a lower id wins a tie. That spares a query of zeros from rescoring every row.
+        return self._floors.where(block.ids.min() > self._last_ids, _just_below(self._floors))
+
+    def _rescore(
+        self, ids: Tensor, all_queries: Tensor, all_rows: Tensor, read: Callable[[Tensor], Tensor]
+    ) -> None:
+        size = max(_RESCORED_VALUES // self._exact.shape[1], 1)
+        for start in range(0, len(all_rows), size):
+            queries, rows = all_queries[start : start + size], all_rows[start : start + size]
+            values = read(rows).double()
+            scores = self._exact.index_select(0, queries).mul_(values).sum(1)
+            if self._normalize:
+                scores /= values.square().sum(1).sqrt().clamp(min=MIN_NORM)
+            self._found.append((queries, ids.index_select(0, rows), scores.float()))
+            self._found_count += len(rows)
+            if self._found_count >= self._k * len(self._floors):
+                self._merge()
 
     def _merge(self) -> None:
         if not self._found_count:

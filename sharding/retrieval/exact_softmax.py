@@ -72,11 +72,8 @@ class _Softmax:
 
     def cut(self, rows: Block) -> Iterator[Block]:
         """Yield some rows in blocks."""
-        return (
-            map(Block, *(each.split(self.block_rows) for each in rows))
-            if len(rows.ids)
-            else iter(())
-        )
+        parts = rows.ids.split(self.block_rows), rows.values().split(self.block_rows)
+        return map(Block, *parts) if len(rows.ids) else iter(())
 
     @torch.no_grad()
     def forward(self, blocks: Iterable[Block]) -> Tensor:
@@ -112,19 +109,19 @@ class _Softmax:
             results, gradients = self._ranks.join(torch.stack([self._results, gradient], 1)).split(
                 1, 1
             )
-            weighted, found = self._queries * gradients, torch.empty_like(own.values)
+            weighted, found = self._queries * gradients, torch.empty_like(own.values())
             for block, out in zip(self.cut(own), found.split(self.block_rows), strict=False):
                 logits, rows = self._logits(block)
                 torch.mm(logits.sub_(results).exp_().T, weighted, out=out)
                 if self._normalize:
-                    norms = block.values.norm(dim=1, keepdim=True)
+                    norms = block.values().norm(dim=1, keepdim=True)
                     out -= rows * (out * rows).sum(1, keepdim=True) * (norms >= MIN_NORM)
                     out /= norms.clamp(min=MIN_NORM)
         return found
 
     def _logits(self, block: Block) -> tuple[Tensor, Tensor]:
         """Return a block's logits, with the targets' masked, and the rows that gave them."""
-        ids, rows = (each.to(self._queries.device) for each in block)
+        ids, rows = (each.to(self._queries.device) for each in (block.ids, block.values()))
         rows = F.normalize(rows, eps=MIN_NORM) if self._normalize else rows
         logits, (ascending, order) = self._queries @ rows.T, ids.sort()
         places = torch.searchsorted(ascending, self._targets).clamp(max=len(ids) - 1)

@@ -10,13 +10,11 @@ from sharding.base.eager import run_eagerly
 from sharding.base.errors import InputError
 from sharding.base.jagged import JaggedTensor, is_jagged
 from sharding.base.torch_compat import without_autocast
-from sharding.retrieval.best_rows import GROUP_ROWS, BestRows, Exclusions, keep_best
+from sharding.retrieval.best_rows import GROUP_ROWS, MAX_VALUE, BestRows, Exclusions, keep_best
 from sharding.retrieval.ranks import Ranks
 from sharding.retrieval.table import Block, Table, find_collection, read_queries, require_size
 from sharding.stages.input_tensors import read_integers
 
-# No score or norm of smaller values overflows FP32.
-MAX_VALUE = 1e15
 # The queries of one matrix product, and its most rows and scores on a CPU and on a GPU.
 BLOCK_QUERIES = 256
 BLOCK_ROWS, BLOCK_SCORES = {"cpu": 2**13, "cuda": 2**17}, {"cpu": 2**21, "cuda": 2**25}
@@ -97,15 +95,20 @@ class _Search:
 
     def add(self, block: Block) -> None:
         """Look through a block. After a bad row, the ranks must still go on to the end together."""
-        least, greatest = map(float, block.values.aminmax())
-        if self._error or not -MAX_VALUE <= least <= greatest <= MAX_VALUE:
-            self._error = self._error or self._row_error(block)
-            return
         device, room = block.ids.device, (len(block.ids) + GROUP_ROWS) * len(self._parts[0][0])
+        if self._error or not (
+            left := [b for b in self._best_on(device) if not b.add_by_kernel(block)]
+        ):
+            return
+        block = Block(block.ids, block.values())
+        least, greatest = map(float, block.stored.aminmax())
+        if not -MAX_VALUE <= least <= greatest <= MAX_VALUE:
+            self._error = self._row_error(block)
+            return
         if len(self._scratch.get(device, ())) < room:
-            self._scratch[device] = block.values.new_empty(room)
-        for best in self._best_on(device):
-            best.add(block, max(-least, greatest), self._scratch[device])
+            self._scratch[device] = block.stored.new_empty(room)
+        for best in left:
+            best.add_by_product(block, max(-least, greatest), self._scratch[device])
 
     def finish(self) -> tuple[Tensor, Tensor]:
         """Return each query's best scores and ids."""
@@ -131,9 +134,9 @@ class _Search:
         return BestRows(queries, self._k, Exclusions(owners, ids), normalize=self._normalize)
 
     def _row_error(self, block: Block) -> InputError:
-        row = int((~(block.values.abs() <= MAX_VALUE).all(1)).nonzero()[0])
+        row = int((~(block.values().abs() <= MAX_VALUE).all(1)).nonzero()[0])
         what = f"the row of id {int(block.ids[row])} of table {self._table.config.name!r}"
-        return _range_error(what, block.values[row])
+        return _range_error(what, block.values()[row])
 
 
 def _range_error(what: str, values: Tensor) -> InputError:

@@ -13,7 +13,7 @@ from planner.spec.errors import suggest
 from planner.spec.placement import Piece
 from sharding.base.errors import InputError
 from sharding.base.torch_compat import uncompiled
-from sharding.kernels.jobs import ENCODINGS
+from sharding.kernels.jobs import BF16, ENCODINGS, FP16, FP32
 from sharding.kernels.reference.rows import decode
 from sharding.stages.input_tensors import describe
 from sharding.stages.inputs import TableIds
@@ -23,13 +23,20 @@ from sharding.tables.shard import whole_piece
 from sharding.tables.virtual_tensor import plain
 
 MAX_SIZE = 2**24
+_NARROW_FLOATS = {torch.float16: FP16, torch.bfloat16: BF16}
 
 
 class Block(NamedTuple):
-    """Some whole rows: int64 ids, and FP32 `[ids, dim]` values that must not be written to."""
+    """Some whole rows: their int64 ids, and the rows as stored, which must not be written to."""
 
     ids: Tensor
-    values: Tensor
+    stored: Tensor
+    encoding: int = FP32
+    dim: int | None = None
+
+    def values(self) -> Tensor:
+        """Return the rows as FP32 `[ids, dim]`."""
+        return decode(self.stored, self.encoding)[:, : self.dim]
 
 
 class Table:
@@ -109,7 +116,9 @@ class Table:
         stored, config = plain(self.weights[rank].detach()[place]), self.config
         stored = stored if held is None else stored.index_select(0, held)
         if config.data_type.is_quantized:
-            stored = decode(stored, ENCODINGS[config.data_type])[:, : config.embedding_dim]
+            return Block(ids, stored, ENCODINGS[config.data_type], config.embedding_dim)
+        if stored.dtype in _NARROW_FLOATS:
+            return Block(ids, stored, _NARROW_FLOATS[stored.dtype])
         return Block(ids, stored.float())
 
 

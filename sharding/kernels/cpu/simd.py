@@ -22,6 +22,7 @@ if _IS_X86 and not binding.get_host_cpu_features()["f16c"]:
 if _IS_X86 and config.CPU_FEATURES is not None and "+f16c" not in config.CPU_FEATURES:
     raise ImportError("NUMBA_CPU_NAME=generic or NUMBA_CPU_FEATURES leaves out +f16c")
 
+HAS_AVX512 = _IS_X86 and bool(binding.get_host_cpu_features().get("avx512f"))
 _F32, _I8, _I32 = ir.FloatType(), ir.IntType(8), ir.IntType(32)
 
 
@@ -214,6 +215,17 @@ def multiply_add(_: Any, left: Lanes, right: Lanes, base: Lanes) -> Any:
         return builder.fadd(product, args[2], flags=("contract",))
 
     return left(left, right, base), emit
+
+
+@intrinsic
+def lanes_above(_: Any, left: Lanes, right: Lanes) -> Any:
+    """Return a bit for each of up to 64 lanes in which `left > right`, the first lane's lowest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered(">", *args), ir.IntType(left.count))
+        return builder.zext(bits, ir.IntType(64))
+
+    return types.uint64(left, right), emit
 
 
 def _pointer(element: Any) -> Any:

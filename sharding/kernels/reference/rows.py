@@ -23,7 +23,7 @@ def decode(rows: Tensor, encoding: int) -> Tensor:
         codes = (codes[:, :, None] >> shifts & 2**bits - 1).flatten(1)
     tail = rows[:, -4:].clone(memory_format=torch.contiguous_format)
     scale, bias = tail.flatten().view(torch.float16).view(-1, 2).float().unbind(1)
-    return codes.float() * scale[:, None] + bias[:, None]
+    return codes.float().mul_(scale[:, None]).add_(bias[:, None])
 
 
 def gather(jobs: Jobs) -> None:

@@ -161,6 +161,41 @@ def test_rows_that_fp32_products_would_put_in_the_wrong_order(normalize, precisi
     assert_equal(found[0], expected[0])
 
 
+@crossed(
+    dim=[1, 16, 83],
+    count=[1, 33, 70],
+    width=list(DataType),
+    scale=[1, 0, 1e-25, 1e14],
+    normalize=[False, True],
+    threads=[1, 3],
+)
+def test_the_kernel_loses_no_row(dim, count, width, scale, normalize, threads):
+    scale = scale if width in (DataType.FP32, DataType.BF16) else 1
+    values, queries = random_rows(3_001, dim) * scale, random_rows(99, dim)[:count]
+    model, rows = collection(T=values), decode(encode(values, width), width, dim)
+    if width is not DataType.FP32:
+        model = quantize_inference_model(model, quantization_dtype=width)
+    add, took = best_rows.BestRows.add_by_kernel, []
+
+    def spy(*arguments):
+        took.append(add(*arguments))
+        return took[-1]
+
+    with (
+        mock.patch.object(best_rows.BestRows, "add_by_kernel", spy),
+        mock.patch("sharding.retrieval.search.BLOCK_ROWS", {"cpu": 500}),
+        mock.patch("sharding.kernels.cpu.threads._MIN_PART_VALUES", 1),
+        mock.patch("torch.get_num_threads", return_value=threads),
+    ):
+        found = top_k(model, "T", queries, 3, normalize=normalize)
+    expected = full_sort(torch.arange(3_001), rows, queries, 3, None, normalize)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_equal(ours, theirs)
+    # Otherwise most scores tie, or lie within the bound on their errors.
+    if scale == 1 and dim > 1:
+        assert took.count(True) >= 4
+
+
 def test_few_rows_are_scored_twice_even_for_a_query_of_zeros():
     torch.manual_seed(0)
     model, queries = collection(T=torch.randn(100_000, 8)), torch.randn(4, 8)
@@ -244,7 +279,7 @@ def test_what_is_not_a_table_with_ids_is_refused():
 
 
 def test_a_refresh_waits_for_a_search(tmp_path):
-    model, add = collection(T=torch.ones(400, 2)), best_rows.BestRows.add
+    model, add = collection(T=torch.ones(400, 2)), best_rows.BestRows.add_by_kernel
     checkpoint.save(tmp_path, collection(T=torch.full((400, 2), 2.0)))
     refreshing = threading.Thread(target=checkpoint.refresh, args=(tmp_path, model))
 
@@ -252,9 +287,12 @@ def test_a_refresh_waits_for_a_search(tmp_path):
         if refreshing.ident is None:
             refreshing.start()
             refreshing.join(0.5)
-        add(*arguments)
+        return add(*arguments)
 
-    with small_blocks(), mock.patch.object(best_rows.BestRows, "add", add_while_refreshing):
+    with (
+        small_blocks(),
+        mock.patch.object(best_rows.BestRows, "add_by_kernel", add_while_refreshing),
+    ):
         assert top_k(model, "T", torch.ones(1, 2), 400)[0].unique().tolist() == [2]
     refreshing.join(60)
     assert top_k(model, "T", torch.ones(1, 2), 400)[0].unique().tolist() == [4]
