@@ -30,6 +30,7 @@ setup(
         "lightning": ["lightning>=2.6,<3"],
         "accelerate": ["accelerate>=1.16,<2"],
         "s3": ["s3fs"],
+        "parquet": ["pyarrow"],
         "plot": ["matplotlib>=3.8"],
         "cuda": ["torch==2.13.*", "fbgemm-gpu==1.8.*"],
     },

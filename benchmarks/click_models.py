@@ -44,14 +44,14 @@ def main() -> None:
             ("500,000 generated", "--records=500000"),
             ("from the ratings", f"--data={clicks}"),
         ):
-            for epochs in (1, 30):
-                found = run_example("dlrm.py", source, f"--epochs={epochs}")
+            for flags in ([], ["--epochs=30"]):
+                found = run_example("dlrm.py", source, *flags)
                 models = found, found["logistic_regression"]
                 cells = [f"{each[metric]:.4f}" for metric in ("auc", "log_loss") for each in models]
                 speed = f"{found['samples_per_second']:,.0f}"
-                rows.append([name, str(epochs), str(found["best_pass"]), *cells, speed])
+                rows.append([name, "".join(flags), str(found["best_pass"]), *cells, speed])
     columns = ["AUC", "regression's", "log loss", "regression's", "samples a second"]
-    print_table(["clicks", "--epochs", "best pass", *columns], rows)
+    print_table(["clicks", "flags", "best pass", *columns], rows)
 
 
 if __name__ == "__main__":

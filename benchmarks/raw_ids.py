@@ -42,7 +42,9 @@ def main() -> None:
         per_row = hash_ids(ids, options.rows).bincount()
         for kind in ("vocabulary", "dynamic", "hashed"):
             flags = [] if kind == "vocabulary" else [f"--{kind}", f"--rows={options.rows}"]
-            given = "next_item.py", f"--data={name}/ratings.csv", *flags
+            # A vocabulary makes any ids dense, so that run is the plain demo.
+            data = Path(name, "ratings.csv") if flags else options.ratings
+            given = "next_item.py", f"--data={data}", *flags
             runs = [run_example(*given, f"--seed={seed}")["float"] for seed in range(options.seeds)]
             row = [kind, f"{options.rows if flags else len(ids):,}"]
             row.append(f"{int(per_row[per_row > 1].sum()) if kind == 'hashed' else 0:,}")

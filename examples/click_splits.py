@@ -19,6 +19,7 @@ from sharding import ExchangeError, KeyedJaggedTensor, pad_batches
 FEATURES = NAMES[-CATEGORIES:]
 # The places, in every ten records, of each split's.
 SPLITS = {"training": range(8), "validation": range(8, 9), "held-out": range(9, 10)}
+RECORDS = 200_000
 # The counts are standardized by the training records among this many first ones.
 SCALING_RECORDS = 20_000
 # AUC is computed from a histogram of logits, so that its memory does not grow with the data.
@@ -32,7 +33,10 @@ class ClickSplits:
     def __init__(self, options: argparse.Namespace, device: torch.device) -> None:
         self._options, self._device = options, device
         names = ", ".join(path.name for path in options.data or ())
-        self.source = names or f"{options.records:,} generated clicks (not real data)"
+        # Each rank takes its batches from whole tens of records.
+        tens = -(-(options.steps or 0) * options.batch_size // len(SPLITS["training"]))
+        self._records = options.records or 10 * tens * place_in_job()[1] or RECORDS
+        self.source = names or f"{self._records:,} generated clicks (not real data)"
         self._mean, self._deviation = self._measure_counts()
 
     def batches(self, split: str) -> Iterator[Batch]:
@@ -66,7 +70,7 @@ class ClickSplits:
 
         if options.data:
             return read_clicks(options.data, options.batch_size, wants)
-        return generate_clicks(options.records, options.batch_size, wants)
+        return generate_clicks(self._records, options.batch_size, wants)
 
     def _measure_counts(self) -> tuple[np.ndarray, np.ndarray]:
         steps = -(-SCALING_RECORDS // self._options.batch_size // place_in_job()[1])

@@ -37,12 +37,21 @@ class Clicks(NamedTuple):
 def read_clicks(paths: Sequence[Path], size: int, wants: Callable[[int], bool]) -> Iterator[Clicks]:
     """Yield batches of the records whose numbers, from 0, are wanted. Only those are parsed.
 
-    An empty count is NaN, and an empty category `MISSING`.
+    An empty count is NaN, and an empty category `MISSING`. A folder stands for its files.
     """
+    paths = [file for path in paths for file in _data_files(path)]
     files = (_parquet_records(p) if _is_parquet(p) else _text_records(p) for p in paths)
     rows = (parse() for number, parse in enumerate(chain.from_iterable(files)) if wants(number))
     while batch := list(islice(rows, size)):
         yield Clicks(*map(np.array, zip(*batch, strict=True), (np.int64, np.float64, np.int64)))
+
+
+def _data_files(path: Path) -> list[Path]:
+    """Return the files at a path in order, without Spark's markers and checksums."""
+    if not path.is_dir():
+        return [] if path.name == "_SUCCESS" else [path]
+    named = (each for each in sorted(path.iterdir()) if not each.name.startswith(("_", ".")))
+    return [file for each in named for file in _data_files(each)]
 
 
 def _is_parquet(path: Path) -> bool:
@@ -60,7 +69,7 @@ def _parquet_records(path: Path) -> Iterator[Callable[[], Record]]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             names = file.schema_arrow.names
-            if (columns := _find_columns(names)) is None:
+            if (columns := _find_columns(names) or _numbered_columns(names)) is None:
                 raise DataError(
                     f"{path} must have the columns label, I1 to I13 and C1 to C26 once each, but "
                     f"has {len(names)}, which begin with {names[:3]}"
@@ -99,6 +108,15 @@ def _find_columns(names: Sequence[str]) -> list[int] | None:
         wanted += [f"{categories}{first + n}" for n in range(CATEGORIES)]
         if all(cells.count(name) == 1 for name in wanted):
             return [cells.index(name) for name in wanted]
+    return None
+
+
+def _numbered_columns(names: Sequence[str]) -> list[int] | None:
+    """Return each field's column, if they are named as pandas or Spark name those of plain text."""
+    for prefix in ("", "_c"):
+        wanted = [f"{prefix}{number}" for number in range(len(NAMES))]
+        if sorted(name for name in names if not name.startswith("__index")) == sorted(wanted):
+            return list(map(names.index, wanted))
     return None
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from click_splits import FEATURES, ClickSplits
+from click_splits import FEATURES, RECORDS, ClickSplits
 from clicks import CATEGORIES, COUNTS
 from job import place_in_job, run_in_job, total
 from ratings import at_least, local_path
@@ -34,6 +34,7 @@ from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 NUMBERS = 2 * COUNTS
 # Passes in a row that may fail to lower the validation loss.
 PATIENCE = 2
+MIN_STEPS = 2_000
 
 
 def make_tables(
@@ -170,15 +171,16 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
         type=local_path,
         nargs="+",
         metavar="FILE",
-        help="Criteo's records, as text or Parquet",
+        help="Criteo's records, as text or Parquet, or folders of them",
     )
     add("--dynamic", action="store_true", help="give each category its own row, and hash none")
     add_output_options(parser)
+    add("--records", type=at_least(1), help=f"to generate (default {RECORDS}, or for --steps)")
+    add("--steps", type=at_least(1), help="the most steps of a pass")
+    add("--epochs", type=at_least(1), help="passes, unless the validation loss stops falling")
+    text = f"likewise, pass again until this many steps (default {MIN_STEPS}, or 0 with either)"
+    add("--min-steps", type=at_least(0), help=text)
     for name, default, least, text in (
-        ("records", 200_000, 1, "records to generate, without --data"),
-        ("steps", None, 1, "the most steps of a pass"),
-        ("epochs", 1, 1, "passes over the data, unless the validation loss stops falling"),
-        ("min-steps", 2_000, 0, "likewise, pass over small data again until this many steps"),
         ("batch-size", 256, 1, "samples a rank"),
         ("rows", 100_000, 1, "rows of each table"),
         ("dim", 16, 1, "columns of each table"),
@@ -186,8 +188,11 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     ):
         add(f"--{name}", type=at_least(least), default=default, help=f"{text} (default {default})")
     options = parser.parse_args(arguments)
-    if absent := [path for path in options.data or () if not path.is_file()]:
-        raise SystemExit(f"error: cannot read {absent[0]}: it is not a file")
+    if absent := [path for path in options.data or () if not path.exists()]:
+        raise SystemExit(f"error: cannot read {absent[0]}: there is no such file or folder")
+    if options.min_steps is None:
+        options.min_steps = 0 if options.steps or options.epochs else MIN_STEPS
+    options.epochs = options.epochs or 1
     return options
 
 

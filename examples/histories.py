@@ -101,7 +101,9 @@ class Task:
         (rank, ranks), best, places = place_in_job(), list[int](), []
         for start in range(0, len(self._known), SERVING_BATCH * ranks):
             users = range(len(self._known))[start : start + SERVING_BATCH * ranks][rank::ranks]
-            seen = [set(self._sequences[user][:-1].tolist()) for user in users]
+            # A user may come back to an item, so the held-out one is never left out.
+            own_items = (self._sequences[user].tolist() for user in users)
+            seen = [set(earlier) - {last} for *earlier, last in own_items]
             found = recommend([self._known[user] for user in users], list(map(self._spent, seen)))
             for user, own, ids in zip(users, seen, found.tolist(), strict=True):
                 # A hashed row stands for several items.

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from job import place_in_job, run_in_job
-from ratings import local_path
+from reporting import add_output_options
 from torch import Tensor, nn
 
 from quant import quantize_inference_model
@@ -219,12 +219,10 @@ def main() -> None:
     add("--role", choices=["both", "train", "serve"], default="both", help="default both")
     add("--steps", type=int, default=3000, help="further steps to train (default 3000)")
     add("--save-every", type=int, default=150, help="steps between saves (default 150)")
-    add("--json", type=local_path, metavar="FILE", help="write the server's metrics here")
+    add_output_options(parser, plot=False)
     options = parser.parse_args()
     if options.steps < 1 or options.save_every < 1:
         parser.error("--steps and --save-every must be at least 1")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"--json needs a file in a folder that exists, got {options.json}")
     if options.role != "serve":
         return run_in_job(lambda device: train(options, device))
     try:

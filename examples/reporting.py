@@ -108,6 +108,7 @@ class Report:
             known = {model: own[name] for model, own in metrics.items() if own[name] is not None}
             labels = [model.replace(" ", "\n") for model in known]
             panel.bar_label(panel.bar(labels, list(known.values())), fmt="%.4f")
+            panel.margins(y=0.1)
             panel.set_title(f"held-out {name.replace('_', ' ')}")
         figure.suptitle(self._source, parse_math=False)
         figure.savefig(path)

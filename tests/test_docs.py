@@ -85,6 +85,9 @@ def names_for(page, block):
         dcp.save(theirs.state_dict(), checkpoint_id="torchrec-run")
         model = sharding.DistributedModelParallel(peer.dlrm())
         names["optimizer"] = optim.SGD(model.parameters())
+    elif page == "retrieval":
+        model = sharding.DistributedModelParallel(model, plan=plan_of(model, planner.row_wise()))
+        names |= {"queries": torch.ones(2, 8), "targets": torch.arange(2)}
     elif page == "torchrec":
         names["torchrec_model"] = peer.dlrm()
     elif "FreqAware" in block:

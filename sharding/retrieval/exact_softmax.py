@@ -48,9 +48,13 @@ def exact_log_sum_exp(
             result = _Reduced.apply(table.read(ids, admits=False), reduce)
     if softmax.mean_rows is None:
         return result
-    with without_autocast():
-        linear = (queries * softmax.mean_rows).sum(1)
-    return result + (linear - linear.detach())
+    return result + _QueryGradient.apply(queries, softmax.mean_rows)
+
+
+def refuse_second_derivative() -> None:
+    """Raise in a backward pass that builds a graph."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("softmax_loss has no second derivative; leave out create_graph=True")
 
 
 class _Softmax:
@@ -86,7 +90,7 @@ class _Softmax:
         means = queries.new_zeros(len(queries), queries.shape[1] * self._needs_means)
         with without_autocast(), self._ranks.fatal():
             for block in blocks:
-                logits, rows = self._logits(block)
+                logits, rows = self._logits(block, queries)
                 earlier, peaks = peaks, peaks.maximum(logits.amax(1, keepdim=True))
                 decay, weights = (earlier - peaks).exp(), logits.sub_(peaks).exp_()
                 sums = sums * decay + weights.sum(1, keepdim=True)
@@ -106,12 +110,13 @@ class _Softmax:
         """Return the gradient of this rank's rows, given that of its results. Collective."""
         gradient = torch.zeros_like(self._results) if gradient is None else gradient
         with without_autocast(), self._ranks.fatal():
-            results, gradients = self._ranks.join(torch.stack([self._results, gradient], 1)).split(
-                1, 1
-            )
-            weighted, found = self._queries * gradients, torch.empty_like(own.values())
+            joined = self._ranks.join(torch.stack([self._results, gradient], 1))
+            # A loss that was left out counts for nothing, even if it is NaN.
+            gradients, is_used = joined[:, 1:], joined[:, 1:] != 0
+            queries, results = self._queries.where(is_used, 0), joined[:, :1].where(is_used, 0)
+            weighted, found = queries * gradients, torch.empty_like(own.values())
             for block, out in zip(self.cut(own), found.split(self.block_rows), strict=False):
-                logits, rows = self._logits(block)
+                logits, rows = self._logits(block, queries)
                 torch.mm(logits.sub_(results).exp_().T, weighted, out=out)
                 if self._normalize:
                     norms = block.values().norm(dim=1, keepdim=True)
@@ -119,15 +124,29 @@ class _Softmax:
                     out /= norms.clamp(min=MIN_NORM)
         return found
 
-    def _logits(self, block: Block) -> tuple[Tensor, Tensor]:
+    def _logits(self, block: Block, queries: Tensor) -> tuple[Tensor, Tensor]:
         """Return a block's logits, with the targets' masked, and the rows that gave them."""
-        ids, rows = (each.to(self._queries.device) for each in (block.ids, block.values()))
+        ids, rows = (each.to(queries.device) for each in (block.ids, block.values()))
         rows = F.normalize(rows, eps=MIN_NORM) if self._normalize else rows
-        logits, (ascending, order) = self._queries @ rows.T, ids.sort()
+        logits, (ascending, order) = queries @ rows.T, ids.sort()
         places = torch.searchsorted(ascending, self._targets).clamp(max=len(ids) - 1)
         is_target, columns = (ascending[places] == self._targets)[:, None], order[places, None]
         masked = logits.gather(1, columns).masked_fill_(is_target, MASKED)
         return logits.scatter_(1, columns, masked), rows
+
+
+class _QueryGradient(torch.autograd.Function):
+    """A zero for each query, with a given gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, gradients: Tensor) -> Tensor:
+        ctx.save_for_backward(gradients)
+        return queries.new_zeros(len(queries))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        refuse_second_derivative()
+        return gradient[:, None] * ctx.saved_tensors[0], None
 
 
 class _Reduced(torch.autograd.Function):
@@ -139,6 +158,6 @@ class _Reduced(torch.autograd.Function):
         return result
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        refuse_second_derivative()
         return ctx.adjoint(gradient), None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sharding.base.errors import InputError
 from sharding.retrieval.ranks import Ranks
-from sharding.retrieval.table import Table
+from sharding.retrieval.table import Table, join_ids
 from sharding.stages.input_tensors import describe, read_integers
 
 Distribution: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -37,6 +37,8 @@ def start_drawing(
     table: Table, count: int, distribution: Distribution | None, generator: torch.Generator | None
 ) -> Draw:
     """Draw as much as can be without the other ranks, or raise for a bad distribution."""
+    if not isinstance(generator, torch.Generator | None):
+        raise InputError(f"generator must be a torch.Generator, got {describe(generator)}")
     device = generator.device if generator else _CPU
     numbers = torch.randint(2**62, (count,), generator=generator, device=device).cpu()
     if distribution is None:
@@ -53,15 +55,22 @@ def start_drawing(
     # Few enough bits that no point rounds up to the total.
     points = (numbers >> 12).to(bounds) * 2.0**-50 * bounds[-1]
     places = torch.searchsorted(bounds, points, right=True)
-    log_counts = (weights[places].double() * count / bounds[-1]).log().float()
-    return Draw((places if ids is None else ids[places]).cpu(), log_counts.cpu())
+    drawn = places if ids is None else ids[places]
+    chances = weights[places].double() if ids is None else _total_weights(drawn, ids, weights)
+    return Draw(drawn.cpu(), (chances * count / bounds[-1]).log().float().cpu())
 
 
 def draw_held_ids(table: Table, ranks: Ranks, draw: Draw) -> Draw:
-    """Finish a draw from the ids that a dynamic table holds, in its rows' order. Collective."""
-    if not draw.is_pending:
-        return draw
+    """Finish a draw from the ids that a dynamic table holds, in its rows' order. Collective.
+
+    Of a draw from a distribution, only the ids that it holds are kept.
+    """
     own = {first: ids for first, ids in table.own_ids() if len(ids)}
+    if not draw.is_pending:
+        held = join_ids(list(own.values()), table.device)
+        found = _total_weights(draw.ids.to(table.device), held, torch.ones_like(held)).cpu()
+        is_held = torch.from_numpy(np.any(ranks.gather(found.numpy() > 0), axis=0))
+        return Draw(draw.ids[is_held], draw.log_counts[is_held])
     counts = ranks.gather({first: len(ids) for first, ids in own.items()})
     ranges = sorted(each for found in counts for each in found.items())
     if not (total := sum(count for _, count in ranges)):
@@ -73,6 +82,15 @@ def draw_held_ids(table: Table, ranks: Ranks, draw: Draw) -> Draw:
             ids[is_here] = own[first][places[is_here] - start].cpu()
         start += count
     return _uniform(torch.from_numpy(np.sum(ranks.gather(ids.numpy()), axis=0)), total)
+
+
+def _total_weights(drawn: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """Return, in FP64, the sum of the weights that each drawn id has among `ids`."""
+    distinct, numbers = drawn.unique(return_inverse=True)
+    places = torch.searchsorted(distinct, ids).clamp_(max=len(distinct) - 1)
+    same = (distinct[places] == ids).nonzero()[:, 0]
+    totals = distinct.new_zeros(len(distinct), dtype=torch.float64)
+    return totals.index_put_((places[same],), weights[same].double(), accumulate=True)[numbers]
 
 
 def _uniform(ids: Tensor, total: int) -> Draw:

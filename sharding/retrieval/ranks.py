@@ -25,6 +25,7 @@ class Ranks:
         is_shared = isinstance(collection, ShardedCollection) and collection._state.context.others
         self._context: ShardingContext | None = collection._state.context if is_shared else None
         self.rank, self._what = self._context.rank if self._context else 0, what
+        self._where = f" in {collection._state.name}" if is_shared else ""
         self.sizes: list[int] = []
 
     def agree(self, prepare: Callable[[], tuple[T, int, str, Any]]) -> tuple[T, list[Any]]:
@@ -34,7 +35,12 @@ class Ranks:
             prepare: Returns its result, the number of queries, a description of the call that must
                 be the same on every rank, and a value for the other ranks.
         """
-        prepared = self.sync(lambda: ((found := prepare())[0], found[1:]))
+
+        def describe() -> tuple[T, tuple[int, str, Any]]:
+            result, size, call, value = prepare()
+            return result, (size, call + self._where, value)
+
+        prepared = self.sync(describe)
         self.sizes, calls, values = map(list, zip(*prepared[1], strict=True))
         if other := next((rank for rank, call in enumerate(calls) if call != calls[0]), 0):
             raise InputError(

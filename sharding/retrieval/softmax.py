@@ -13,7 +13,7 @@ from sharding.base.errors import InputError
 from sharding.base.torch_compat import without_autocast
 from sharding.optim.output_clipping import max_gradient
 from sharding.retrieval.best_rows import MIN_NORM
-from sharding.retrieval.exact_softmax import MASKED, exact_log_sum_exp
+from sharding.retrieval.exact_softmax import MASKED, exact_log_sum_exp, refuse_second_derivative
 from sharding.retrieval.negatives import Distribution, draw_held_ids, start_drawing
 from sharding.retrieval.ranks import Ranks
 from sharding.retrieval.table import Table, find_collection, read_queries, require_size
@@ -45,7 +45,8 @@ def softmax_loss(
         temperature: Divides the logits. It may be a tensor of one value that is trained.
         normalize: Score by cosine, and not by dot product.
         distribution: What negatives are drawn in proportion to: a weight for each row, or a pair
-            of ids and their weights. By default every id that the table holds is as likely.
+            of ids and their weights. By default every id that the table holds is as likely. A drawn
+            id that a dynamic table does not hold is left out.
         generator: What they are drawn with; by default torch's. Rank 0's counts.
     """
     options = negatives, temperature, bool(normalize), distribution, generator
@@ -101,11 +102,31 @@ def _softmax_loss(
     with without_autocast():
         if draw is not None:
             drawn = F.normalize(drawn, eps=MIN_NORM) if normalize else drawn
-            logits = torch.addmm(-draw.log_counts.to(table.device), queries, drawn.T)
-            others = logits.masked_fill_(targets[:, None] == draw.ids.to(table.device), MASKED)
-            others = others.logsumexp(1)
+            is_hit = targets[:, None] == draw.ids.to(table.device)
+            others = _SampledLogSumExp.apply(queries, drawn, draw.log_counts.to(drawn), is_hit)
         rows = F.normalize(rows, eps=MIN_NORM) if normalize else rows
         return F.softplus(others - (queries * rows).sum(1)).sum() / max(len(queries), 1)
+
+
+class _SampledLogSumExp(torch.autograd.Function):
+    """Over the negatives. It makes one `[queries, negatives]` matrix, where autograd makes nine."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, rows: Tensor, logs: Tensor, is_hit: Tensor) -> Tensor:
+        logits = torch.addmm(-logs, queries, rows.T).masked_fill_(is_hit, MASKED)
+        peaks = logits.amax(1, keepdim=True) if len(rows) else logits.new_zeros(len(logits), 1)
+        sums = logits.sub_(peaks).exp_().sum(1, keepdim=True)
+        ctx.save_for_backward(queries, rows, logits, sums.clamp(min=1))
+        return (peaks + sums.log())[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        queries, rows, weights, sums = ctx.saved_tensors
+        with without_autocast():
+            scale = gradient[:, None] / sums
+            of_rows = weights.T @ (queries * scale) if ctx.needs_input_grad[1] else None
+            return (weights @ rows).mul_(scale), of_rows, None, None
 
 
 def _read_targets(given: Any, queries: int, table: Table) -> Tensor:

@@ -60,12 +60,17 @@ class Table:
         holders = getattr(collection, "embedding_bags", None) or collection.embeddings
         shards = getattr(holders[name], "shards", None)
         weights = [s.weight for s in shards] if shards else [table_weights(collection)[name]]
+        self.device, self.info = weights[0].device, table_info(weights[0])
+        if self.info and self.info.replaced:
+            raise InputError(
+                f"table {name!r} of this collection has been replaced by a sharded one; give the "
+                f"collection that stands in its place in the wrapped model, under model.module"
+            )
         if weights[0].is_meta:
             raise InputError(
                 f"table {name!r} is on the meta device and has no values; wrap the model in "
                 f"DistributedModelParallel, or build it on a real device"
             )
-        self.device, self.info = weights[0].device, table_info(weights[0])
         placement = self.info and self.info.placement
         self.weights = dict(enumerate(weights, placement.context.rank if placement else 0))
         self._pieces = placement.pieces if placement else {0: whole_piece(self.config)}

@@ -11,7 +11,7 @@ from sharding.base.streams import is_capturing, synchronize
 from sharding.kernels.backend import Backend, Call
 from sharding.kernels.jobs import words_of
 from sharding.kernels.routing import BAD_ID, BAD_LENGTH, BAD_OFFSET, BAD_TOTAL, FAULT, Batch
-from sharding.stages.inputs import id_error, length_error, offset_error, total_error
+from sharding.stages.inputs import TableIds, id_error, length_error, offset_error, total_error
 from sharding.stages.variable_batch import expansion_of
 from sharding.tables.configs import FeatureBinding, TableConfig
 
@@ -40,7 +40,13 @@ class DeferredErrors:
             self.check()
         if batch.pooled:
             return
-        counts = [len(batch.values)] if len(batch.names) == 1 else features.length_per_key_or_none()
+        counts: list[int] | None
+        if len(batch.names) == 1:
+            counts = [len(batch.values)]
+        elif isinstance(features, TableIds):
+            counts = features.length_per_key(self._lookups)
+        else:
+            counts = features.length_per_key_or_none()
         if batch.weights is not None:
             # torch's operators pool these rows, and need lengths that are known to be valid.
             counts = None

@@ -40,6 +40,11 @@ class TableIds(NamedTuple):
         """Return the lookup whose output has the rows."""
         return [each.table for each in lookups].index(self.table)
 
+    def length_per_key(self, lookups: Sequence[FeatureBinding]) -> list[int]:
+        """Return each lookup's number of ids."""
+        first = self.first_lookup(lookups)
+        return [len(self.ids) * (number == first) for number in range(len(lookups))]
+
     def as_batch(self, lookups: Sequence[FeatureBinding]) -> Batch:
         """Return one sample, in which each lookup has a key of its own."""
         lengths = self.ids.new_zeros(len(lookups))

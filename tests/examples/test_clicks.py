@@ -56,6 +56,7 @@ FORMS = {
     ),
     "parquet of text": parquet([FIRST, SECOND]),
     "parquet of codes": parquet(CODES, OTHER_NAMES, Label=pa.float64(), cat_2=pa.float64()),
+    "parquet from Spark": parquet([FIRST, SECOND], [f"_c{n}" for n in range(40)]),
     "tabs": text([FIRST, SECOND]).encode(),
     "no last line end": text([FIRST, SECOND])[:-1].encode(),
     "joined": b"".join(text([NAMES, row], ",").encode("utf-8-sig") for row in (FIRST, SECOND)),
@@ -72,6 +73,15 @@ FORMS = {
         ",",
     ).encode(),
 }
+
+
+def test_a_folder_as_spark_writes_it(tmp_path):
+    (tmp_path / "day=2").mkdir()
+    (tmp_path / "day=2" / "part-0.parquet").write_bytes(parquet([SECOND]))
+    (tmp_path / "day=1.parquet").write_bytes(parquet([FIRST]))
+    (tmp_path / "_SUCCESS").touch()
+    (tmp_path / ".day=1.parquet.crc").write_bytes(b"crc")
+    assert records(tmp_path) == EXPECTED
 
 
 @pytest.mark.parametrize("form", FORMS)

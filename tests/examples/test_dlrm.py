@@ -30,6 +30,13 @@ def test_passes_that_do_not_help_are_undone(rank, ids, tmp_path):
     assert short["log_loss"] == long["log_loss"]
 
 
+@on_ranks(2)
+def test_steps_and_epochs_are_all_that_is_trained(rank, tmp_path):
+    small = "--rows", 64, "--dim", 4, "--batch-size", 5
+    assert metrics_of(tmp_path, *small, "--steps", 7)["samples"] == 7 * 2 * 5
+    assert metrics_of(tmp_path, *small, "--records", 100, "--epochs", 1)["samples"] == 80
+
+
 @on_ranks(1)
 def test_too_few_records_to_validate_or_to_hold_out(rank, tmp_path):
     metrics = metrics_of(tmp_path, "--records", 5, "--rows", 9, "--plot", tmp_path / "plot.svg")

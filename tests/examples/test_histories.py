@@ -13,10 +13,10 @@ DATA = Histories(
 )
 
 
-def test_a_held_out_item_is_ranked_among_those_not_yet_met():
+def test_a_held_out_item_is_ranked_among_those_not_yet_met_even_if_it_has_been_met():
     task = Task(DATA, next_item.parse_options([]))
     metrics, best = task.evaluate(task.most_popular)
-    assert metrics == pytest.approx({"hit@10": 2 / 3, "ndcg@10": (1 / math.log2(3) + 1) / 3})
+    assert metrics == pytest.approx({"hit@10": 1, "ndcg@10": (1 / math.log2(3) + 2) / 3})
     assert task.describe(best).splitlines()[1:] == ["  1. d", "  2. c", "The held-out item was c."]
 
 

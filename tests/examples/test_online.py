@@ -37,7 +37,7 @@ def test_a_trainer_resumes_and_a_server_reads_its_last_save(alone, tmp_path, pre
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(("--save-every", 0), "at least 1"), (("--json", "absent/metrics.json"), "folder that")],
+    [(("--save-every", 0), "at least 1"), (("--json", "."), "is a folder")],
 )
 def test_bad_options_are_refused(alone, capsys, options, message):
     with pytest.raises(SystemExit):

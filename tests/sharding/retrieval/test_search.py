@@ -261,6 +261,16 @@ def test_a_row_that_cannot_be_ranked_is_named_on_every_rank(rank, layout, value)
     model(batch(T=[[1]]))
 
 
+@on_ranks(2)
+def test_another_collection_or_the_one_from_before_wrapping_is_refused(rank):
+    first = collection(T=T)
+    model = shard(nn.ModuleDict({"a": first, "b": collection(T=-T)}), "row_wise")
+    with pytest.raises(InputError, match=r"in collection 'a', but rank 1 calls .* collection 'b'"):
+        top_k(model.module["ab"[rank]], "T", T[:1], 1)
+    with pytest.raises(InputError, match="has been replaced by a sharded one"):
+        top_k(first, "T", T[:1], 1)
+
+
 def test_what_is_not_a_table_with_ids_is_refused():
     query = torch.ones(1, 2)
     with pytest.raises(InputError, match="hash_ids=True"):

@@ -225,6 +225,59 @@ def test_many_negatives_from_any_distribution_come_near_the_exact_loss(as_pair):
     assert_close(softmax_loss(model, "T", queries, targets, **options), exact, rtol=0, atol=0.03)
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("layout", [None, "row_wise", "column_wise"])
+def test_a_distribution_may_repeat_ids_and_name_some_that_are_not_held(rank, layout):
+    model = trained_dynamic_table(layout).eval()
+    ids, queries = dynamic_rows(model, "t")[0], torch.randn(2, 5, generator=seeded(0))
+    named = torch.cat([ids, ids[:1].repeat(300), torch.arange(10**6, 10**6 + 500)])
+    options = {"distribution": (named, torch.ones(1000)), "generator": seeded(0)}
+    sampled = softmax_loss(model, "t", queries, ids[5:7], negatives=100_000, **options)
+    # The standard error of the estimate is below 0.01.
+    assert_close(sampled, softmax_loss(model, "t", queries, ids[5:7]), rtol=0, atol=0.03)
+    options["distribution"] = named[-1:], torch.ones(1)
+    assert softmax_loss(model, "t", queries, ids[5:7], negatives=3, **options) == 0
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("negatives", [None, 5])
+def test_a_loss_of_nan_that_is_left_out_does_no_harm(rank, negatives):
+    found = []
+    for value in (math.nan, 1):
+        model, _ = trainer(collection(False, T=T / 50), ("row_wise",), optim.SGD, True, lr=1)
+        other = model(batch(T=[[rank]]))["T"].values().sum()
+        given = torch.full((1, 2), value if rank else 1.0).float(), torch.tensor([3])
+        loss = softmax_loss(model, "T", *given, negatives=negatives, generator=seeded(0))
+        (other if rank else other + loss).backward()
+        found.append(tables(model)["T"])
+    assert found[0].isfinite().all()
+    assert_equal(*found)
+
+
+@pytest.mark.parametrize("negatives", [None, 5])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_second_derivative_is_refused(negatives, trains):
+    model, queries = collection(T=T).requires_grad_(trains), torch.ones(1, 2, requires_grad=True)
+    loss = softmax_loss(model, "T", queries, torch.tensor([1]), negatives=negatives)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss, queries, create_graph=True)
+
+
+@interpreted
+@pytest.mark.parametrize("negatives", [None, 5])
+def test_with_deferred_errors(negatives):
+    found = []
+    for defers in (True, False):
+        source = collection(False, U=U, T=T / 50)
+        optim.apply_optimizer_in_backward(optim.SGD, source.parameters(), {"lr": 1})
+        with kernels("triton" if defers else "auto"):
+            model = shard(source, "table_wise", deferred_errors=defers)
+            given = torch.ones(2, 2), torch.tensor([1, 2])
+            softmax_loss(model, "T", *given, negatives=negatives, generator=seeded(0)).backward()
+            found.append(tables(model))
+    assert_close(*found)
+
+
 def test_an_id_of_weight_zero_is_never_drawn_and_a_hit_is_masked():
     model, weights = collection(T=T / 50), torch.tensor([0, 0, 0, 5, 0, 0, 0, 0])
     for target, expected in ((3, 0), (0, F.softplus((T[3] - T[0]).sum() / 50))):
@@ -260,6 +313,7 @@ BAD_CALLS = {
     "run from -1 to 6": {"distribution": torch.arange(-1, 7)},
     "must be finite": {"distribution": torch.full((8,), math.nan)},
     "ids run from 8 to 8, outside": {"distribution": (torch.tensor([8]), torch.ones(1))},
+    "generator must be a torch.Generator": {"generator": 3},
     "needs a 1-D tensor of weights": {"distribution": [1.0] * 8},
 }
 
