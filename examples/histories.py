@@ -68,7 +68,7 @@ class Task:
         self._known = [self.ids[each[:-1]] for each in self._sequences]
         known = np.concatenate([each[:-1] for each in self._sequences])
         counts = np.bincount(known, minlength=len(self.ids))
-        self.distribution = torch.from_numpy(self.ids), torch.from_numpy(np.sqrt(counts + 1))
+        self.distribution = torch.from_numpy(self.ids), torch.from_numpy((counts + 1) ** 0.75)
         # Between sampling users and ratings, so that the keenest users do not drown the rest.
         shares = np.sqrt([len(each) - 1 for each in self._known])
         self._shares = shares / shares.sum()
@@ -80,11 +80,14 @@ class Task:
         sizes = len(self._known), len(self.ids), sum(map(len, self._sequences))
         return self.data.source + ": {:,} users, {:,} items, {:,} events".format(*sizes)
 
-    def windows(self, generator: np.random.Generator, count: int, size: int) -> Lists:
-        """Return random stretches of the histories, of up to `size` ids."""
+    def sample(self, generator: np.random.Generator, count: int, size: int) -> Lists:
+        """Return random histories, cut short so that their last `size` ids are a random window."""
         users = [self._known[n] for n in generator.choice(len(self._known), count, p=self._shares)]
-        starts = generator.integers([max(len(each) - size + 1, 1) for each in users])
-        return [each[start : start + size] for each, start in zip(users, starts, strict=True)]
+        # Ends are drawn beyond the history too, or its first and last items would seldom be seen.
+        ends = generator.integers(
+            size // 2, [max(len(each), size) + size // 2 + 1 for each in users]
+        )
+        return [each[: max(end, size)] for each, end in zip(users, ends, strict=True)]
 
     def history(self, number: int) -> np.ndarray:
         """Return a user's ids before the held-out one, counting round all the users."""

@@ -34,6 +34,8 @@ from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 from sharding.retrieval import softmax_loss, top_k
 
 DIM, WINDOW, GLOBAL_BATCH, NEGATIVES, TEMPERATURE = 64, 32, 64, 512, 0.1
+# The latest items of a history that are never its negatives. More would slow the step.
+MET = 128
 SAVE_EVERY = 100
 
 
@@ -53,7 +55,7 @@ class NextItem(nn.Module):
         # On `meta` a table takes no memory until each rank builds its own part.
         self.tables = EmbeddingCollection(tables, device="meta")
         self.norm_in, self.norm_out = nn.LayerNorm(DIM), nn.LayerNorm(DIM)
-        self.dropout = nn.Dropout(0.3)
+        self.drop_items, self.dropout = nn.Dropout1d(0.2), nn.Dropout(0.15)
         self.block = nn.TransformerEncoderLayer(
             DIM, 2, 2 * DIM, dropout=0.0, batch_first=True, norm_first=True
         )
@@ -65,7 +67,9 @@ class NextItem(nn.Module):
         found = self.tables(KeyedJaggedTensor.from_jt_dict(features))
         steps = found["item"].to_padded_dense(WINDOW) + found["position"].to_padded_dense(WINDOW)
         mask = nn.Transformer.generate_square_subsequent_mask(WINDOW, device=steps.device)
-        states = self.block(self.dropout(self.norm_in(steps)), mask, is_causal=True)
+        states = self.block(
+            self.dropout(self.norm_in(self.drop_items(steps))), mask, is_causal=True
+        )
         is_real = torch.arange(WINDOW, device=steps.device) < found["item"].lengths()[:, None]
         return self.norm_out(states[is_real])
 
@@ -110,15 +114,18 @@ def train(model: Any, task: Task, options: argparse.Namespace, report: Report) -
         for each in optimizers
     ]
     for step in report.progress(range(done + 1, steps + 1), "training", steps - done):
-        windows = task.windows(generator, max(GLOBAL_BATCH // place_in_job()[1], 1), WINDOW + 1)
-        queries = model([window[:-1] for window in windows])
-        targets = jagged([window[1:] for window in windows]).values()
+        histories = task.sample(generator, max(GLOBAL_BATCH // place_in_job()[1], 1), WINDOW + 1)
+        queries = model([each[:-1][-WINDOW:] for each in histories])
+        targets = jagged([each[1:][-WINDOW:] for each in histories]).values()
+        # What a user has met is never recommended, so it need not be scored low.
+        met = [each[:end][-MET:] for each in histories for end in range(1, len(each))[-WINDOW:]]
         loss = softmax_loss(
             model.module.tables,
             "item",
             queries,
             targets,
             negatives=NEGATIVES,
+            exclude=jagged(met),
             distribution=task.distribution,
             temperature=TEMPERATURE if model.module.normalize else 1,
             normalize=model.module.normalize,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sharding.base.torch_compat import without_autocast
 from sharding.modules.sharded import ShardedCollection
-from sharding.retrieval.best_rows import MIN_NORM
+from sharding.retrieval.best_rows import MIN_NORM, Exclusions
 from sharding.retrieval.ranks import Ranks
 from sharding.retrieval.table import Block, Table, join_ids
 from sharding.stages.inputs import TableIds
@@ -27,10 +27,14 @@ MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 64, 2**15
 
 
 def exact_log_sum_exp(
-    table: Table, ranks: Ranks, queries: Tensor, targets: Tensor, *, normalize: bool
+    table: Table, ranks: Ranks, queries: Tensor, masked: Exclusions, *, normalize: bool
 ) -> Tensor:
-    """Return, for each query, the log-sum-exp of the logits of all ids but its target."""
-    softmax = _Softmax(table, ranks, queries.detach(), targets, normalize)
+    """Return, for each query, the log-sum-exp of the logits of all ids but those masked.
+
+    Args:
+        masked: For all ranks' queries.
+    """
+    softmax = _Softmax(table, ranks, queries.detach(), masked, normalize)
     if not table.trains:
         result = softmax.forward(table.blocks(softmax.block_rows))
     else:
@@ -65,11 +69,11 @@ class _Softmax:
     """
 
     def __init__(
-        self, table: Table, ranks: Ranks, queries: Tensor, targets: Tensor, normalize: bool
+        self, table: Table, ranks: Ranks, queries: Tensor, masked: Exclusions, normalize: bool
     ) -> None:
         self._ranks, self._normalize, self._needs_means = ranks, normalize, torch.is_grad_enabled()
         with without_autocast():
-            self._queries, self._targets = ranks.join(queries), ranks.join(targets).clone()
+            self._queries, self._masked = ranks.join(queries), masked
         rows = BLOCK_LOGITS[table.device.type] // max(len(self._queries), 1)
         self.block_rows = min(max(rows, MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
         self.mean_rows: Tensor | None = None
@@ -125,14 +129,21 @@ class _Softmax:
         return found
 
     def _logits(self, block: Block, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a block's logits, with the targets' masked, and the rows that gave them."""
+        """Return a block's logits, with some masked, and the rows that gave them."""
         ids, rows = (each.to(queries.device) for each in (block.ids, block.values()))
         rows = F.normalize(rows, eps=MIN_NORM) if self._normalize else rows
-        logits, (ascending, order) = queries @ rows.T, ids.sort()
-        places = torch.searchsorted(ascending, self._targets).clamp(max=len(ids) - 1)
-        is_target, columns = (ascending[places] == self._targets)[:, None], order[places, None]
-        masked = logits.gather(1, columns).masked_fill_(is_target, MASKED)
-        return logits.scatter_(1, columns, masked), rows
+        return mask_logits(queries @ rows.T, ids, self._masked), rows
+
+
+def mask_logits(logits: Tensor, ids: Tensor, masked: Exclusions) -> Tensor:
+    """Mask some pairs of `[queries, ids]` logits in place, and return them. No id may repeat."""
+    if not len(ids):
+        return logits
+    ascending, order = ids.sort()
+    places = torch.searchsorted(ascending, masked.ids).clamp_(max=len(ids) - 1)
+    pairs = (ascending.index_select(0, places) == masked.ids).nonzero()[:, 0]
+    logits[masked.queries[pairs], order[places[pairs]]] = MASKED
+    return logits
 
 
 class _QueryGradient(torch.autograd.Function):

@@ -28,6 +28,12 @@ class Draw(NamedTuple):
     log_counts: Tensor
     is_pending: bool = False
 
+    def distinct(self) -> "Draw":
+        """Return each id once, weighed as all its draws together."""
+        ids, numbers, times = self.ids.unique(return_inverse=True, return_counts=True)
+        logs = self.log_counts.new_empty(len(ids)).index_copy_(0, numbers, self.log_counts)
+        return Draw(ids, logs - times.float().log())
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrays are pickled several times as fast as tensors.
         return _from_arrays, (self.ids.numpy(), self.log_counts.numpy(), self.is_pending)

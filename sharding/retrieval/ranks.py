@@ -80,6 +80,14 @@ class Ranks:
         shapes = [(size, *own.shape[1:]) for size in sizes or self.sizes]
         return torch.cat(self._context.exchange_tensors([own] * len(shapes), shapes, self._what))
 
+    def join_lists(
+        self, lengths: Tensor, ids: Tensor, counts: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        """Return all ranks' lists of ids, one a query, given each rank's number of ids."""
+        if not any(counts):
+            return lengths.new_zeros(sum(self.sizes)), ids
+        return self.join(lengths), self.join(ids, counts)
+
     def to_owners(self, everyones: Tensor) -> Tensor:
         """Send each rank the rows of its queries, and return `[ranks, own queries, ...]`."""
         if self._context is None:

@@ -8,12 +8,18 @@ from torch import Tensor, nn
 
 from sharding.base.eager import run_eagerly
 from sharding.base.errors import InputError
-from sharding.base.jagged import JaggedTensor, is_jagged
+from sharding.base.jagged import JaggedTensor
 from sharding.base.torch_compat import without_autocast
 from sharding.retrieval.best_rows import GROUP_ROWS, MAX_VALUE, BestRows, Exclusions, keep_best
 from sharding.retrieval.ranks import Ranks
-from sharding.retrieval.table import Block, Table, find_collection, read_queries, require_size
-from sharding.stages.input_tensors import read_integers
+from sharding.retrieval.table import (
+    Block,
+    Table,
+    find_collection,
+    read_exclusions,
+    read_queries,
+    require_size,
+)
 
 # The queries of one matrix product, and its most rows and scores on a CPU and on a GPU.
 BLOCK_QUERIES = 256
@@ -53,7 +59,7 @@ def _top_k(
         queries = read_queries(given, table := Table(collection, name))
         if len(bad := (~(queries.abs() <= MAX_VALUE).all(1)).nonzero()):
             raise _range_error(f"query {int(bad[0])}", queries[bad[0]])
-        lengths, ids = _read_exclusions(exclude, len(queries), table.device)
+        lengths, ids = read_exclusions(exclude, len(queries), table.device)
         call = f"top_k of table {name!r} with k={k} and normalize={normalize}"
         return (table, queries, lengths, ids), len(queries), call, len(ids)
 
@@ -63,10 +69,7 @@ def _top_k(
         if not sum(ranks.sizes):
             return queries.new_empty(0, k), ids.new_empty(0, k)
         with ranks.fatal():
-            if any(counts):
-                lengths, ids = ranks.join(lengths), ranks.join(ids, counts)
-            else:
-                lengths = lengths.new_zeros(sum(ranks.sizes))
+            lengths, ids = ranks.join_lists(lengths, ids, counts)
             search = _Search(table, ranks.join(queries), kept, lengths, ids, normalize)
             size = BLOCK_SCORES[table.device.type] // min(sum(ranks.sizes), BLOCK_QUERIES)
             for block in table.blocks(min(size, BLOCK_ROWS[table.device.type])):
@@ -146,27 +149,3 @@ def _range_error(what: str, values: Tensor) -> InputError:
         f"{what} has the value {value:g}, and only those within ±{MAX_VALUE:g} can be ranked; "
         f"{advice}"
     )
-
-
-def _read_exclusions(exclude: Any, queries: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return each query's number of excluded ids, and all of those."""
-    if exclude is None:
-        lengths = torch.zeros(queries, dtype=torch.int64, device=device)
-        return lengths, lengths[:0]
-    if not is_jagged(exclude) or hasattr(exclude, "keys"):
-        raise InputError(
-            f"exclude must be a JaggedTensor with a list of ids for each query, such as "
-            f"features['history'], got a {type(exclude).__name__}"
-        )
-    lengths = read_integers("exclude's lengths", exclude.lengths(), device)
-    ids = read_integers("exclude's values", exclude.values(), device)
-    if len(lengths) != queries:
-        raise InputError(f"exclude has {len(lengths)} lists, but there are {queries} queries")
-    if ((lengths < 0) | (lengths > len(ids))).any() or lengths.sum() != len(ids):
-        raise InputError(
-            f"exclude has {len(ids)} values, so its lengths must be at least 0 and add up to that, "
-            f"but their sum is {int(lengths.sum())}"
-        )
-    if (offsets := exclude.offsets_or_none()) is not None and len(offsets) and offsets[0]:
-        raise InputError(f"exclude's offsets begin at {int(offsets[0])}, not at 0")
-    return lengths, ids

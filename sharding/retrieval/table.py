@@ -12,10 +12,11 @@ from planner.spec.discovery import find_collections, table_configs, table_weight
 from planner.spec.errors import suggest
 from planner.spec.placement import Piece
 from sharding.base.errors import InputError
+from sharding.base.jagged import is_jagged
 from sharding.base.torch_compat import uncompiled
 from sharding.kernels.jobs import BF16, ENCODINGS, FP16, FP32
 from sharding.kernels.reference.rows import decode
-from sharding.stages.input_tensors import describe
+from sharding.stages.input_tensors import describe, read_integers
 from sharding.stages.inputs import TableIds
 from sharding.tables.dynamic.store import dynamic_store
 from sharding.tables.info import table_info
@@ -154,6 +155,30 @@ def read_queries(queries: Any, table: Table) -> Tensor:
             f"shape [batch, {dim}], got {describe(queries)}"
         )
     return queries.to(table.device, torch.float32)
+
+
+def read_exclusions(exclude: Any, queries: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return each query's number of excluded ids, and all of those."""
+    if exclude is None:
+        lengths = torch.zeros(queries, dtype=torch.int64, device=device)
+        return lengths, lengths[:0]
+    if not is_jagged(exclude) or hasattr(exclude, "keys"):
+        raise InputError(
+            f"exclude must be a JaggedTensor with a list of ids for each query, such as "
+            f"features['history'], got a {type(exclude).__name__}"
+        )
+    lengths = read_integers("exclude's lengths", exclude.lengths(), device)
+    ids = read_integers("exclude's values", exclude.values(), device)
+    if len(lengths) != queries:
+        raise InputError(f"exclude has {len(lengths)} lists, but there are {queries} queries")
+    if ((lengths < 0) | (lengths > len(ids))).any() or lengths.sum() != len(ids):
+        raise InputError(
+            f"exclude has {len(ids)} values, so its lengths must be at least 0 and add up to that, "
+            f"but their sum is {int(lengths.sum())}"
+        )
+    if (offsets := exclude.offsets_or_none()) is not None and len(offsets) and offsets[0]:
+        raise InputError(f"exclude's offsets begin at {int(offsets[0])}, not at 0")
+    return lengths, ids
 
 
 def require_size(name: str, value: Any) -> None:

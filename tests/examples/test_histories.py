@@ -28,8 +28,8 @@ def test_items_that_share_a_row_come_in_order_of_popularity():
 
 def test_training_never_sees_a_held_out_item():
     data = replace(DATA, sequences=[np.array([0, 1, 2, 3])])
-    windows = Task(data, next_item.parse_options([])).windows(np.random.default_rng(0), 50, 2)
-    assert {tuple(each) for each in windows} == {(0, 1), (1, 2)}
+    windows = Task(data, next_item.parse_options([])).sample(np.random.default_rng(0), 50, 2)
+    assert {tuple(each) for each in windows} == {(0, 1), (0, 1, 2)}
 
 
 def test_validating_drops_the_held_out_items():

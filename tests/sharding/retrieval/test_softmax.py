@@ -34,7 +34,7 @@ from tests.support.models import (
 )
 from tests.support.options import crossed
 from tests.support.ranks import on_ranks
-from tests.support.retrieval import cross_entropy, small_blocks, uniform_draw
+from tests.support.retrieval import cross_entropy, jagged, small_blocks, uniform_draw
 
 SIZES = ((5, 0, 1, 3), (0, 2, 0, 4), (3, 3, 3, 3))
 
@@ -278,6 +278,37 @@ def test_with_deferred_errors(negatives):
     assert_close(*found)
 
 
+@crossed(world_size=[2, 1, 3, 4], layout=LAYOUTS, negatives=[None, 25])
+@on_ranks()
+def test_excluded_ids_do_not_count_against_the_target(rank, layout, negatives):
+    model, _ = trainer(collection(T=random_rows(40)), (layout,), optim.SGD, True, lr=1)
+    weight, ranks = random_rows(40).requires_grad_(), world_size()
+    drawn, expected = uniform_draw(torch.arange(40), negatives or 0, 0), []
+    for other in range(ranks):
+        _, queries, targets = samples(0, other)
+        # None, repeats with the target and an id that there is not, and all.
+        lists = [
+            [[], [*range(0, 40, 3), 3, t, -7], range(40)][n % 3]
+            for n, t in enumerate(targets.tolist(), 1)
+        ]
+        lists = lists if other != 2 else [[]] * len(lists)
+        if other == rank:
+            options = {"exclude": jagged(lists) if rank != 2 else None, "generator": seeded(0)}
+            with small_blocks():
+                loss = softmax_loss(model, "T", queries, targets, negatives=negatives, **options)
+        losses = [0 * weight.sum()]
+        for query, target, own in zip(queries, targets, lists, strict=True):
+            ids, counts = drawn if negatives else (torch.arange(40), torch.ones(40))
+            kept = ~torch.isin(ids, torch.tensor(list(own), dtype=torch.int64))
+            given = query[None], target[None], (ids[kept], counts[kept])
+            losses.append(cross_entropy(torch.arange(40), weight, *given) / len(queries))
+        expected.append(sum(losses))
+    assert_close(loss, expected[rank])
+    loss.backward()
+    (sum(expected) / ranks).backward()
+    assert_close(tables(model)["T"], (weight - weight.grad).detach())
+
+
 def test_an_id_of_weight_zero_is_never_drawn_and_a_hit_is_masked():
     model, weights = collection(T=T / 50), torch.tensor([0, 0, 0, 5, 0, 0, 0, 0])
     for target, expected in ((3, 0), (0, F.softplus((T[3] - T[0]).sum() / 50))):
@@ -313,6 +344,7 @@ BAD_CALLS = {
     "run from -1 to 6": {"distribution": torch.arange(-1, 7)},
     "must be finite": {"distribution": torch.full((8,), math.nan)},
     "ids run from 8 to 8, outside": {"distribution": (torch.tensor([8]), torch.ones(1))},
+    "exclude has 2 lists, but there are 1": {"exclude": jagged([[1], []])},
     "generator must be a torch.Generator": {"generator": 3},
     "needs a 1-D tensor of weights": {"distribution": [1.0] * 8},
 }
