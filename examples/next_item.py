@@ -98,10 +98,10 @@ def build_model(items: int, device: torch.device, *, dynamic: bool = False) -> A
 
 def train(model: Any, task: Task, options: argparse.Namespace, report: Report) -> None:
     """Train on random windows, with a sampled softmax over the item table."""
-    steps, path = options.steps or (2000 if options.data else 600), options.checkpoint
     dense = [param for name, param in model.named_parameters() if not name.startswith("tables.")]
     optimizers = [torch.optim.Adam(dense, lr=2e-3), model.fused_optimizer]
-    done, generator = task.resume(path, model, optimizers, options.seed)
+    done, generator = task.resume(path := options.checkpoint, model, optimizers, options.seed)
+    steps = options.steps or max(1600 if options.data else 600, done)
     if done > steps:
         raise DataError(f"{path} is at step {done:,}; raise --steps to that")
     if done:
@@ -179,7 +179,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add_data_options(parser)
-    add("--steps", type=at_least(1), help="training steps (default 2000, or 600 without --data)")
+    add("--steps", type=at_least(1), help="training steps (default 1600, or 600 without --data)")
     add("--checkpoint", type=local_path, metavar="DIR", help="save now and then, and resume")
     add_output_options(parser)
     return parser.parse_args(arguments)
