@@ -177,7 +177,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add_output_options(parser)
     add("--records", type=at_least(1), help=f"to generate (default {RECORDS}, or for --steps)")
     add("--steps", type=at_least(1), help="the most steps of a pass")
-    add("--epochs", type=at_least(1), help="passes, unless the validation loss stops falling")
+    add("--epochs", type=at_least(1), default=1, help="passes, while the validation loss falls")
     text = f"likewise, pass again until this many steps (default {MIN_STEPS}, or 0 with either)"
     add("--min-steps", type=at_least(0), help=text)
     for name, default, least, text in (
@@ -187,12 +187,13 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
         ("seed", 0, 0, "of the first weights"),
     ):
         add(f"--{name}", type=at_least(least), default=default, help=f"{text} (default {default})")
-    options = parser.parse_args(arguments)
+    # `epochs` stays `None` unless it is given.
+    options = parser.parse_args(arguments, argparse.Namespace(epochs=None))
     if absent := [path for path in options.data or () if not path.exists()]:
         raise SystemExit(f"error: cannot read {absent[0]}: there is no such file or folder")
     if options.min_steps is None:
         options.min_steps = 0 if options.steps or options.epochs else MIN_STEPS
-    options.epochs = options.epochs or 1
+    options.epochs = options.epochs or parser.get_default("epochs")
     return options
 
 

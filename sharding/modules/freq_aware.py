@@ -35,7 +35,16 @@ from sharding.tables.shard import LocalShard, whole_piece
 
 _FEATURE = "input"
 # What a copy either shares, or makes anew.
-_NOT_COPIED = ("_form", "_cache", "_weight_buffer", "_info", "_states", "_context", "_group")
+_NOT_COPIED = (
+    "_form",
+    "_cache",
+    "_weight_buffer",
+    "_info",
+    "_gate",
+    "_states",
+    "_context",
+    "_group",
+)
 _DATA_TYPES = {dtype: data_type for data_type, dtype in FLOAT_DTYPES.items()}
 
 
