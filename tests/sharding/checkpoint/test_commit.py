@@ -93,8 +93,12 @@ def test_a_rank_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(victim,
     for point in range(points):
         outcomes = attempt(point)
         assert outcomes[victim][0] == "died"
-        assert "ExchangeError" in outcomes[1 - victim][1]
         found.append(loaded_version(tmp_path))
+        if (victim, point) == (0, points - 1):
+            # Rank 0 unlocks the folder only after the other has learned that the save is whole.
+            assert (outcomes[1][0], found[-1]) == ("ok", 2)
+        else:
+            assert "ExchangeError" in outcomes[1 - victim][1]
     assert points >= 20
     assert found == sorted(found)
     assert set(found) == {1, 2}

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import math
 import os
 import pickle
 from unittest import mock
@@ -83,7 +84,9 @@ def test_a_base_and_its_increments_load_under_another_plan(
     job = Job(layout, recipe(**options)).train(0)
     assert increment(tmp_path, job.model, job.optimizers) is None
     for number in range(1, 4):
-        rows = increment(tmp_path, job.train(2 * number, 2 * number + 1).model, job.optimizers)
+        job.train(2 * number, 2 * number + 1)
+        # Beside tables this small, three increments would be folded.
+        rows = increment(tmp_path, job.model, job.optimizers, **{"tracking.FOLD_RATIO": math.inf})
         # Two steps read 24 ids on each rank, and as many may expire.
         assert 0 < max(map(len, rows.values())) <= 48 * job.model._context.world_size
     assert_holds(tmp_path, job, layouts="brick" if layout == "column_wise" else "column_wise")
