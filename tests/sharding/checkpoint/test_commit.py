@@ -157,7 +157,8 @@ def test_a_kill_at_any_write_of_an_increment_a_fold_or_a_background_save(kind, v
         assert_equal(tables(model)["T"], new if found[-1] else old)
         assert_equal(tables(serving), tables(model))
     assert found == sorted(found)
-    assert set(found) == ({False} if victim else {False, True})
+    # Only a background save's exchanges are among the points, and its last follows the commit.
+    assert set(found) == ({False} if victim and kind == "increment" else {False, True})
 
 
 @pytest.mark.parametrize("call", [save, async_save])
