@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sharding.kernels import select_backend
 from sharding.kernels.backend import Queries
-from sharding.retrieval.table import Block
+from sharding.retrieval.table import Block, find_ids
 
 # No score or norm of smaller values overflows FP32.
 MAX_VALUE = 1e15
@@ -121,8 +121,8 @@ class BestRows:
         queries, ids, scores = map(torch.cat, zip(*self._found, strict=True))
         self._found, self._found_count, count = [], 0, len(self._floors)
         if len(self._excluded):
-            numbers, is_known = _find(self._excluded_ids, ids)
-            is_excluded = is_known & _find(self._excluded, numbers * count + queries)[1]
+            numbers, is_known = find_ids(self._excluded_ids, ids)
+            is_excluded = is_known & find_ids(self._excluded, numbers * count + queries)[1]
             scores = scores.masked_fill(is_excluded, -math.inf)
         queries, order = queries.sort()
         counts = queries.bincount(minlength=count)
@@ -153,11 +153,6 @@ def keep_best(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
     # Adding zero turns -0.0 into it.
     best = best[:, :k] + 0.0
     return best, ids.gather(1, order[:, :k]).masked_fill_(best == -math.inf, -1)
-
-
-def _find(ascending: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    places = torch.searchsorted(ascending, values).clamp(max=len(ascending) - 1)
-    return places, ascending[places] == values
 
 
 def _just_below(values: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from sharding.base.torch_compat import without_autocast
 from sharding.modules.sharded import ShardedCollection
 from sharding.retrieval.best_rows import MIN_NORM, Exclusions
 from sharding.retrieval.ranks import Ranks
-from sharding.retrieval.table import Block, Table, join_ids
+from sharding.retrieval.table import Block, Table, find_ids, join_ids
 from sharding.stages.inputs import TableIds
 from sharding.stages.table_rows import reduce_rows
 
@@ -140,8 +140,8 @@ def mask_logits(logits: Tensor, ids: Tensor, masked: Exclusions) -> Tensor:
     if not len(ids):
         return logits
     ascending, order = ids.sort()
-    places = torch.searchsorted(ascending, masked.ids).clamp_(max=len(ids) - 1)
-    pairs = (ascending.index_select(0, places) == masked.ids).nonzero()[:, 0]
+    places, is_there = find_ids(ascending, masked.ids)
+    pairs = is_there.nonzero()[:, 0]
     logits[masked.queries[pairs], order[places[pairs]]] = MASKED
     return logits
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sharding.base.errors import InputError
 from sharding.retrieval.ranks import Ranks
-from sharding.retrieval.table import Table, join_ids
+from sharding.retrieval.table import Table, find_ids, join_ids
 from sharding.stages.input_tensors import describe, read_integers
 
 Distribution: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -93,8 +93,8 @@ def draw_held_ids(table: Table, ranks: Ranks, draw: Draw) -> Draw:
 def _total_weights(drawn: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Return, in FP64, the sum of the weights that each drawn id has among `ids`."""
     distinct, numbers = drawn.unique(return_inverse=True)
-    places = torch.searchsorted(distinct, ids).clamp_(max=len(distinct) - 1)
-    same = (distinct[places] == ids).nonzero()[:, 0]
+    places, is_drawn = find_ids(distinct, ids)
+    same = is_drawn.nonzero()[:, 0]
     totals = distinct.new_zeros(len(distinct), dtype=torch.float64)
     return totals.index_put_((places[same],), weights[same].double(), accumulate=True)[numbers]
 

@@ -14,7 +14,7 @@ from planner.spec.placement import Piece
 from sharding.base.errors import InputError
 from sharding.base.jagged import is_jagged
 from sharding.base.torch_compat import uncompiled
-from sharding.kernels.jobs import BF16, ENCODINGS, FP16, FP32
+from sharding.kernels.jobs import ENCODINGS, FLOAT_ENCODINGS, FP32
 from sharding.kernels.reference.rows import decode
 from sharding.stages.input_tensors import describe, read_integers
 from sharding.stages.inputs import TableIds
@@ -24,7 +24,6 @@ from sharding.tables.shard import whole_piece
 from sharding.tables.virtual_tensor import plain
 
 MAX_SIZE = 2**24
-_NARROW_FLOATS = {torch.float16: FP16, torch.bfloat16: BF16}
 
 
 class Block(NamedTuple):
@@ -123,8 +122,8 @@ class Table:
         stored = stored if held is None else stored.index_select(0, held)
         if config.data_type.is_quantized:
             return Block(ids, stored, ENCODINGS[config.data_type], config.embedding_dim)
-        if stored.dtype in _NARROW_FLOATS:
-            return Block(ids, stored, _NARROW_FLOATS[stored.dtype])
+        if stored.dtype in FLOAT_ENCODINGS:
+            return Block(ids, stored, FLOAT_ENCODINGS[stored.dtype])
         return Block(ids, stored.float())
 
 
@@ -191,6 +190,12 @@ def join_ids(parts: Sequence[Tensor], device: torch.device) -> Tensor:
     """Return any number of tensors of ids as one."""
     nothing = torch.zeros(0, dtype=torch.int64, device=device)
     return torch.cat([nothing, *(part.to(device) for part in parts)])
+
+
+def find_ids(ascending: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each id's place among at least one ascending ids, and whether it is there."""
+    places = torch.searchsorted(ascending, ids).clamp_(max=len(ascending) - 1)
+    return places, ascending.index_select(0, places) == ids
 
 
 def _shares(pieces: Mapping[int, Piece]) -> dict[int, list[range]]:
