@@ -53,6 +53,7 @@ def _run(options: argparse.Namespace) -> None:
         training=not options.inference,
         reserve=options.reserve,
         dense_bytes=options.dense,
+        replicas=options.replicas,
     )
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
@@ -91,6 +92,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--local-world-size", type=whole, metavar="N", help="ranks a host (default: 8 GPUs, or all)"
     )
+    groups = argument_type(lambda text: "auto" if text.lower() == "auto" else parse_whole(text))
+    add("--replicas", type=groups, default=1, metavar="N|auto", help="groups that hold all tables")
     add("--profile", metavar="NAME|FILE", help="cpu, a100, h100, or a file from calibration")
     add(
         "--optimizer",

@@ -6,14 +6,14 @@ from dataclasses import asdict
 from typing import Any
 
 from planner.plot import draw_plan
-from planner.report import format_plan, format_summary
+from planner.report import format_plan, format_replicas, format_summary
 from planner.spec.documents import check_size, decode_document, encode_document, local_path
 from planner.spec.errors import PlannerError, require_count, suggest
 from planner.spec.estimate import Estimate, decode_estimate
 from planner.spec.placement import ModulePlan, Shard, TablePlan, check_names
 from planner.spec.tables import Table, optimizer_name
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # A gibibyte holds over ten million shards. Rows and columns are counted in int64.
 _MAX_BYTES, _MAX_RANKS, _MAX_LENGTH = 2**30, 2**20, 2**63 - 1
 
@@ -24,7 +24,8 @@ class ShardingPlan(Mapping[str, ModulePlan]):
     Attributes:
         optimizer: The name of the optimizer assumed for tables without a fused one.
         batch_size: The samples a rank that the plan assumed.
-        replicas: The number of sharding groups, which must be 1.
+        replicas: The number of replica groups. Each is a run of neighbouring ranks that holds all
+            tables, and a shard's rank counts from its group's first.
         estimate: The cost model's figures. `None` in a hand-written plan, like the first two.
     """
 
@@ -37,8 +38,9 @@ class ShardingPlan(Mapping[str, ModulePlan]):
         replicas: int = 1,
         estimate: Estimate | None = None,
     ) -> None:
-        if replicas != 1:
-            raise PlannerError(f"replicas={replicas!r} is not supported; use replicas=1")
+        if replicas == "auto":
+            raise PlannerError("a plan needs a number of replicas; only the planner takes 'auto'")
+        require_count("replicas", replicas, most=_MAX_RANKS)
         for path, module in plan.items():
             if not isinstance(module, ModulePlan):
                 raise PlannerError(
@@ -53,7 +55,7 @@ class ShardingPlan(Mapping[str, ModulePlan]):
         self._modules = dict(plan)
         self.optimizer = None if optimizer is None else optimizer_name(optimizer)
         self.batch_size = batch_size
-        self.replicas = replicas
+        self.replicas = int(replicas)
         self.estimate = estimate
 
     def __getitem__(self, path: str) -> ModulePlan:
@@ -68,7 +70,8 @@ class ShardingPlan(Mapping[str, ModulePlan]):
         return len(self._modules)
 
     def __repr__(self) -> str:
-        return format_plan(self, self.estimate, self._summary())
+        estimate = self.estimate and self.estimate.of_first_group(self.replicas)
+        return format_plan(self, estimate, self._summary())
 
     @property
     def plan(self) -> Mapping[str, ModulePlan]:
@@ -84,7 +87,13 @@ class ShardingPlan(Mapping[str, ModulePlan]):
         paths = list(dict.fromkeys(table.path for table in tables))
         check_names("collection", given=list(self), needed=paths)
         for path, module in self.items():
-            if module.world_size != world_size:
+            if self.replicas > 1 and module.world_size * self.replicas != world_size:
+                raise PlannerError(
+                    f"the plan for {path!r} is for {self.replicas} replicas of {module.world_size} "
+                    f"ranks, but the job has {world_size} ranks; replicas must divide those, and "
+                    f"each collection be planned with world_size={world_size} // replicas"
+                )
+            if module.world_size * self.replicas != world_size:
                 raise PlannerError(
                     f"the plan for {path!r} is for {module.world_size} ranks, but the job has "
                     f"{world_size}; plan again with world_size={world_size}"
@@ -106,9 +115,10 @@ class ShardingPlan(Mapping[str, ModulePlan]):
                 for path, module in self.items()
             },
         }
-        # Version 2 adds `cache_ratio`, and a plan without any stays readable by earlier releases.
+        # Version 2 adds `cache_ratio` and 3 replicas. Earlier releases read a plan without them.
         is_cached = any(table.cache_ratio for module in self.values() for table in module.tables)
-        return encode_document("plan", FORMAT_VERSION if is_cached else 1, fields)
+        version = FORMAT_VERSION if self.replicas > 1 else 1 + is_cached
+        return encode_document("plan", version, fields)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "ShardingPlan":
@@ -117,13 +127,14 @@ class ShardingPlan(Mapping[str, ModulePlan]):
         def build(document: Any) -> "ShardingPlan":
             modules = {path: _decode_module(own) for path, own in document["collections"].items()}
             ranks = max((module.world_size for module in modules.values()), default=0)
-            estimate = document["estimate"]
+            estimate, replicas = document["estimate"], document["replicas"]
+            require_count("replicas", replicas, most=_MAX_RANKS // max(ranks, 1))
             return cls(
                 modules,
                 optimizer=document["optimizer"],
                 batch_size=document["batch_size"],
-                replicas=document["replicas"],
-                estimate=decode_estimate(estimate, ranks) if estimate else None,
+                replicas=replicas,
+                estimate=decode_estimate(estimate, replicas * ranks) if estimate else None,
             )
 
         check_size(text, "plan", _MAX_BYTES)
@@ -131,11 +142,14 @@ class ShardingPlan(Mapping[str, ModulePlan]):
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw what `print` shows into a .png, .svg or .pdf file. It needs matplotlib."""
-        draw_plan(self, self.estimate, self._summary(), local_path(path, PlannerError))
+        estimate = self.estimate and self.estimate.of_first_group(self.replicas)
+        draw_plan(self, estimate, self._summary(), local_path(path, PlannerError))
 
     def _summary(self) -> str:
-        estimate = self.estimate
-        return format_summary(estimate, self.batch_size, self.optimizer) if estimate else ""
+        lines = [format_replicas(self, self.replicas)] if self.replicas > 1 and self else []
+        if self.estimate:
+            lines.append(format_summary(self.estimate, self.batch_size, self.optimizer))
+        return "\n".join(lines)
 
 
 def _encode_table(table: TablePlan) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from planner.cost.workload import Workload
 from planner.plan import ShardingPlan
-from planner.search.cache_sizing import search_with_caches
 from planner.search.explanations import explain_plan, fixed_memory_error
 from planner.search.problem import Problem
+from planner.search.replicas import search_with_replicas, with_replicas
 from planner.search.torchrec_layouts import search_for_torchrec
 from planner.shared_tables import (
     Shared,
@@ -63,6 +63,8 @@ class EmbeddingShardingPlanner:
         storage_reservation: TorchRec's way to give `reserve` and `dense_bytes`, as one of its
             fixed-percentage or heuristical reservations, or ours of those names.
         runtime: "torchrec" keeps to the layouts that TorchRec runs, for `to_torchrec_plan`.
+        replicas: The number of groups of ranks that each hold all tables, or "auto" for the fastest
+            that needs no further cache. Ranks in `constraints` then count within a group.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class EmbeddingShardingPlanner:
         buffer_bytes: int | None = None,
         runtime: str = "shardwise",
         storage_reservation: Any = None,
+        replicas: int | Literal["auto"] = 1,
     ) -> None:
         self._dense_multiplier: float | None = None
         if storage_reservation is not None:
@@ -95,6 +98,7 @@ class EmbeddingShardingPlanner:
         self._batch_size = 512 if batch_size is None else batch_size
         require_count("batch_size", self._batch_size, most=2**31)
         require_count("the planner's world_size", self._topology.world_size, most=MAX_RANKS)
+        self._replicas = _checked_replicas(replicas, self._topology, runtime)
         if not isinstance(reserve, int | float) or not 0 <= reserve < 1:
             raise PlannerError(f"reserve is a share of memory, from 0 to below 1; got {reserve!r}")
         for name, size in (("dense_bytes", dense_bytes), ("buffer_bytes", buffer_bytes)):
@@ -120,7 +124,8 @@ class EmbeddingShardingPlanner:
         It reads no weights and needs no process group. Equal inputs give equal plans. Of
         `sharders`, only the optimizer in their `fused_params` counts.
         """
-        problem, shared = self._problem(module, sharders), _shared_tables(module)
+        problem = self._problem(module, sharders, self._replicas or 1)
+        shared = _shared_tables(module)
         if not problem.workloads:
             return self._finish(problem, [], None, shared)
         if shared and self._runtime == "torchrec":
@@ -133,7 +138,7 @@ class EmbeddingShardingPlanner:
         if self._runtime == "torchrec":
             found = search_for_torchrec(problem)
         else:
-            problem, found = search_with_caches(problem)
+            problem, found = search_with_replicas(problem, chooses=self._replicas is None)
         return self._finish(
             problem,
             problem.table_plans(found),
@@ -164,10 +169,10 @@ class EmbeddingShardingPlanner:
         raise PlannerError(str(outcome[0])) from cause
 
     def evaluate(self, module: Any, plan: ShardingPlan) -> ShardingPlan:
-        """Return the same placement, with the assumptions and the estimate of this planner."""
+        """Return the same placement and replicas, with this planner's assumptions and estimate."""
         if not isinstance(plan, ShardingPlan):
             raise PlannerError(f"plan must be a ShardingPlan, got {type(plan).__name__}")
-        problem, shared = self._problem(module), _shared_tables(module)
+        problem, shared = self._problem(module, replicas=plan.replicas), _shared_tables(module)
         tables = [workload.table for workload in problem.workloads]
         plan.check_covers(describe_model(module) if shared else tables, self._topology.world_size)
         check_shared_places(plan, shared)
@@ -181,7 +186,9 @@ class EmbeddingShardingPlanner:
         users = {(path, name): plan[path][name] for path, name in shared}
         return self._finish(problem, plans, estimate, shared, users)
 
-    def _problem(self, module: Any, sharders: Sequence[Any] | None = None) -> Problem:
+    def _problem(
+        self, module: Any, sharders: Sequence[Any] | None = None, replicas: int = 1
+    ) -> Problem:
         if hasattr(module, "named_modules"):
             tables, dense = describe_model(module), dense_bytes(module, training=self._training)
             if self._dense_multiplier is not None:
@@ -216,7 +223,7 @@ class EmbeddingShardingPlanner:
                     f"{suggest(unknown[0], known if '.' in str(unknown[0]) else names)}"
                 )
         workloads = [self._workload(t) for t in sorted(tables, key=lambda t: (t.path, t.name))]
-        return Problem(
+        problem = Problem(
             merge_workloads(workloads, _shared_tables(module)),
             self._topology,
             self._profile,
@@ -225,6 +232,7 @@ class EmbeddingShardingPlanner:
             dense if self._dense_bytes is None else self._dense_bytes,
             self._buffer_bytes,
         )
+        return with_replicas(problem, replicas)
 
     def _workload(self, table: Table) -> Workload:
         constraints = _find(self._constraints, table) or _UNCONSTRAINED
@@ -240,11 +248,6 @@ class EmbeddingShardingPlanner:
             raise PlannerError(
                 f"table {table.label} has {features} features but {len(means)} pooling_factors; "
                 f"give one for each feature, or one for all"
-            )
-        if (last := max(constraints.ranks or [0])) >= self._topology.world_size:
-            raise PlannerError(
-                f"table {table.label} is pinned to rank {last}, but the ranks are 0 to "
-                f"{self._topology.world_size - 1}"
             )
         table = replace(
             table,
@@ -276,16 +279,32 @@ class EmbeddingShardingPlanner:
             estimate = replace(estimate, reasons=reasons)
         assumed = {workload.optimizer for workload in problem.workloads if workload.table.trained}
         return ShardingPlan(
-            modules_of(dict(sorted(by_key.items())), self._topology.world_size),
+            modules_of(dict(sorted(by_key.items())), problem.topology.world_size),
             optimizer=assumed.pop() if len(assumed) == 1 else self._optimizer or DEFAULT_OPTIMIZER,
             batch_size=self._batch_size,
+            replicas=problem.replicas,
             estimate=estimate,
         )
 
 
 def describe_problem(planner: EmbeddingShardingPlanner, module: Any) -> Problem:
-    """Return the problem that `planner.plan(module)` would solve."""
-    return planner._problem(module)
+    """Return the problem that `planner.plan(module)` would solve first."""
+    return planner._problem(module, replicas=planner._replicas or 1)
+
+
+def _checked_replicas(replicas: Any, topology: Topology, runtime: str) -> int | None:
+    """Return the number of replica groups, or `None` if the search is to choose it."""
+    if isinstance(replicas, str):
+        if replicas != "auto":
+            raise PlannerError(f"replicas must be a number of groups or 'auto', got {replicas!r}")
+        return 1 if runtime == "torchrec" else None
+    topology.replica_group(replicas)
+    if replicas > 1 and runtime == "torchrec":
+        raise PlannerError(
+            f"TorchRec's replica groups average weights, which changes the result; leave out "
+            f"replicas={replicas} or runtime='torchrec'"
+        )
+    return int(replicas)
 
 
 def _shared_tables(module: Any) -> Shared:

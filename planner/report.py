@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from rich.cells import cell_len
 
-from planner.spec.errors import format_bytes
+from planner.spec.errors import format_bytes, printable
 from planner.spec.estimate import Estimate
 from planner.spec.placement import ModulePlan, TablePlan
 
@@ -27,12 +27,24 @@ def format_plan(plan: Mapping[str, ModulePlan], estimate: Estimate | None, summa
             for rank, (*held, seconds) in enumerate(zip(*figures, strict=True))
         ]
         lines += ["", *aligned([header, *ranks]), "", summary]
+        lines += [printable(estimate.caveat)] * bool(estimate.caveat)
         usage = zip(estimate.memory_bytes, estimate.capacity_bytes, strict=True)
         if over := [rank for rank, (size, capacity) in enumerate(usage) if size > capacity]:
             lines.append(
                 f"This plan does not fit: it is over the capacity of ranks {_rank_runs(over)}."
             )
+    elif summary:
+        lines += ["", summary]
     return "\n".join(lines)
+
+
+def format_replicas(plan: Mapping[str, ModulePlan], replicas: int) -> str:
+    """Return the line that says how the ranks form groups."""
+    size = next(iter(plan.values())).world_size
+    return (
+        f"{replicas:,} replica groups of {size:,} rank{'s' * (size > 1)} each hold all tables; "
+        f"the ranks shown count within a group."
+    )
 
 
 def format_summary(estimate: Estimate, batch_size: int | None, optimizer: str | None) -> str:
@@ -89,13 +101,9 @@ def _rank_runs(ranks: Iterable[int]) -> str:
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return the rows as lines, in columns. Control characters in a cell are shown as escapes."""
-    cells = [[_printable(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(_padded, row, widths)).rstrip() for row in cells]
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _padded(text: str, width: int) -> str:

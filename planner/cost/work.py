@@ -13,7 +13,8 @@ from planner.cost.workload import Flags, Floats, Ints, WorkloadArrays
 from planner.spec.placement import Route
 from planner.spec.profiles import Profile
 
-# How a piece's results travel. A replica serves only its own rank, but gets everyone's gradients.
+# How a piece's results travel. A replicated table serves only its own rank, but gets the gradients
+# of all in its group.
 ROWS, BAGS, REPLICATED = range(3)
 ROUTES: tuple[Route, ...] = ("rows", "bags", "rows")
 
@@ -28,11 +29,12 @@ ROUTES: tuple[Route, ...] = ("rows", "bags", "rows")
     GRADIENT_BYTES,
     NORM_BYTES,  # To the holders of the rows' other columns, and as many back.
     SHARES_NORMS,
+    REPLICA_BYTES,  # To the piece's copy in each other group, and as many back.
     HELD_BYTES,  # Weights and optimizer state.
     OWNER_BUFFER_BYTES,
     REQUESTER_BUFFER_BYTES,
-) = range(13)
-KINDS = 13
+) = range(14)
+KINDS = 14
 
 # Buffers are taken an eighth larger than needed, so that the next batch fits too.
 BUFFER_SLACK = 1.125
@@ -66,7 +68,8 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
 
     # One rank's lookups in the piece, and the bytes exchanged for them.
     ids, distinct = id_share * arrays.ids[table], distinct_share * arrays.distinct[table]
-    touched = distinct_share * arrays.touched[table]
+    touched, updated = (distinct_share * each[table] for each in (arrays.touched, arrays.updated))
+    copies = arrays.replicas - 1
     missed = (1 - id_share) ** arrays.group_lengths[:, table]
     bags = (arrays.group_bags[:, table] * (1 - missed)).sum(axis=0)
     sent, results = np.where(pools, ids, distinct), np.where(pools, bags, distinct)
@@ -100,7 +103,8 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
     lookup_s = pool_s + jobs_s + peers * (answer_s + profile.job_s) * ~replicated
     lookup_s += np.where(replicated, distinct, touched) * stored * cold
     # Finding an id reads three cache lines: its bucket's digests, the id and its stamp.
-    lookup_s += dynamic * (world_size * distinct * profile.pool_id_s + touched * 3 * 64 * cold)
+    asked = arrays.replicas * world_size * distinct
+    lookup_s += dynamic * (asked * profile.pool_id_s + updated * 3 * 64 * cold)
 
     def requester_s(row: Floats | Ints) -> Floats:
         return entries * (profile.pool_id_s + row * hot) + bags * vector * buffer + jobs_s
@@ -114,10 +118,20 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
     update_s = trained * (
         summed * (profile.sort_id_s + vector * hot)
         + (np.where(replicated, distinct, bags) + peers * results) * vector * buffer
-        + touched * (profile.update_row_s + 2 * held * cold + keeps_gradient * 3 * vector * buffer)
+        + updated * (profile.update_row_s + 2 * held * cold + keeps_gradient * 3 * vector * buffer)
         + jobs_s
         + peers * profile.job_s
     )
+    replica_bytes = replica_buffer_bytes = np.zeros(())
+    if copies:
+        # The group's sums are stored, routed like ids, copied for each other group, and sorted.
+        row_s = profile.route_id_s + profile.repeat_id_s + profile.pool_id_s + 2 * vector * buffer
+        row_s = row_s + (copies + 1) * (profile.sort_id_s + vector * buffer)
+        row_s = row_s + copies * 2 * vector * buffer
+        update_s = update_s + trained * (touched * row_s + (2 * copies + 1) * profile.job_s)
+        update_s += trained * profile.table_s * 4
+        replica_bytes = trained * (touched * (vector + 4) + dynamic * 16 * world_size * distinct)
+        replica_buffer_bytes = np.ceil(BUFFER_SLACK * (2 * copies + 1) * replica_bytes)
     # Gradients reuse the buffers that the results came in.
     wire_bytes = np.ceil(
         BUFFER_SLACK * (id_bytes + np.where(trained, gradient_bytes, result_bytes))
@@ -131,10 +145,11 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
         id_bytes,
         result_bytes,
         gradient_bytes,
-        shares_norms * 4 * touched * (1 / columns - 1),
+        shares_norms * 4 * updated * (1 / columns - 1),
         shares_norms,
+        replica_bytes,
         rows * arrays.held_row_bytes(table, width),
-        peers * wire_bytes + np.ceil(keeps_gradient * touched * vector),
+        peers * wire_bytes + np.ceil(keeps_gradient * updated * vector) + replica_buffer_bytes,
         wire_bytes,
     )
     return np.array(np.broadcast_arrays(*work), dtype=np.float64)

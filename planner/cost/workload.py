@@ -58,7 +58,7 @@ class WorkloadArrays:
 
     Attributes:
         ids: The ids that one rank looks up; `distinct` of them differ.
-        touched: The distinct ids of all ranks together.
+        touched: The distinct ids of one group's `world_size` ranks; `updated`, of all `replicas`.
         group_bags: `[groups, tables]`: one rank's non-empty bags, of `group_lengths` ids each.
         outputs: The vectors that one rank gets back.
         stored: `[2, tables]`: a row's bytes are `stored[0] + stored[1] * width`; likewise `state`.
@@ -71,8 +71,10 @@ class WorkloadArrays:
         needs_norms: Whether the optimizer needs the norm of each whole row.
     """
 
-    def __init__(self, workloads: Sequence[Workload], batch_size: int, world_size: int) -> None:
-        self.workloads, self.batch_size = workloads, batch_size
+    def __init__(
+        self, workloads: Sequence[Workload], batch_size: int, world_size: int, replicas: int = 1
+    ) -> None:
+        self.workloads, self.batch_size, self.replicas = workloads, batch_size, replicas
         tables = [workload.table for workload in workloads]
         self.paths = list(dict.fromkeys(table.path for table in tables))
         numbers = {path: number for number, path in enumerate(self.paths)}
@@ -85,10 +87,8 @@ class WorkloadArrays:
         self.row_units = np.array([table.row_units for table in tables])
         self.features = np.array([len(table.ids_per_sample) for table in tables])
         self.ids = batch_size * np.array([float(sum(table.ids_per_sample)) for table in tables])
-        self.distinct, self.touched = (
-            np.array([d.distinct_among(n) for d, n in zip(workloads, draws.tolist(), strict=True)])
-            for draws in (self.ids, self.ids * world_size)
-        )
+        self.distinct, self.touched = self._distinct_ids(1), self._distinct_ids(world_size)
+        self.updated = self._distinct_ids(replicas * world_size) if replicas > 1 else self.touched
         self.outputs = np.where(self.pooled, batch_size * self.features, self.ids)
         slopes = np.array([table.data_type.bits / 8 for table in tables])
         whole = np.array([row_bytes(table.data_type, table.dim) for table in tables])
@@ -97,7 +97,7 @@ class WorkloadArrays:
         self.state = np.stack([at_0, at_1 - at_0])
         ratios = np.array([workload.cache_ratio or np.nan for workload in workloads])
         # A step's rows that find no slot take as much room in the overflow buffer.
-        shares = np.nan_to_num(np.maximum(ratios, self.touched / self.rows), nan=1)
+        shares = np.nan_to_num(np.maximum(ratios, self.updated / self.rows), nan=1)
         self.held_weights = shares * (self.stored + np.outer([SLOT_BYTES, 0], ratios > 0))
         # One bit a row says whether it has been written, for the weight and each tensor of state.
         tensors = [1 + state_tensors(d.optimizer) * d.table.trained for d in workloads]
@@ -133,6 +133,10 @@ class WorkloadArrays:
                     low, high = np.interp([start[index], stop[index]], known.row_edges, below)
                     shares[kind, index] = high - low
         return shares
+
+    def _distinct_ids(self, ranks: int) -> Floats:
+        pairs = zip(self.workloads, (ranks * self.ids).tolist(), strict=True)
+        return np.array([workload.distinct_among(draws) for workload, draws in pairs])
 
     def _group_features(self, tables: Sequence[Table]) -> None:
         groups = min(int(self.features.max()), _FEATURE_GROUPS)

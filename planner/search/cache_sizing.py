@@ -102,7 +102,7 @@ def _cached_variants(problem: Problem) -> Iterator[Problem]:
     arrays = problem.model.arrays
     whole, workloads = arrays.table_bytes, problem.workloads
     slot = np.array([_row_bytes(each, each.table.dim) + SLOT_BYTES for each in workloads])
-    least = np.minimum(np.maximum(arrays.touched, 1) * slot, whole)
+    least = np.minimum(np.maximum(arrays.updated, 1) * slot, whole)
     cacheable = [
         index for index in np.argsort(-whole, kind="stable") if _may_cache(workloads[index])
     ]

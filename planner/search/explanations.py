@@ -35,7 +35,7 @@ def explain_plan(problem: Problem, solution: Solution) -> dict[str, dict[str, st
         table, load = workload.table, f"{sizes[number] / mean_s:.0%} of a rank's work"
         held = model.arrays.table_bytes[number]
         if model.ranks == 1:
-            parts = ["there is one rank"]
+            parts = ["each group is one rank" if model.arrays.replicas > 1 else "there is one rank"]
         elif placed.is_replicated:
             parts = [f"a copy takes {format_bytes(held)}, and no results travel"]
         elif len(placed.pieces) == 1:

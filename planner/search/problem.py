@@ -9,8 +9,9 @@ from itertools import pairwise
 import numpy as np
 
 from planner.cost import work as w
+from planner.cost.links import Replication
 from planner.cost.loads import Loads, PlacedTable, Solution, price_pieces
-from planner.cost.model import PIECE, STAGES, CostModel
+from planner.cost.model import PIECE, CostModel
 from planner.cost.workload import Floats, Records, Workload, WorkloadArrays
 from planner.search.lower_bound import lower_bound_seconds
 from planner.spec.estimate import Estimate
@@ -24,6 +25,7 @@ class Problem:
     """All that a plan depends on.
 
     Attributes:
+        topology: Of one replica group, with the least memory that any group has at each rank.
         buffer_bytes: What to count for each rank's buffers, or `None` to model them.
     """
 
@@ -34,13 +36,20 @@ class Problem:
     reserve: float = 0
     dense_bytes: int = 0
     buffer_bytes: int | None = None
+    replication: Replication | None = None
+
+    @property
+    def replicas(self) -> int:
+        """The number of replica groups."""
+        return self.replication.groups if self.replication else 1
 
     @cached_property
     def model(self) -> CostModel:
         """The cost model of these tables on these ranks."""
-        arrays = WorkloadArrays(self.workloads, self.batch_size, self.topology.world_size)
-        counts_buffers = self.buffer_bytes is None
-        return CostModel(arrays, self.topology, self.profile, counts_buffers=counts_buffers)
+        ranks, counts_buffers = self.topology.world_size, self.buffer_bytes is None
+        arrays = WorkloadArrays(self.workloads, self.batch_size, ranks, self.replicas)
+        given = arrays, self.topology, self.profile, self.replication
+        return CostModel(*given, counts_buffers=counts_buffers)
 
     @cached_property
     def capacity_bytes(self) -> tuple[int, ...]:
@@ -70,7 +79,7 @@ class Problem:
 
     def reprice(self, solution: Solution, profile: Profile) -> float:
         """Return the time of a plan's step under another profile."""
-        model = CostModel(self.model.arrays, self.topology, profile)
+        model = CostModel(self.model.arrays, self.topology, profile, self.replication)
         pieces = [placed.pieces for placed in solution.tables]
         return self._priced(model, np.concatenate(pieces), list(map(len, pieces))).loads.seconds()
 
@@ -79,7 +88,7 @@ class Problem:
         return [self._table_plan(placed) for placed in solution.tables]
 
     def estimate(self, solution: Solution, reasons: Mapping[str, Mapping[str, str]]) -> Estimate:
-        """Return a plan's time and memory."""
+        """Return a plan's time and memory, on the ranks of all groups."""
         tables, loads = solution
         arrays, ranks = self.model.arrays, self.topology.world_size
         pieces = np.concatenate([placed.pieces for placed in tables])
@@ -92,19 +101,22 @@ class Problem:
         weights, state = by_rank(arrays.held_weights), by_rank(arrays.held_state)
         buffers = self.room_bytes - loads.free_bytes - weights - state + self.common_buffer_bytes
         seconds = loads.stage_seconds().sum(axis=0).clip(min=0).round(12).tolist()
+        replicas, host_size = self.replication or (1, self.topology.host_size)
+        stages = zip(self.model.stages, seconds, strict=True)
         return Estimate(
             step_seconds=loads.seconds(),
             # A hand-written plan may overflow the memory that the bound respects.
             lower_bound_seconds=min(self.bound_s, loads.seconds()),
-            stage_seconds=dict(zip(STAGES, map(tuple, seconds), strict=True)),
-            weight_bytes=tuple(map(round, weights.tolist())),
-            state_bytes=tuple(map(round, state.tolist())),
-            buffer_bytes=tuple(map(round, buffers.tolist())),
+            stage_seconds={stage: tuple(own) * replicas for stage, own in stages},
+            weight_bytes=tuple(map(round, weights.tolist())) * replicas,
+            state_bytes=tuple(map(round, state.tolist())) * replicas,
+            buffer_bytes=tuple(map(round, buffers.tolist())) * replicas,
             dense_bytes=self.dense_bytes,
-            capacity_bytes=self.capacity_bytes,
+            capacity_bytes=self.capacity_bytes * replicas,
             reserve=self.reserve,
             profile=self.profile.name,
             reasons=reasons,
+            caveat=self.profile.caveat(spans_hosts=host_size < replicas * ranks),
         )
 
     def _priced(self, model: CostModel, pieces: Records, counts: list[int]) -> Solution:

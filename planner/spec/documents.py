@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from dataclasses import fields as dataclass_fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,3 +79,11 @@ def encode_document(kind: str, version: int, fields: dict[str, Any], **options: 
     """Return the text that `decode_document` reads. `options` go to `json.dumps`."""
     document = {"format": f"shardwise {kind}", "version": version, **fields}
     return json.dumps(document, default=lambda number: number.item(), **options)
+
+
+def opens_older_pickles(cls: T) -> T:
+    """Make a dataclass with slots give its last fields their defaults, if a pickle lacks them."""
+    kind: Any = cls
+    names = [each.name for each in dataclass_fields(kind)]
+    kind.__setstate__ = lambda self, state: self.__init__(**dict(zip(names, state, strict=False)))
+    return cls

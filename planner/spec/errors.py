@@ -32,3 +32,8 @@ def require_count(name: str, value: object, *, least: int = 1, most: float = mat
         raise PlannerError(f"{name} must be an integer of at least {least}, got {value!r}")
     if value.__index__() > most:
         raise PlannerError(f"{name} is past the limit of {most:,}: {value.__index__():,}")
+
+
+def printable(text: str) -> str:
+    """Return text with its control characters shown as escapes."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

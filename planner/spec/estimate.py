@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from planner.spec.documents import opens_older_pickles
 
 _BYTES_BY_RANK = ("weight_bytes", "state_bytes", "buffer_bytes", "capacity_bytes")
 # Above the sum of the most and the largest tables that the planner takes.
 _MAX_BYTES = 2**100
 
 
+@opens_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Estimate:
     """A plan's time and memory. The tuples have one entry a rank.
@@ -23,6 +26,7 @@ class Estimate:
         capacity_bytes: The memory that the plan was allowed, after the `reserve`.
         profile: The name of the profile that priced the work.
         reasons: Why each table has its layout, by collection path and table name.
+        caveat: What the profile did not measure that this plan depends on, if anything.
     """
 
     step_seconds: float
@@ -36,6 +40,7 @@ class Estimate:
     reserve: float
     profile: str
     reasons: Mapping[str, Mapping[str, str]] = field(hash=False)
+    caveat: str = ""
 
     @property
     def memory_bytes(self) -> tuple[int, ...]:
@@ -47,6 +52,13 @@ class Estimate:
     def rank_seconds(self) -> tuple[float, ...]:
         """The time that each rank works in a step, as opposed to waiting."""
         return tuple(map(sum, zip(*self.stage_seconds.values(), strict=True)))
+
+    def of_first_group(self, replicas: int) -> "Estimate":
+        """Return the entries of the first of a plan's replica groups, which all have the same."""
+        size = len(self.weight_bytes) // replicas
+        cut: dict[str, Any] = {name: getattr(self, name)[:size] for name in _BYTES_BY_RANK}
+        stages = {name: own[:size] for name, own in self.stage_seconds.items()}
+        return replace(self, stage_seconds=stages, **cut)
 
 
 def decode_estimate(fields: Any, world_size: int) -> Estimate:
@@ -68,6 +80,7 @@ def decode_estimate(fields: Any, world_size: int) -> Estimate:
         dense_bytes=_bytes(fields["dense_bytes"]),
         reserve=_finite(fields["reserve"]),
         profile=str(fields["profile"]),
+        caveat=str(fields.get("caveat", "")),
         reasons={
             path: {name: str(reason) for name, reason in own.items()}
             for path, own in fields["reasons"].items()

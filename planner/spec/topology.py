@@ -1,5 +1,6 @@
 """The ranks that a plan is for."""
 
+import math
 import os
 import sys
 import warnings
@@ -101,6 +102,29 @@ class Topology:
         if self.compute_device == "cuda":
             return replace(self, hbm_cap=memory, ddr_cap=slow_tier)
         return replace(self, hbm_cap=None, ddr_cap=memory, disk_cap=slow_tier)
+
+    def replica_group(self, replicas: int) -> "Topology":
+        """Return one of `replicas` runs of ranks, with the least memory that any run has at each.
+
+        Where groups begin within hosts, its hosts are the runs of ranks that no host's edge cuts.
+        """
+        require_count("replicas", replicas)
+        size, rest = divmod(self.world_size, replicas)
+        if rest:
+            counts = [n for n in range(1, self.world_size + 1) if not self.world_size % n]
+            raise PlannerError(
+                f"{self.world_size} ranks do not form {replicas} equal replica groups; replicas "
+                f"must be one of {counts}"
+            )
+        caps: dict[str, Any] = {
+            name: tuple(min(cap[rank::size]) for rank in range(size))
+            for name in ("hbm_cap", "ddr_cap", "disk_cap")
+            if isinstance(cap := getattr(self, name), tuple)
+        }
+        local = self.local_world_size and math.gcd(size, self.local_world_size)
+        return (
+            replace(self, world_size=size, local_world_size=local, **caps) if replicas > 1 else self
+        )
 
     def ranks_of(self, host: int) -> range:
         """Return the ranks of one host."""

@@ -55,11 +55,11 @@ def test_what_release_0_1_0_pickled_opens():
     [
         (
             '"version": 1',
-            '"version": 3',
-            "format version 3, and this release reads up to version 2",
+            '"version": 4',
+            "format version 4, and this release reads up to version 3",
         ),
         ("shardwise plan", "shardwise profile", "is 'shardwise profile', not 'shardwise plan'"),
-        ('"replicas": 1', '"replicas": 2', "replicas=2 is not supported"),
+        ('"replicas": 1', '"replicas": 2', "the estimate has 2 entries for 4 ranks"),
         ("[500, 1000]", "[501, 1000]", "gap: no rank holds rows [500, 501)"),
         ("[500, 1000]", "[500]", "not a plan written by to_json()"),
         ('"reserve": 0.0', '"reserve": NaN', "the estimate holds nan"),

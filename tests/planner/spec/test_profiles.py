@@ -21,7 +21,7 @@ def test_a_profile_survives_a_file(name, tmp_path):
 
 def test_no_gpu_constant_claims_to_be_measured():
     for name in ("a100", "h100"):
-        assert set(Profile.load(name).sources.values()) == {"data sheet", "assumed"}
+        assert set(Profile.load(name).sources.values()) == {"derived", "data sheet", "assumed"}
     assert re.search(r"port_byte_s .* measured\n", str(Profile.load("cpu")))
     assert re.search(r"link_byte_s .* assumed", str(Profile.load("cpu")))
 
