@@ -153,9 +153,9 @@ def checkpoint_blocks(checkpoint: Checkpoint, key: Key, rows: range) -> Iterator
 
 
 def _primary_blocks(info: TableInfo, weight: Tensor) -> Iterator[Block]:
-    """Return the blocks that this rank counts. A replicated table is counted by rank 0."""
-    is_copy = info.placement and info.placement.replicated and info.placement.context.rank
-    return iter(()) if is_copy else shard_blocks(info, weight)
+    """Return the blocks that this rank counts. Of a piece's copies, the first counts."""
+    blocks = shard_blocks(info, weight)
+    return iter(()) if info.placement and info.placement.is_copy else blocks
 
 
 def _row_slices(rows: range, size: int) -> Iterator[slice]:

@@ -114,6 +114,7 @@ def _quantize_sharded(
     where = {
         "path": state.path,
         "plan": state.plan,
+        "replicas": state.groups.count,
         "context": context,
         "optimizer": state.optimizer,
     }

@@ -62,6 +62,11 @@ def shard_quant_model(
             "constraints, device_memory_size and batch_size are for the planner; give them or "
             "sharding_plan, not both"
         )
+    if sharding_plan is not None and sharding_plan.replicas > 1:
+        raise ValueError(
+            f"the plan has replicas={sharding_plan.replicas}, but one process reads only one copy; "
+            f"plan without replicas, or serve on several ranks with DistributedModelParallel"
+        )
     collections = _quantized_collections(model)
     if world_size is None:
         world_size = max((each.world_size for each in (sharding_plan or {}).values()), default=1)

@@ -20,6 +20,7 @@ from sharding.modules.embedding import EmbeddingCollection
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.modules.freq_aware import FreqAwareEmbeddingBag
 from sharding.parallel.batches import pad_batches
+from sharding.parallel.dmp_collection import DMPCollection
 from sharding.parallel.dynamic import DynamicStatistics, dynamic_rows, dynamic_statistics
 from sharding.parallel.freq_aware import ParallelFreqAwareEmbeddingBag
 from sharding.parallel.model_parallel import DistributedModelParallel
@@ -35,6 +36,7 @@ from sharding.tables.configs import DynamicIds, EmbeddingBagConfig, EmbeddingCon
 __all__ = [
     "CacheError",
     "CheckpointError",
+    "DMPCollection",
     "DataType",
     "DistributedModelParallel",
     "DynamicIds",

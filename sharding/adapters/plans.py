@@ -51,6 +51,11 @@ def to_torchrec_plan(
     if not isinstance(plan, ShardingPlan):
         raise TypeError(f"plan must be shardwise's ShardingPlan, got {type(plan).__name__}")
     world_size = max((module.world_size for module in plan.values()), default=1)
+    if plan.replicas > 1:
+        raise PlannerError(
+            f"the plan has replicas={plan.replicas}, and TorchRec's plans have none; convert "
+            f"ShardingPlan(dict(plan)), and give its DMPCollection sharding_group_size={world_size}"
+        )
     plan.check_covers(tables := describe_model(model), world_size)
     if dynamic := [table.label for table in tables if table.dynamic]:
         raise PlannerError(f"table {dynamic[0]} is dynamic, and {NOT_ON_TORCHREC}")

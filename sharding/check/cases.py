@@ -56,6 +56,10 @@ def list_cases(device: torch.device) -> dict[str, Callable[[], list[str]]]:
         _train_and_serve, device, planner.column_wise, "PartialRowWiseAdam", None, fused=True
     )
     run = partial(_train_and_serve, device, optimizer="RowWiseAdagrad", width=None, fused=True)
+    for replicas in [n for n in sorted({2, ranks}) if n > 1 and not ranks % n]:
+        cases[f"row_wise in {replicas} replica groups, through the pipeline"] = partial(
+            run, planner.row_wise, loop=_pipelined, replicas=replicas
+        )
     cases["the pipeline, with a cache"] = partial(
         run, layouts["row_wise behind a cache"], loop=_pipelined
     )
@@ -131,6 +135,7 @@ def _train_and_serve(
     *,
     fused: bool,
     loop: _Loop = _plainly,
+    replicas: int = 1,
     **options: Any,
 ) -> list[str]:
     torch.manual_seed(0)
@@ -144,12 +149,12 @@ def _train_and_serve(
     routes = {"sum": "bags", "mean": "rows", "sequence": "rows"}
     plans = {
         path: planner.construct_module_sharding_plan(
-            each, {n: layout(route=routes[n]) for n in _tables(each)}
+            each, {n: layout(route=routes[n]) for n in _tables(each)}, world_size=ranks // replicas
         )
         for path, each in find_collections(source).items()
     }
     model = DistributedModelParallel(
-        source, device=device, plan=planner.ShardingPlan(plans), **options
+        source, device=device, plan=planner.ShardingPlan(plans, replicas=replicas), **options
     )
     own = optim.SGD([source.bias], lr=LR) if fused else kind(model.parameters(), **arguments)
     step_plain = table_step(optimizer, list(plain.values()))

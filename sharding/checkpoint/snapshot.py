@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,13 +32,24 @@ from sharding.checkpoint.writer import WriteItem
 from sharding.comm.objects import gather, gather_distinct, rank_in, run_and_sync_errors
 from sharding.modules.model_state import ModelState, Optimizers, check_tensor
 from sharding.optim.state_dicts import whole_state
-from sharding.tables.boxes import Box, index_within, take_rows, tiles, whole_box
+from sharding.tables.boxes import (
+    Box,
+    Part,
+    index_within,
+    intersect,
+    take_rows,
+    tiles,
+    volume,
+    whole_box,
+)
 from sharding.tables.cache.tensor import CachedTensor
 from sharding.tables.dynamic.state_dicts import ROW_ENTRIES, entry_name
 from sharding.tables.info import table_info
 from sharding.tables.piece_tensor import is_in_parts, parts_of, whole_shape
 
 MAX_EXTRAS_BYTES = 16 * 2**20
+# The copies of a piece share out its rows, but in runs no shorter than this.
+MIN_SHARED_ROWS = 2**16
 WHAT = "saving a checkpoint"
 
 
@@ -46,12 +58,14 @@ class Source(NamedTuple):
 
     Attributes:
         rows: In an increment, the only rows of `values` that are written, ascending.
+        first_row: The row of the rank's piece at which `values` begin.
     """
 
     key: Key
     box: Box
     values: Tensor
     rows: Tensor | None = None
+    first_row: int = 0
 
     def item(self, read: Callable[[Box], Tensor] | None = None) -> WriteItem:
         """Return it for the writer, to be read from `values` or with another function."""
@@ -109,6 +123,7 @@ class _Metadata:
 
     Attributes:
         replicated: The tensors that are whole here, each with a digest if all copies should agree.
+        cached: The tensors behind a cache, whose pieces are read whole.
     """
 
     tensors: dict[Key, TensorMetadata] = field(default_factory=dict)
@@ -118,6 +133,7 @@ class _Metadata:
     tables: dict[str, TableMetadata] = field(default_factory=dict)
     groups: list[ParamGroupMetadata] = field(default_factory=list)
     hashed: list[str] = field(default_factory=list)
+    cached: set[Key] = field(default_factory=set)
 
 
 def take_snapshot(
@@ -139,19 +155,40 @@ def take_snapshot(
         WHAT,
     )
     by_rank = _distinct_by_rank(gather_distinct(group, metadata, WHAT))
-    all_shards = gather(group, shards, WHAT)
+    all_shards, leaders = zip(*gather(group, (shards, _leaders(state)), WHAT), strict=True)
     merged = _merge(by_rank)
-    writers = _choose_writers(merged, by_rank, all_shards)
+    writers = _choose_writers(merged, by_rank, all_shards, leaders)
+    own = {
+        key: [box for box, rank in boxes.items() if rank == rank_in(group)]
+        for key, boxes in writers.items()
+    }
     sources = [
-        Source(key, part.box, part.values)
+        _source(key, part, box)
         for key, tensor in tensors.items()
         for part in parts_of(tensor)
-        if part.is_primary and key in writers and writers[key].get(part.box) == rank_in(group)
+        for box in own.get(key, ())
+        if part.is_primary and (box == part.box or intersect(box, part.box) == box)
     ]
     draft = _draft_manifest(merged, gather_distinct(group, own_extras, WHAT))
     # The working directory may change during a background save.
     folder = folder.absolute() if isinstance(folder, Path) else folder
     return Snapshot(folder, draft, merged.aliases, sources, _live_tables(state, merged.aliases))
+
+
+def _leaders(state: ModelState) -> dict[str, int]:
+    """Return the first of the ranks that share each table, if there are several."""
+    return {
+        name: dist.get_global_rank(group, 0)
+        for name, info in state.tables.items()
+        if info.placement and (group := info.placement.context.object_group)
+    }
+
+
+def _source(key: Key, part: Part, box: Box) -> Source:
+    if box == part.box:
+        return Source(key, box, part.values)
+    values = part.values[index_within(box, part.box)]
+    return Source(key, box, values, None, box[0].start - part.box[0].start)
 
 
 def _live_tables(state: ModelState, aliases: Mapping[Key, Key]) -> dict[str, LiveTable]:
@@ -197,6 +234,8 @@ def _describe(state: ModelState) -> tuple[_Metadata, dict[Key, Tensor], dict[Key
         if not key.state and first_keys.setdefault(id(variable), key) != key:
             metadata.aliases[key] = first_keys[id(variable)]
         elif value.dim() and ((info and info.placement) or is_in_parts(value)):
+            if info and info.placement and info.placement.cache_ratio:
+                metadata.cached.add(key)
             shards[key] = [part.box for part in parts_of(value) if part.is_primary]
         else:
             must_agree = isinstance(variable, nn.Parameter) and not key.state and not info
@@ -260,6 +299,7 @@ def _merge(by_rank: Mapping[int, _Metadata]) -> _Metadata:
         for name in ("replicated", "aliases", "values", "tables"):
             getattr(merged, name).update(getattr(own, name) | getattr(merged, name))
         merged.hashed.extend(own.hashed)
+        merged.cached.update(own.cached)
         for group in own.groups:
             if params := tuple(name for name in group.params if name not in grouped):
                 merged.groups.append(group._replace(params=params))
@@ -268,16 +308,28 @@ def _merge(by_rank: Mapping[int, _Metadata]) -> _Metadata:
 
 
 def _choose_writers(
-    merged: _Metadata, by_rank: Mapping[int, _Metadata], shards: Sequence[Mapping[Key, list[Box]]]
+    merged: _Metadata,
+    by_rank: Mapping[int, _Metadata],
+    shards: Sequence[Mapping[Key, list[Box]]],
+    leaders: Sequence[Mapping[str, int]],
 ) -> dict[Key, dict[Box, int]]:
-    """Return the lowest rank that holds each box of each tensor, or raise if they leave a gap."""
+    """Return the rank that writes each box of each tensor, or raise if they leave a gap.
+
+    That is the lowest that holds it, except that the copies of a table's piece share the work.
+    """
     writers: dict[Key, dict[Box, int]] = {k: {} for k in merged.tensors if k not in merged.aliases}
     for rank, metadata in by_rank.items():
         for key in writers.keys() & metadata.replicated.keys():
             writers[key].setdefault(whole_box(merged.tensors[key].shape), rank)
+    holders: dict[Key, dict[Box, list[int]]] = {key: {} for key in writers}
     for rank, own in enumerate(shards):
         for key in writers.keys() & own.keys():
             writers[key] = dict.fromkeys(own[key], rank) | writers[key]
+            for box in own[key] if key.name in leaders[rank] else ():
+                # Another wrapper's table of the same name is no copy.
+                if leaders[rank][key.name] == leaders[writers[key][box]].get(key.name):
+                    holders[key].setdefault(box, []).append(rank)
+    written = [0] * len(shards)
     for key, boxes in writers.items():
         shape, dtype, _ = merged.tensors[key]
         if not tiles(list(boxes), whole_box(shape)):
@@ -286,7 +338,18 @@ def _choose_writers(
                 f"{format_layout(dtype, shape, list(boxes))}; call save on every rank that holds a "
                 f"part, with the same optimizers, and give their process_group"
             )
+        for box, ranks in holders[key].items():
+            del boxes[box]
+            for share in _row_shares(box, 1 if key in merged.cached else len(ranks)):
+                rank = boxes[share] = min(ranks, key=written.__getitem__)
+                written[rank] += volume(share) * dtype.itemsize
     return writers
+
+
+def _row_shares(box: Box, most: int) -> list[Box]:
+    rows, count = box[0], max(min(most, len(box[0]) // MIN_SHARED_ROWS), 1)
+    edges = (len(rows) * share // count for share in range(count + 1))
+    return [(rows[start:stop], *box[1:]) for start, stop in pairwise(edges)]
 
 
 def _draft_manifest(merged: _Metadata, extras_by_rank: Sequence[str]) -> Manifest:

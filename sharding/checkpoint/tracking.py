@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -153,11 +154,20 @@ def _watch(
 
 def _changed_sources(snapshot: Snapshot, parents: Mapping[str, str]) -> list[Source]:
     """Return the sources of an increment: the tables' changed rows, and all of the rest."""
-    rows: dict[Key, Tensor] = {}
-    for name, table in snapshot.tables.items():
-        changed = torch.from_numpy(track_rows(table.weight).rows_since(parents[name]))
-        rows |= dict.fromkeys(table.keys, changed)
-    sources = (source._replace(rows=rows.get(source.key)) for source in snapshot.sources)
+    names = {key: name for name, table in snapshot.tables.items() for key in table.keys}
+
+    # Sources of the same rows share one list, which is then written once.
+    @cache
+    def changed(name: str, first_row: int, count: int) -> Tensor:
+        rows = track_rows(snapshot.tables[name].weight).rows_since(parents[name]) - first_row
+        return torch.from_numpy(rows[slice(*rows.searchsorted([0, count]))])
+
+    sources = (
+        each._replace(rows=changed(names[each.key], each.first_row, len(each.box[0])))
+        if each.key in names
+        else each
+        for each in snapshot.sources
+    )
     return [source for source in sources if source.rows is None or len(source.rows)]
 
 

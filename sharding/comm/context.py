@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,7 +18,7 @@ from torch import Tensor
 from sharding.base.errors import ExchangeError
 from sharding.base.streams import SideStream, download, wait_for_event
 from sharding.base.torch_compat import abort_together, timeout_of, without_autocast
-from sharding.comm.affinity import batch_scheduling
+from sharding.comm.affinity import ThreadPinner, batch_scheduling
 from sharding.comm.failures import group_error, report_failure, reported_failure
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.comm.process_group import (
@@ -26,6 +27,7 @@ from sharding.comm.process_group import (
     backends_of,
     duplicate_group,
 )
+from sharding.comm.replica_groups import GroupTransport, ReplicaGroups
 from sharding.comm.shm import SharedMemoryTransport, map_segments
 from sharding.comm.transport import (
     LocalTransport,
@@ -36,7 +38,7 @@ from sharding.comm.transport import (
 )
 from sharding.kernels import is_device_path
 from sharding.kernels.jobs import Ints
-from sharding.kernels.memory import Buffers
+from sharding.kernels.memory import Buffers, upload
 
 T = TypeVar("T")
 # NCCL's watchdog ends the process, so it must fire after our own wait has raised.
@@ -60,6 +62,8 @@ class ShardingContext:
         object_group: Carries Python objects; `dense_group`, DDP's gradients.
         collections: The name of every collection made so far; its position is its number.
         max_tiles: For each rank, the most tiles that it holds of any one collection.
+        lease_words: What the sizes leave for the header of any transport's lease.
+        made: The process groups that were made for this context, which torch keeps alive.
         users: The live objects, by id, that may still use the groups.
         has_failed: Whether this rank has ended the exchanges.
     """
@@ -82,46 +86,89 @@ class ShardingContext:
         self.order = LaunchOrder()
         self._timeout_s = math.inf
         self._slice_s: float | None = None
+        self.made: list[weakref.ref[dist.ProcessGroup]] = []
+        self._replica_groups: dict[int, ReplicaGroups] = {}
         if parent is not None:
-            connect = self._connect_devices if self.is_device_path else self._connect_hosts
-            connect(parent, backends_of(parent)[device.type], timeout or timeout_of(parent, device))
+            self._backend = backends_of(parent)[device.type]
+            self._timeout = timeout or timeout_of(parent, device)
+            (self._connect_devices if self.is_device_path else self._connect_hosts)(parent)
+        self.lease_words = self.ids.lease_words
         self.collections: list[str] = []
         self.max_tiles = [0] * self.world_size
         self.users = weakref.WeakValueDictionary[int, Any]()
         self.has_failed = False
         self._state: dict[object, Any] = {}
 
-    def _connect_hosts(self, parent: dist.ProcessGroup, backend: str, timeout: timedelta) -> None:
+    def _connect_hosts(self, parent: dist.ProcessGroup) -> None:
         with batch_scheduling() as pinner:
-            ids, results, votes = (duplicate_group(parent, backend, timeout) for _ in range(3))
+            *groups, votes = (self._new_group(parent) for _ in range(3))
         with batch_scheduling():
-            self.dense_group = duplicate_group(parent, backend, timeout)
-        shared = map_segments(ids)
-        self.ids, self.results = (
-            SharedMemoryTransport(group, self.buffers, *shared, pinner=pinner)
-            if shared
-            else ProcessGroupTransport(group, self.buffers)
-            for group in (ids, results)
-        )
-        self.object_group, self.sizes = ids, self.ids
-        self.votes = ProcessGroupTransport(votes, pinner=pinner if shared else None)
+            self.dense_group = self._new_group(parent)
+        self.ids, self.results = self._host_transports(groups, pinner)
+        self.object_group, self.sizes = groups[0], self.ids
+        self.votes = ProcessGroupTransport(votes, pinner=pinner if self.ids.lease_words else None)
 
-    def _connect_devices(self, parent: dist.ProcessGroup, backend: str, timeout: timedelta) -> None:
-        is_nccl, self._timeout_s = backend == "nccl", timeout.total_seconds()
+    def _connect_devices(self, parent: dist.ProcessGroup) -> None:
+        self._timeout_s = self._timeout.total_seconds()
         self._slice_s = min(self._timeout_s, _WAIT_SLICE_S)
-        watchdog = timeout + _WATCHDOG_MARGIN * is_nccl
-        self.sizes, self.results = (
-            ProcessGroupTransport(
-                duplicate_group(parent, backend, watchdog),
-                self.buffers,
-                is_stream_ordered=is_nccl,
-                order=self.order,
-            )
-            for _ in range(2)
-        )
+        self.sizes, self.results = (self._device_transport(parent) for _ in range(2))
         self.ids, self.dense_group = self.results, self.results.group
-        self.object_group = duplicate_group(parent, "gloo", timeout)
-        self.votes = ProcessGroupTransport(duplicate_group(parent, "gloo", timeout))
+        self.object_group = self._new_group(parent, backend="gloo")
+        self.votes = ProcessGroupTransport(self._new_group(parent, backend="gloo"))
+
+    def _new_group(
+        self, parent: dist.ProcessGroup, members: range | None = None, backend: str | None = None
+    ) -> dist.ProcessGroup:
+        backend = backend or self._backend
+        timeout = self._timeout + _WATCHDOG_MARGIN * (self.is_device_path and backend == "nccl")
+        group = duplicate_group(parent, backend, timeout, members)
+        self.made.append(weakref.ref(group))
+        return group
+
+    def _host_transports(
+        self, groups: Sequence[dist.ProcessGroup], pinner: ThreadPinner | None
+    ) -> list[Transport]:
+        """Return a transport over each of some groups of the same ranks. Collective."""
+        if shared := map_segments(groups[0]):
+            return [SharedMemoryTransport(g, self.buffers, *shared, pinner=pinner) for g in groups]
+        return [ProcessGroupTransport(group, self.buffers) for group in groups]
+
+    def _device_transport(
+        self, parent: dist.ProcessGroup, members: range | None = None
+    ) -> Transport:
+        group, is_nccl = self._new_group(parent, members), self._backend == "nccl"
+        return ProcessGroupTransport(
+            group, self.buffers, is_stream_ordered=is_nccl, order=self.order
+        )
+
+    def replica_groups(self, count: int) -> ReplicaGroups:
+        """Return the ranks as `count` groups. Collective, the first time for each count above 1."""
+        if count not in self._replica_groups:
+            size = self.world_size // count
+            first, place = self.rank - self.rank % size, self.rank % size
+            ranks, copies = range(first, first + size), range(place, self.world_size, size)
+            within = [self.ids, self.results]
+            if count > 1:
+                within = [
+                    GroupTransport(t, ranks, self.world_size) for t in self._connect(ranks, 2)
+                ]
+                # Groups differ in whether they share memory, and all send sizes to each other.
+                words = self.gather(within[0].lease_words, "wrapping")
+                self.lease_words = max(self.lease_words, *words)
+            self._replica_groups[count] = ReplicaGroups(
+                ranks, copies, within[0], within[1], self._connect(copies, 1)[0]
+            )
+        return self._replica_groups[count]
+
+    def _connect(self, members: range, count: int) -> list[Transport]:
+        """Return transports among some ranks. Collective: each rank names its own, as many."""
+        if len(members) == 1 or (parent := self.object_group) is None:
+            return [SingleRankTransport(self.buffers)] * count
+        if self.is_device_path:
+            return [self._device_transport(parent, members)] * count
+        with batch_scheduling() as pinner:
+            groups = [self._new_group(parent, members) for _ in range(count)]
+        return self._host_transports(groups, pinner)
 
     def state(self, build: Callable[["ShardingContext"], T]) -> T:
         """Return what a higher layer keeps for this context. `build` makes it on first use."""
@@ -137,8 +184,7 @@ class ShardingContext:
     @property
     def groups(self) -> list[dist.ProcessGroup]:
         """The process groups that were made for this context."""
-        groups = [each.group for each in (self.sizes, self.results, self.votes)]
-        return list(filter(None, dict.fromkeys([*groups, self.object_group, self.dense_group])))
+        return list(filter(None, (each() for each in self.made)))
 
     @cached_property
     def side_stream(self) -> SideStream:
@@ -157,7 +203,8 @@ class ShardingContext:
 
     def abort(self) -> None:
         """Stop any collective that a GPU is stuck in. The ranks can exchange nothing after it."""
-        groups = [each.group for each in (self.sizes, self.results) if each.group]
+        split = (t for each in self._replica_groups.values() for t in (each.results, each.across))
+        groups = list(dict.fromkeys(t.group for t in (self.sizes, self.results, *split) if t.group))
         if groups and self.results.is_stream_ordered:
             self.has_failed = True
             abort_together(groups, self.device)
@@ -178,13 +225,18 @@ class ShardingContext:
                 raise error or exchange_error(what, late)
 
     def exchange_tensors(
-        self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]], what: str
+        self,
+        tensors: Sequence[Tensor],
+        shapes: Sequence[Sequence[int]],
+        what: str,
+        transport: Transport | None = None,
     ) -> list[Tensor]:
         """Send each rank its tensor, and return the one from each. Collective.
 
         Args:
             tensors: One for each rank, all of one type. This rank's own is returned as it is.
             shapes: Of the tensor that comes from each rank.
+            transport: A replica group's, if the tensors for all other ranks are empty.
         """
         own = tensors[self.rank]
         sent = [each.flatten() for each in tensors]
@@ -195,10 +247,30 @@ class ShardingContext:
         send_bytes, recv_bytes = ([each.nbytes for each in side] for side in (sent, parts))
         with without_autocast():
             joined = torch.cat(sent)
-        self.results.all_to_all(joined, send_bytes, received, recv_bytes, what)()
+        (transport or self.results).all_to_all(joined, send_bytes, received, recv_bytes, what)()
         return [
             own if rank == self.rank else part.view(shapes[rank]) for rank, part in enumerate(parts)
         ]
+
+    def share_bytes(self, own: bytes, what: str) -> Callable[[], Callable[[], list[bytes]]]:
+        """Begin to send as many bytes to every other rank. Collective.
+
+        Return what waits. That returns what reads the others' bytes, which waits for a device too.
+        """
+        words = np.frombuffer(own + bytes(-len(own) % 8), np.int64)
+        sent = upload(np.tile(words, (self.world_size - 1, 1)), self.device)
+        sizes = [words.nbytes * (rank != self.rank) for rank in range(self.world_size)]
+        wait = self.results.all_to_all(sent, sizes, received := torch.empty_like(sent), sizes, what)
+
+        def read() -> list[bytes]:
+            self.wait_for_exchanges(what)
+            return [row.tobytes()[: len(own)] for row in received.cpu().numpy()]
+
+        def finish() -> Callable[[], list[bytes]]:
+            wait()
+            return read
+
+        return finish
 
     def broadcast(self, tensor: Tensor, source: int, what: str) -> None:
         """Overwrite a tensor with that of rank `source`. Collective."""
@@ -236,7 +308,7 @@ class _Fatal:
         if isinstance(error, Exception) and not isinstance(error, ExchangeError):
             error.add_note(f"This happened in {self._what}, on rank {self._context.rank}.")
             self._context.has_failed = True
-            report_failure(self._context.groups, self._what, error)
+            report_failure(self._context.groups, self._context.rank, self._what, error)
 
 
 def local_contexts(

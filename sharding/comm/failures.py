@@ -22,20 +22,22 @@ _GLOO_MARKS = ("gloo/transport", "timeout caused pair closure")
 _UNUSED_TAG = 2**31 - 1
 
 
-def report_failure(groups: Iterable[dist.ProcessGroup], what: str, error: Exception) -> None:
+def report_failure(
+    groups: Iterable[dist.ProcessGroup], rank: int, what: str, error: Exception
+) -> None:
     """Make every collective on these groups fail from now on, on all their ranks."""
     kind = next((n for n, each in enumerate(_KINDS) if isinstance(error, each)), -1)
     cause = str(error) if isinstance(error, CacheError) else repr(error)
     groups = list(groups)
     for group in groups:
         with suppress(RuntimeError):
-            report = json.dumps([kind, f"{what} failed on rank {group.rank()}: {cause}"])
+            report = json.dumps([kind, f"{what} failed on rank {rank}: {cause}"])
             group.get_group_store().compare_set(_KEY, "", report)
     for group in (each for each in groups if dist.get_backend(each) == "gloo"):
-        for rank in set(range(group.size())) - {group.rank()}:
+        for peer in set(range(group.size())) - {group.rank()}:
             # Gloo has no abort, but closes a group's connections when a receive times out.
             with suppress(RuntimeError):
-                never = group.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+                never = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
                 never.wait(timedelta(milliseconds=1))
 
 

@@ -113,15 +113,21 @@ def default_device_type(group: dist.ProcessGroup | None) -> str:
 
 
 def duplicate_group(
-    parent: dist.ProcessGroup, backend: str, timeout: timedelta
+    parent: dist.ProcessGroup, backend: str, timeout: timedelta, members: range | None = None
 ) -> dist.ProcessGroup:
-    """Return another group of the parent's ranks, in their order. Only they call it. Collective."""
-    ranks, is_part = dist.get_process_group_ranks(parent), parent.size() < dist.get_world_size()
+    """Return another group of the parent's ranks, in their order. Only they call it. Collective.
+
+    Args:
+        members: The parent's ranks in this one's group, if the parent is split into several.
+    """
+    ranks = dist.get_process_group_ranks(parent)
+    ranks = [ranks[member] for member in members] if members else ranks
+    is_part = len(ranks) < dist.get_world_size()
     # The versions of torch that lack this option make no unsorted group with `new_group`.
     order: dict[str, Any] = {} if ranks == sorted(ranks) else {"sort_ranks": False}
     with ExitStack() as stack:
         if is_part:
             name = gather(parent, secrets.token_hex(16), "wrapping")[0]
-            stack.enter_context(naming_groups(name))
+            stack.enter_context(naming_groups(f"{name}{ranks[0]}"))
             stack.enter_context(without_splitting())
         return dist.new_group(ranks, timeout, backend, use_local_synchronization=is_part, **order)

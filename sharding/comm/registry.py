@@ -58,7 +58,7 @@ def context_for(
     known.pop(key, None)
     name = _destroy_unused(group)
     context = known[key] = ShardingContext(group, device, timeout)
-    _MADE[name] = _Made(group.size(), weakref.ref(context), list(map(weakref.ref, context.groups)))
+    _MADE[name] = _Made(group.size(), weakref.ref(context), context.made)
     return context
 
 

@@ -178,8 +178,8 @@ class SharedMemoryTransport(ProcessGroupTransport):
         self._addresses = [tensor.data_ptr() for tensor in mapped]
         self._rank, ranks = group.rank(), range(len(mapped))
         self._others = [rank for rank in ranks if rank != self._rank]
-        self._header_words = _EDGES + len(mapped) + 1
-        self._header_bytes = [8 * self._header_words * (rank != self._rank) for rank in ranks]
+        self.lease_words = _EDGES + len(mapped) + 1
+        self._header_bytes = [8 * self.lease_words * (rank != self._rank) for rank in ranks]
         self._exchanges, self._has_warned = 0, False
         # By the number of the exchange: those that this rank reads, and that others may read.
         self._leases: dict[int, weakref.ref[Lease]] = {}
@@ -264,5 +264,5 @@ class SharedMemoryTransport(ProcessGroupTransport):
         }
 
     def _headers(self) -> _Headers:
-        words = np.empty((len(self._others), self._header_words), dtype=np.int64)
+        words = np.empty((len(self._others), self.lease_words), dtype=np.int64)
         return _Headers(words, torch.from_numpy(words.reshape(-1).view(np.uint8)))

@@ -107,10 +107,12 @@ class Transport(ABC):
     Attributes:
         group: The process group that carries the messages, if there is one.
         is_stream_ordered: Whether waiting blocks only a CUDA stream, and never the host.
+        lease_words: The length of a lease's header.
     """
 
     group: dist.ProcessGroup | None = None
     is_stream_ordered = False
+    lease_words = 0
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers

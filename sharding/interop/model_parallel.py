@@ -22,7 +22,7 @@ from planner.torchrec import is_torchrec
 from sharding.adapters import options
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.interop.fused_optimizer import TorchRecFusedOptimizer
-from sharding.parallel import model_parallel
+from sharding.parallel import dmp_collection, model_parallel
 from sharding.tables.info import table_info
 from sharding.tables.local_shards import sharded_view
 
@@ -135,6 +135,10 @@ class DistributedModelParallel(model_parallel.DistributedModelParallel, FusedOpt
                 shard.register_state_dict_post_hook(partial(_use_sharded_tensor, group))
             elif not hasattr(shard.weight, "_in_backward_optimizers"):
                 self._fused.dense_tables.append(shard.weight)
+
+
+class DMPCollection(dmp_collection.DMPCollection, DistributedModelParallel):
+    """The same with replica groups. A table's `ShardedTensor` lists the shards of this rank's."""
 
 
 def _use_sharded_tensor(

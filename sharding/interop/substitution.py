@@ -11,7 +11,7 @@ from torchrec.distributed import model_parallel
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.train_pipeline import train_pipelines
 
-from sharding.interop.model_parallel import DistributedModelParallel
+from sharding.interop.model_parallel import DistributedModelParallel, DMPCollection
 from sharding.modules.sharded import ShardedCollection
 from sharding.parallel.read_ahead import QueuedReadAhead
 from sharding.parallel.train_pipeline import TrainPipelineSparseDist
@@ -20,7 +20,7 @@ _USE_WRAPPER = "wrap the model in DistributedModelParallel"
 _USE_PIPELINE = "use TrainPipelineSparseDist"
 # What would shard on TorchRec's own engine, or needs its sharded modules, and the way out.
 _REFUSED = {
-    "model_parallel": dict.fromkeys(["DMPCollection", "HybridEvalDMP"], _USE_WRAPPER),
+    "model_parallel": {"HybridEvalDMP": _USE_WRAPPER},
     "shard": dict.fromkeys(["shard", "shard_modules"], _USE_WRAPPER),
     "utils": {
         "get_unsharded_module_names": "the tables are in the collections that the plan names"
@@ -37,6 +37,7 @@ def substitute() -> None:
     """Change the imported TorchRec, in this process and in those that it spawns."""
     model_parallel.DistributedModelParallel = DistributedModelParallel
     torchrec.distributed.DistributedModelParallel = DistributedModelParallel
+    model_parallel.DMPCollection = DMPCollection
     _substitute_pipeline(train_pipelines.TrainPipelineSparseDist)
     _allow_constrained_layouts()
     for path, ways_out in _REFUSED.items():

@@ -54,7 +54,7 @@ class HostCall(Call):
     asked_tiles: Records
     divisors: list[Tensor]
     served_tiles: Records
-    adds: Any = None
+    adds: Flags
 
 
 class HostJobs(NamedTuple):
@@ -88,6 +88,7 @@ class HostBackend(Backend[HostCall, HostJobs]):
             asked_tiles=tiles,
             served_tiles=tiles,
             divisors=self._mean_divisors(batch),
+            adds=np.zeros(len(routing.lookup_table), bool),
         )
 
     def write_sizes(self, call: HostCall, header: Sequence[int], words: Sequence[int]) -> Tensor:
@@ -124,7 +125,6 @@ class HostBackend(Backend[HostCall, HostJobs]):
         else:
             shapes = zip(batch.lookup_ids.tolist(), dims, strict=True)
             outputs = [take(shape, torch.float32) for shape in shapes]
-            call.adds = np.zeros(len(dims), bool)
         return self.routing.locate(outputs, pooled=batch.pooled)
 
     def build_lookup_jobs(
@@ -140,9 +140,8 @@ class HostBackend(Backend[HostCall, HostJobs]):
             )
             build_jobs.answer_jobs(jobs, *served, tables.places, routing.weighted, *buffers)
             memory += [*call.requests.tensors, send_buffer.tensors[0]]
-        adds = np.zeros(len(routing.lookup_table), bool) if call.adds is None else call.adds
         build_jobs.own_jobs(
-            jobs, routing.local, routed.summary, outputs.places, tables.places, adds
+            jobs, routing.local, routed.summary, outputs.places, tables.places, call.adds
         )
         return self._through_slots(
             call, HostJobs(jobs, memory, call.trained), routing.lookup_sources

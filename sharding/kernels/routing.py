@@ -90,8 +90,8 @@ class RoutingTable:
         piece_widths: The columns that this rank holds of each table, or its dim if none;
             `piece_rows`, the rows.
         tile_counts: The tiles that each rank holds.
-        asked: The tiles of the other ranks, by rank and then by band.
-        served: This rank's tiles, once for each other rank.
+        asked: The tiles of the other ranks of its replica group, by rank and then by band.
+        served: This rank's tiles, once for each of those ranks.
         local: Deliveries from this rank's own tiles.
         remote: Deliveries from `asked` tiles that answer. Replicas do not.
         returned: Deliveries whose gradients are sent: `remote`, and one replica of each band.

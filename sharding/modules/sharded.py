@@ -51,6 +51,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
     The pieces are not filled yet, and the collection is not usable until its state is registered.
 
     Args:
+        plan: Of each of `replicas` groups, which the context must have made.
         shared: By table name, the shards of earlier collections that this one reads too.
     """
 
@@ -63,6 +64,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
         context: ShardingContext,
         optimizer: FusedOptimizer | None,
         state_room_bytes: tuple[int, ...],
+        replicas: int = 1,
         cache_dir: str | os.PathLike[str] | None = None,
         wire_dtype: torch.dtype | None = None,
         deferred_errors: bool = False,
@@ -76,7 +78,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
                 shards[old.config.name] = owned
                 infos.append(mark_shared(owned.weight))
                 continue
-            placement = place_table(plan[old.config.name], context, state_room_bytes)
+            placement = place_table(plan[old.config.name], context, state_room_bytes, replicas)
             config, piece = old.config, placement.piece
             columns = torch.tensor(piece.columns, device=context.device)
             infos.append(replace(old, columns=columns, placement=placement, replaced=False))
@@ -99,6 +101,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
             configs=source._configs,
             lookups=source._lookups,
             plan=plan,
+            replicas=replicas,
             shards=list(shards.values()),
             infos=infos,
             context=context,

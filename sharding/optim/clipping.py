@@ -48,6 +48,7 @@ def total_norm(params: Sequence[Tensor], norm_type: float) -> Tensor:
         norms = shared
         if info and info.placement and not info.placement.replicated:
             norms = sharded.setdefault(info.placement.context, [])
+            norms = [] if info.placement.is_copy else norms
         if groups := _finish_gradient(param):
             norms = split.setdefault(groups, [])
         if param.grad is not None and (values := _values(param.grad)).numel():

@@ -140,10 +140,8 @@ def _apply_gradients(steps: Sequence[TableStep]) -> None:
         for index, ((update, info), (rows, values)) in enumerate(zip(steps, gradients, strict=True))
         if info.placement and info.placement.splits_columns and update.rule.kind in ROW_WISE_KINDS
     }
-    for context in dict.fromkeys(share.placement.context for share in shares.values()):
-        own = {
-            index: share for index, share in shares.items() if share.placement.context is context
-        }
+    for groups in dict.fromkeys(share.placement.groups for share in shares.values()):
+        own = {index: share for index, share in shares.items() if share.placement.groups is groups}
         sums = reduce_over_columns(
             list(own.values()), torch.add, 0, "the optimizer's norm exchange"
         )

@@ -135,6 +135,7 @@ def describe_plan(plan: ShardingPlan | None) -> dict[str, str]:
         for path, module in (plan or {}).items()
         for table in module.tables
     }
+    settings["the plan's replicas"] = repr(plan.replicas if plan else 1)
     settings["the plan's estimate"] = repr(plan and plan.estimate and plan.estimate.capacity_bytes)
     return settings
 

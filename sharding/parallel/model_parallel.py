@@ -110,7 +110,7 @@ class DistributedModelParallel(LeafModule):
 
             def adopt() -> tuple[nn.Module, Any]:
                 own = undo.enter_context(replace_torchrec_collections(module, sharders))
-                return own, convert_plan(plan, own, context.world_size)
+                return own, self._convert_plan(plan, own, context.world_size)
 
             options = {"optimizer": optimizer, "batch_size": batch_size, "cache_dir": cache_dir}
             dense = {
@@ -133,6 +133,9 @@ class DistributedModelParallel(LeafModule):
         """Put the dense parameters under DDP, unless they are, or are on a mesh. Collective."""
         if not self._data_parallel and self._dense_no_sync is nullcontext:
             self._data_parallel = self._replicate()
+
+    def _convert_plan(self, plan: Any, model: nn.Module, world_size: int) -> Any:
+        return convert_plan(plan, model, world_size)
 
     def _shard(
         self,
@@ -180,6 +183,7 @@ class DistributedModelParallel(LeafModule):
             context.gather(context.run_and_sync_errors(inspect, "wrapping"), "wrapping")
         )
         self.plan = resolve_plan(module, plan, context, **options)
+        context.replica_groups(self.plan.replicas)
         self._fused = self.fused_optimizer = FusedOptimizer()
         shared = {"cache_dir": cache_dir, "wire_dtype": narrow, "deferred_errors": deferred_errors}
         sharded = context.run_and_sync_errors(
@@ -262,7 +266,8 @@ class DistributedModelParallel(LeafModule):
         """Move the tables and their optimizer state to another plan, between steps. Collective.
 
         Parameters, optimizers and schedulers stay the same objects. Tables move one at a time; if
-        memory runs out, the model works on, and `plan` says which have moved.
+        memory runs out, the model works on, and `plan` says which have moved. Under other
+        `replicas` they then move back.
 
         Args:
             optimizer: Needed only for one from outside `sharding.optim` that has not yet stepped.
@@ -287,12 +292,11 @@ class DistributedModelParallel(LeafModule):
         room = state_room_bytes(plan.estimate)
         resharding.refuse_cache_changes(tables, plan)
         resharding.refuse_oversized_state(tables, plan, room)
+        context.replica_groups(plan.replicas)
         try:
             resharding.move_tables(tables, plan, room, context)
         finally:
-            self.plan = ShardingPlan(
-                resharding.rebuild_routing(self.module, tables, context.world_size), **assumed
-            )
+            self.plan = resharding.rebuild_routing(self.module, tables, context, **assumed)
             for each in {*plain_optimizers(optimizer)}.union(*registered.values()):
                 place_state(each)
         self.plan = plan
@@ -354,6 +358,7 @@ class DistributedModelParallel(LeafModule):
             "context": self._context,
             "optimizer": self._fused,
             "state_room_bytes": room,
+            "replicas": self.plan.replicas,
             "divides_gradients": divides_gradients,
         }
         owners, sharded = find_shared_tables(model), dict[Any, Any]()

@@ -20,6 +20,7 @@ from planner.spec.tables import Table, row_bytes
 from planner.spec.topology import running_topology
 from sharding.comm.context import ShardingContext
 from sharding.tables.cache.backing import scratch_folder
+from sharding.tables.info import job_pieces
 
 _PROC = Path("/proc/self")
 
@@ -85,8 +86,8 @@ def refuse_overflow(
     """Raise if the weights alone outgrow a memory, which `ranks_per_memory` ranks share."""
     held: dict[int, list[tuple[int, int, str]]] = {}
     for table in tables:
-        ratio = plan[table.path][table.name].cache_ratio
-        for rank, piece in plan[table.path][table.name].pieces().items():
+        ratio = (own := plan[table.path][table.name]).cache_ratio
+        for rank, piece in job_pieces(own, plan.replicas, len(memory_bytes)).items():
             width = piece.widened(table.data_type.packing, table.dim).width
             size = cache_rows(len(piece.rows), ratio) * row_bytes(table.data_type, width)
             held.setdefault(rank // ranks_per_memory, []).append((size, rank, table.label))

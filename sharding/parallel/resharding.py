@@ -1,6 +1,8 @@
 """Moving a wrapped model's tables, and their optimizer state, to another plan."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from planner import PlannerError, ShardingPlan
 from planner.spec.discovery import find_collections
 from planner.spec.errors import format_bytes
 from planner.spec.placement import ModulePlan, Piece, TablePlan
+from sharding.base.errors import ExchangeError
 from sharding.comm.context import ShardingContext
 from sharding.kernels.memory import allocate
 from sharding.modules.sharded import ShardedCollection
@@ -33,7 +36,7 @@ from sharding.tables.boxes import (
     volume,
 )
 from sharding.tables.changes import RowChanges, changes_of, stop_tracking
-from sharding.tables.info import Placement, TableInfo, place_table, table_info
+from sharding.tables.info import Placement, TableInfo, job_pieces, place_table, table_info
 from sharding.tables.shard import LocalShard
 
 ROUND_BYTES = 64 * 2**20
@@ -45,6 +48,7 @@ class LiveTable:
     """A sharded table, and where each tensor of optimizer state that goes with it is kept.
 
     Attributes:
+        plan: Of each of `replicas` groups.
         shared_plans: The plans of the tables of later collections that share its weight.
     """
 
@@ -52,6 +56,8 @@ class LiveTable:
     shard: LocalShard
     info: TableInfo
     plan: TablePlan
+    replicas: int
+    world_size: int
     state: list[tuple[dict[str, Any], str]]
     shared_plans: dict[str, TablePlan] = field(default_factory=dict)
 
@@ -79,23 +85,23 @@ class LiveTable:
         config = self.shard.config
         return table_regions(piece, config.embedding_dim, shape, config.data_type.packing)
 
-    def holders(self, plan: TablePlan, shape: tuple[int, ...]) -> Holders:
-        """Return each rank's regions of one of the tensors. Of replicas, rank 0's is primary."""
-        return {
-            rank: [
-                region._replace(is_primary=region.is_primary and not (plan.is_replicated and rank))
-                for region in self.regions(piece, shape)
-            ]
-            for rank, piece in plan.pieces().items()
-        }
+    def pieces(self, plan: ShardingPlan | None = None) -> dict[int, Piece]:
+        """Return what each rank of the job holds now, or would under a plan."""
+        if plan is None:
+            return job_pieces(self.plan, self.replicas, self.world_size)
+        return job_pieces(plan[self.path][self.plan.name], plan.replicas, self.world_size)
 
-    def bytes_by_rank(self, plan: TablePlan, ranks: int, *, first: int = 0) -> Any:
-        """Return what each rank would hold of the tensors, from the `first` on."""
-        held = np.zeros(ranks, dtype=np.int64)
+    def holders(self, pieces: Mapping[int, Piece], shape: tuple[int, ...]) -> Holders:
+        """Return each rank's regions of one of the tensors."""
+        return {rank: self.regions(piece, shape) for rank, piece in pieces.items()}
+
+    def bytes_by_rank(self, plan: ShardingPlan | None = None, *, first: int = 0) -> Any:
+        """Return what each rank holds of the tensors from the `first` on, or would under a plan."""
+        held, pieces = np.zeros(self.world_size, dtype=np.int64), self.pieces(plan)
         for tensor, shape in self.tensors()[first:]:
-            for rank, regions in self.holders(plan, shape).items():
+            for rank, regions in self.holders(pieces, shape).items():
                 held[rank] += sum(volume(region.box) for region in regions) * tensor.itemsize
-        return (held * (plan.cache_ratio or 1)).astype(np.int64)
+        return (held * (self.plan.cache_ratio or 1)).astype(np.int64)
 
 
 def find_optimizers(model: nn.Module, context: ShardingContext) -> dict[Tensor, list[Optimizer]]:
@@ -132,7 +138,9 @@ def find_tables(
                 for entry, value in sorted(state.items())
                 if isinstance(whole_state(weight, value), Tensor) and value.dim()
             ]
-            tables[shard] = LiveTable(path, shard, info, own.plan[name], kept)
+            tables[shard] = LiveTable(
+                path, shard, info, own.plan[name], own.groups.count, own.context.world_size, kept
+            )
     return list(tables.values())
 
 
@@ -151,9 +159,8 @@ def describe_move(tables: Sequence[LiveTable], plan: ShardingPlan) -> dict[str, 
 def refuse_cache_changes(tables: Sequence[LiveTable], plan: ShardingPlan) -> None:
     """Raise if a table would move while behind a cache, or gain or lose one."""
     for table in tables:
-        old, new = (
-            (p.cache_ratio, p.pieces()) for p in (table.plan, plan[table.path][table.plan.name])
-        )
+        old = table.plan.cache_ratio, table.pieces()
+        new = plan[table.path][table.plan.name].cache_ratio, table.pieces(plan)
         if (old[0] or new[0]) and old != new:
             raise PlannerError(
                 f"table {table.plan.name!r} is cached before or after, so it cannot move without "
@@ -168,7 +175,7 @@ def refuse_oversized_state(
     needs = np.zeros(len(room_bytes), dtype=np.int64)
     for table in tables:
         first = len(table.tensors()) - len(table.state)
-        needs += table.bytes_by_rank(plan[table.path][table.plan.name], len(needs), first=first)
+        needs += table.bytes_by_rank(plan, first=first)
     for rank, (need, room) in enumerate(zip(needs.tolist(), room_bytes, strict=True)):
         if need > room:
             raise PlannerError(
@@ -183,39 +190,70 @@ def move_tables(
     room_bytes: tuple[int, ...],
     context: ShardingContext,
 ) -> None:
-    """Move the tables one at a time, each wholly or not at all. Collective."""
-    for table in _low_peak_order(tables, plan, context.world_size):
-        new = plan[table.path][table.plan.name]
-        placement = place_table(new, context, room_bytes)
-        if new.pieces() != table.plan.pieces():
-            _move(table, new, placement)
-        table.plan, table.info.placement = new, placement
-        table.shared_plans = {path: plan[path][t.name] for path, t in table.shared_plans.items()}
+    """Move the tables one at a time, each wholly or not at all. Collective.
+
+    A plan has one number of replicas, so after a failure on the way to another, they move back.
+    """
+    with ExitStack() as undo:
+        for table in _low_peak_order(tables, plan):
+            before = table.plan, table.info.placement, table.shared_plans
+            new = plan[table.path][table.plan.name]
+            shared = {path: plan[path][own.name] for path, own in table.shared_plans.items()}
+            changes_groups = table.replicas != plan.replicas
+            _place(table, new, place_table(new, context, room_bytes, plan.replicas), shared)
+            if changes_groups:
+                undo.callback(_move_back, table, *before)
+        undo.pop_all()
 
 
-def rebuild_routing(model: nn.Module, tables: Sequence[LiveTable], world_size: int) -> ShardingPlan:
+def _place(
+    table: LiveTable, plan: TablePlan, placement: Placement, shared_plans: dict[str, TablePlan]
+) -> None:
+    if placement.pieces != table.pieces():
+        _move(table, placement)
+    table.plan, table.replicas, table.shared_plans = plan, placement.groups.count, shared_plans
+    table.info.placement = placement
+    if store := table.shard.dynamic:
+        store.is_primary = placement.is_primary
+
+
+def _move_back(table: LiveTable, plan: TablePlan, placement: Any, shared_plans: Any) -> None:
+    # Without the other ranks nothing can move, and the job is over.
+    if not isinstance(sys.exception(), ExchangeError):
+        _place(table, plan, placement, shared_plans)
+
+
+def rebuild_routing(
+    model: nn.Module, tables: Sequence[LiveTable], context: ShardingContext, **assumed: Any
+) -> ShardingPlan:
     """Make each collection use its tables where they now are, and return that plan."""
-    plans = {}
+    plans, replicas = {}, {table.replicas for table in tables} or {1}
+    if len(replicas) > 1:
+        for collection in find_collections(model).values():
+            collection._state.retire()
+        raise ExchangeError(
+            f"resharding stopped with tables in {sorted(replicas)} replica groups at once, and "
+            f"the model cannot run; restart from a checkpoint"
+        )
+    (count,) = replicas
     for path, collection in find_collections(model).items():
         own = [t.plan if t.path == path else t.shared_plans.get(path) for t in tables]
-        plans[path] = ModulePlan(tuple(filter(None, own)), world_size)
+        plans[path] = ModulePlan(tuple(filter(None, own)), context.world_size // count)
         if isinstance(collection, ShardedCollection):
-            collection._state = collection._state.with_plan(plans[path])
-    return ShardingPlan(plans)
+            collection._state = collection._state.with_plan(plans[path], count)
+    return ShardingPlan(plans, replicas=count, **assumed)
 
 
 def _values(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
-def _low_peak_order(
-    tables: Sequence[LiveTable], plan: ShardingPlan, ranks: int
-) -> Iterator[LiveTable]:
+def _low_peak_order(tables: Sequence[LiveTable], plan: ShardingPlan) -> Iterator[LiveTable]:
     """Yield next the table that frees the most of the fullest rank, to keep the peak low."""
     if not tables:
         return
-    before = np.stack([table.bytes_by_rank(table.plan, ranks) for table in tables])
-    gains = np.stack([t.bytes_by_rank(plan[t.path][t.plan.name], ranks) for t in tables]) - before
+    before = np.stack([table.bytes_by_rank() for table in tables])
+    gains = np.stack([table.bytes_by_rank(plan) for table in tables]) - before
     held, waiting = before.sum(axis=0), list(range(len(tables)))
     while waiting:
         index = waiting.pop(gains[waiting, held.argmax()].argmin())
@@ -223,17 +261,19 @@ def _low_peak_order(
         yield tables[index]
 
 
-def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
+def _move(table: LiveTable, placement: Placement) -> None:
     context, piece = placement.context, placement.piece
-    what = f"resharding table {plan.name!r}"
+    what = f"resharding table {table.plan.name!r}"
 
     def prepare() -> Mapping[Tensor, Move]:
         moves = {}
         for old, shape in table.tensors():
             own = local_shape(table.regions(piece, shape))
             new = allocate(own, old.dtype, old.device)
-            holders = table.holders(table.plan, shape), table.holders(plan, shape)
-            moves[new] = plan_move(old, new, *holders, context)
+            holders = table.holders(table.pieces(), shape), table.holders(placement.pieces, shape)
+            moves[new] = plan_move(
+                old, new, *holders, context, context.replica_groups(table.replicas).ranks
+            )
         return moves
 
     if (changes := changes_of(table.shard.weight)) and (snapshot := changes.snapshot):
@@ -251,7 +291,6 @@ def _move(table: LiveTable, plan: TablePlan, placement: Placement) -> None:
     table.shard.take_piece(piece, weight)
     if store := table.shard.dynamic:
         store.take_piece(piece.rows, state.pop(0), state.pop(0))
-        store.is_primary = placement.is_primary
     if changes:
         changes.marks = state.pop(0)
     table.info.columns = torch.tensor(piece.columns, device=context.device)
@@ -285,15 +324,23 @@ class Move(NamedTuple):
 
 
 def plan_move(
-    old: Tensor, new: Tensor, before: Holders, after: Holders, context: ShardingContext
+    old: Tensor,
+    new: Tensor,
+    before: Holders,
+    after: Holders,
+    context: ShardingContext,
+    group: range,
 ) -> Move:
-    """Return how this rank's `old` piece and the others' become their `new` ones."""
+    """Return how this rank's `old` piece and the others' become their `new` ones.
+
+    The rank's `group` holds a whole copy of the old ones, so nothing passes between groups.
+    """
     rank, ranks = context.rank, range(context.world_size)
     return Move(
         split_parts(old, before[rank]) if rank in before else [],
         split_parts(new, after[rank]) if rank in after else [],
-        [_boxes_to_send(before, after, rank, other) for other in ranks],
-        [_boxes_to_send(before, after, other, rank) for other in ranks],
+        [_boxes_to_send(before, after, rank, other) if other in group else [] for other in ranks],
+        [_boxes_to_send(before, after, other, rank) if other in group else [] for other in ranks],
         old.dtype,
     )
 

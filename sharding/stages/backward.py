@@ -31,6 +31,7 @@ from sharding.comm.transport import CommBuffer
 from sharding.kernels.backend import Call
 from sharding.optim.fused import FusedOptimizer
 from sharding.stages.accumulation import Accumulations
+from sharding.stages.replicas import JobGradients
 from sharding.stages.state import CollectionState
 from sharding.tables.changes import is_being_saved
 from sharding.tables.gradient import prepare_for_clipping
@@ -102,12 +103,16 @@ class BackwardCoordinator:
         spares_reads: Whether reading the other ranks' flags would make backward wait for a device.
             A rank that used every call then does without them, so no rank may drop a call when a
             pass ends: the next sizes exchange does that.
+        begin_pass: Runs as each pass begins, and so before DDP's first all-reduce.
 
     Attributes:
         passes: The backward passes that have made exchanges.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, *, spares_reads: bool) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup | None, *, spares_reads: bool, begin_pass: Callable[[], None]
+    ) -> None:
+        self._begin_pass = begin_pass
         self._accumulations = Accumulations(partial(gather, group, what="the end of backward"))
         self._spares_reads, self.passes = spares_reads, 0
         self._calls: dict[int, _Call] = {}
@@ -196,6 +201,7 @@ class BackwardCoordinator:
             for call in self._calls.values():
                 call.gradients = None  # Left by a pass that raised.
             self._accumulations.begin_pass()
+            self._begin_pass()
             ending = partial(self._finish_pass)
             self._ending = weakref.ref(ending)
             after_backward(ending)
@@ -249,7 +255,12 @@ def backward_coordinator(context: ShardingContext) -> BackwardCoordinator:
 
 def _new_coordinator(context: ShardingContext) -> BackwardCoordinator:
     group = context.object_group
-    return BackwardCoordinator(group, spares_reads=context.is_device_path and group is not None)
+    return BackwardCoordinator(
+        group,
+        spares_reads=context.is_device_path and group is not None,
+        # A pipeline's next ids may be on their way, over a replica group's own NCCL group.
+        begin_pass=partial(context.order.before, context.dense_group),
+    )
 
 
 class _Outputs(torch.autograd.Function):
@@ -310,6 +321,10 @@ def _apply_to_collection(
     for each in calls:
         if each.call.slots:
             each.call.dynamic.pending.is_delivered = True
+    summed = JobGradients(state.backend, jobs)
+    if state.replica_exchange:
+        with state.context.fatal(what := f"the replicas' exchange of {state.name}"):
+            summed = state.replica_exchange.add_up(jobs, trained, what)
     # A background save must learn the rows before they change, which a fused kernel does not tell.
     needs_rows = np.array([w.grad is not None or is_being_saved(w) for w in state.weights])
     is_kept = trained if defers else trained & (needs_rows | ~state.fuses_update)
@@ -317,17 +332,22 @@ def _apply_to_collection(
         state.context.wait_for_exchanges(f"the gradient exchange of {state.name}")
         # An empty gradient keeps optimizers, and their step counts, alike on every rank.
         with fatal:
-            for table, sums in zip(kept, state.backend.sum_by_row(jobs, kept, scale), strict=True):
-                _add_gradient(state.weights[table], state.infos[table], *sums)
+            sums = summed.sum_by_row(kept, scale)
+            for table in kept:
+                _add_gradient(state.weights[table], state.infos[table], sums.get(table))
     updates = state.fused_update((trained & ~is_kept).nonzero()[0].tolist()).advance()
     if updates.tables:
         with fatal:
-            state.backend.sum_and_update(jobs, updates, scale, skip)
+            summed.sum_and_update(updates, scale, skip)
     for table, store in state.stores.items():
         store.settle(state.weights[table])
 
 
-def _add_gradient(weight: Tensor, info: TableInfo, rows: Tensor, sums: Tensor) -> None:
+def _add_gradient(weight: Tensor, info: TableInfo, found: tuple[Tensor, Tensor] | None) -> None:
+    rows, sums = found or (
+        torch.empty(0, dtype=torch.int64, device=weight.device),
+        torch.empty((0, weight.shape[1]), dtype=torch.float32, device=weight.device),
+    )
     if info.placement and info.config.padding_idx is not None:
         moves = rows != info.config.padding_idx - info.placement.piece.rows.start
         rows, sums = rows[moves], sums[moves]

@@ -83,6 +83,9 @@ class DynamicTables:
         tiles = (routing.asked[routing.asked["peer"] == r] for r in range(routing.world_size))
         self.held = [np.flatnonzero(np.isin(self._bands, own["band"])) for own in tiles]
         self.held[routing.rank] = np.flatnonzero(np.isin(self._bands, routing.local["band"]))
+        first = routing.rank - routing.rank % plan.world_size
+        self._group = range(first, first + plan.world_size)
+        self.held = self.held[first : self._group.stop] * (routing.world_size // plan.world_size)
         self._own_bands = self._bands[self.held[routing.rank]]
         own_tables = routing.band_table[self._own_bands]
         self._numbers, self._own_tables = np.unique(own_tables, return_inverse=True)
@@ -100,12 +103,12 @@ class DynamicTables:
         numbered: Numbered = backend.dynamic.number(
             self._records, self._first_rows, own, backend.buffers
         )
-        spans = numbered.spans
-        if routing.has_replicas:
-            # A replica is sent ids only so that it can admit them, and apply their gradients.
-            is_read_here = routing.band_is_replicated & ~trained[routing.band_table]
-            spans = spans * ~is_read_here[self._bands, None]
-        sent = [spans[bands] for bands in self.held]
+        spans = to_copies = numbered.spans
+        if routing.has_replicas or len(self._group) < routing.world_size:
+            # A copy is sent ids only so that it can admit them, and apply their gradients.
+            to_copies = spans * trained[routing.band_table[self._bands], None]
+            spans = np.where(routing.band_is_replicated[self._bands, None], to_copies, spans)
+        sent = [(spans if r in self._group else to_copies)[own] for r, own in enumerate(self.held)]
         sent[routing.rank] = spans[:0]
         counts = np.zeros((routing.world_size, len(self._own_bands)), np.int64)
         counts[routing.rank] = numbered.spans[self.held[routing.rank], 1]

@@ -47,7 +47,7 @@ def input_dist(state: CollectionState, features: Any) -> Awaitable[Requests]:
 
 def send_sizes(state: CollectionState, features: Any) -> Awaitable[Awaitable[Requests]]:
     """Do `input_dist` in two waits: the first is for the sizes, and sets the ids on their way."""
-    context, transport = state.context, state.context.ids
+    context, transport = state.context, state.ids
     with profiled("shardwise.route"):
         mode, what = Mode.now(state, features), f"input_dist of {state.name}"
         # An error is taken out to be raised, or its traceback would keep this call's lease alive.
@@ -63,7 +63,8 @@ def send_sizes(state: CollectionState, features: Any) -> Awaitable[Awaitable[Req
         number, reported, closed = backward_coordinator(context).begin_call()
         lease = transport.offer(send_buffer, number)
         header = [int(call is None), closed, state.number, number, mode.digest]
-        wait = _exchange_sizes(state, call, [*header, *lease.header], what)
+        padding = [0] * (context.lease_words - len(lease.header))
+        wait = _exchange_sizes(state, call, [*header, *lease.header, *padding], what)
 
     def send_ids() -> Awaitable[Requests]:
         with profiled("shardwise.ids"):
@@ -192,7 +193,7 @@ def _pack_requests(state: CollectionState, call: Call) -> CommBuffer:
     sizes = call.asked.request_bytes
     if state.dynamic:
         sizes = list(map(add, sizes, call.dynamic.sent_bytes))
-    send_buffer = state.context.ids.new_buffer(sizes)
+    send_buffer = state.ids.new_buffer(sizes)
     if state.context.world_size > 1:
         state.backend.pack_requests(call, send_buffer)
         if state.dynamic:

@@ -12,7 +12,6 @@ from sharding.comm.transport import CommBuffer
 from sharding.kernels.routing import Batch, Matrices
 from sharding.stages.input_dist import Requests, route_alone
 from sharding.stages.state import CollectionState
-from sharding.stages.wire_dtype import pack_values
 from sharding.tables.store import Store
 
 
@@ -41,10 +40,8 @@ def lookup(state: CollectionState, requests: Requests) -> Results:
     with profiled("shardwise.lookup"), state.context.fatal(f"lookup of {state.name}"):
         if state.dynamic:
             state.dynamic.resolve(call, admits=requests.mode.admits and torch.is_grad_enabled())
-        outputs, send_buffer = (
-            backend.new_outputs(call),
-            pack_values(state, call.served.result_bytes),
-        )
+        outputs = backend.new_outputs(call)
+        send_buffer = state.wire.new_buffer(call.served.result_bytes)
         jobs = backend.build_lookup_jobs(call, state.tables(), outputs, send_buffer)
         for table, store, rows in _indirect_rows(requests, jobs):
             slots = store.resolve(state.weights[table], rows, call if call.trained[table] else None)

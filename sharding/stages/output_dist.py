@@ -14,7 +14,7 @@ from sharding.stages.backward import ShardGradient, backward_coordinator
 from sharding.stages.input_dist import Requests
 from sharding.stages.lookup import Results
 from sharding.stages.state import CollectionState
-from sharding.stages.wire_dtype import Sizes, pack_values, send_values
+from sharding.stages.wire_dtype import Sizes
 
 Gradients = Sequence[Tensor | None] | None
 
@@ -34,7 +34,7 @@ def output_dist(state: CollectionState, results: Results) -> Awaitable[Sequence[
         sent, received = (
             Sizes(t.result_bytes, t.raw_result_bytes) for t in (call.served, call.asked)
         )
-        wait = send_values(state, send_buffer, sent, received, requests.number, what)
+        wait = state.wire.send(send_buffer, sent, received, requests.number, what)
 
     def finish() -> Sequence[Tensor]:
         with profiled("shardwise.results"), fatal:
@@ -85,30 +85,34 @@ class _Adjoint:
         self, gradients: Gradients, header: bytes
     ) -> tuple[ShardGradient, Callable[[], list[bytes]]]:
         """Return what reaches this rank's pieces, and a reader of the headers. Collective."""
-        state, call, backend, others = (
+        state, call, backend, context = (
             self.state,
             self.call,
             self.state.backend,
-            self.state.context.others,
+            self.state.context,
         )
         what = f"the gradient exchange of {state.name}"
+        peers = [rank for rank in state.groups.ranks if rank != context.rank]
         gradients = self._to_rows(gradients) if self._to_rows else gradients
-        fatal = state.context.fatal(what)
+        fatal, wait_for_headers = context.fatal(what), None
+        if header and state.groups.count > 1:
+            # Gradients stay in their group, so the header needs an exchange of its own.
+            wait_for_headers, header = context.share_bytes(header, what), b""
         with profiled("shardwise.spread"), fatal:
-            # Every other rank's part opens with the header.
+            # Every peer's part opens with the header.
             skipped = len(header) + -len(header) % ALIGNMENT_BYTES
-            raw = [skipped] * state.context.world_size
-            raw[state.context.rank] = 0
+            raw = [skipped] * context.world_size
+            raw[context.rank] = 0
             sent, received = (
                 Sizes(list(map(add, raw, traffic.gradient_bytes)), raw)
                 for traffic in (call.asked, call.served)
             )
-            send_buffer, matrices = pack_values(state, sent.whole), self._as_matrices(gradients)
-            if others:
+            send_buffer, matrices = state.wire.new_buffer(sent.whole), self._as_matrices(gradients)
+            if peers:
                 backend.scatter_add(call, matrices, send_buffer, skipped)
         with profiled("shardwise.gradients"), fatal:
-            backend.write_headers(send_buffer, others, header)
-            recv_buffer = send_values(state, send_buffer, sent, received, -self.number, what)()
+            backend.write_headers(send_buffer, peers, header)
+            recv_buffer = state.wire.send(send_buffer, sent, received, -self.number, what)()
         with profiled("shardwise.update"), fatal:
             own = self._join_own_columns(matrices)
             if state.dynamic:
@@ -116,12 +120,11 @@ class _Adjoint:
             jobs = backend.build_update_jobs(call, own, send_buffer, recv_buffer, skipped)
 
         def read_headers() -> list[bytes]:
-            state.context.wait_for_exchanges(what)
-            return backend.read_headers(recv_buffer, others, len(header))
+            context.wait_for_exchanges(what)
+            return backend.read_headers(recv_buffer, peers, len(header))
 
-        return ShardGradient(
-            state, call, jobs, self.mode.defers, (send_buffer, recv_buffer)
-        ), read_headers
+        gradient = ShardGradient(state, call, jobs, self.mode.defers, (send_buffer, recv_buffer))
+        return gradient, wait_for_headers() if wait_for_headers else read_headers
 
     def _as_matrices(self, gradients: Gradients) -> Matrices:
         """Return FP32 gradients with contiguous rows. Equal rows (zeros, say) are stored once."""

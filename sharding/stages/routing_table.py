@@ -33,15 +33,17 @@ def build_routing_table(
     rank: int,
     *,
     weighted: bool,
+    replicas: int = 1,
 ) -> RoutingTable:
-    """Return one rank's view of a collection's plan."""
+    """Return one rank's view of a collection's plan. It asks and serves only its replica group."""
     plans = [plan[config.name] for config in configs]
     lookup_table = np.array([lookup.table for lookup in lookups], dtype=np.int64)
     bands, held = _cut_into_bands(configs, plans, lookup_table, plan.world_size)
     band_table = np.repeat(np.arange(len(configs)), bands.tables["bands"])
 
-    peers = [peer for peer in range(plan.world_size) if peer != rank]
-    asked = _facing(peers, [held[peer] for peer in peers])
+    held, start = held * replicas, rank - rank % plan.world_size
+    peers = [peer for peer in range(start, start + plan.world_size) if peer != rank]
+    asked = _facing(rank, peers, [held[peer] for peer in peers])
     originals: dict[int, int] = {}
     for index, (fields, *_) in enumerate(asked):
         is_replica = fields["replicated"]
@@ -52,19 +54,21 @@ def build_routing_table(
     rows = {tile.fields["table"]: len(tile.piece.rows) for tile in held[rank]}
 
     asked_tiles = _records(TILE, [tile.fields for tile in asked])
-    served = _records(TILE, [tile.fields for tile in _facing(peers, [held[rank]] * len(peers))])
+    served = _records(
+        TILE, [tile.fields for tile in _facing(rank, peers, [held[rank]] * len(peers))]
+    )
     local = _deliveries(list(enumerate(held[rank])))
     kept = _deliveries([(0, _joined(tile)) for tile in own])
-    replicas = np.array(list(originals.values()), dtype=np.int64)
+    firsts = np.array(list(originals.values()), dtype=np.int64)
     lookup_edges, slots = _order_jobs(rank, len(configs), served, local["table"])
     served["lookup_slot"], local["slot"] = slots
-    own_tables = kept["table"], asked_tiles["table"][replicas]
+    own_tables = kept["table"], asked_tiles["table"][firsts]
     update_edges, slots = _order_jobs(rank, len(configs), served, *own_tables)
-    served["update_slot"], kept["slot"], asked_tiles["update_slot"][replicas] = slots
+    served["update_slot"], kept["slot"], asked_tiles["update_slot"][firsts] = slots
 
     return RoutingTable(
         rank=rank,
-        world_size=plan.world_size,
+        world_size=len(held),
         weighted=weighted,
         bands=bands,
         band_table=band_table,
@@ -151,12 +155,12 @@ def _order_jobs(
     return edges, np.split(order.argsort(), np.cumsum([len(part) for part in parts[:-1]]))
 
 
-def _facing(peers: Sequence[int], tiles: Sequence[Sequence[_Tile]]) -> list[_Tile]:
+def _facing(rank: int, peers: Sequence[int], tiles: Sequence[Sequence[_Tile]]) -> list[_Tile]:
     """Return each peer's tiles in turn, marked with that peer."""
     return [
-        tile._replace(fields=tile.fields | {"peer": peer, "peer_number": number})
-        for number, peer in enumerate(peers)
-        for tile in tiles[number]
+        tile._replace(fields=tile.fields | {"peer": peer, "peer_number": peer - (peer > rank)})
+        for peer, own in zip(peers, tiles, strict=True)
+        for tile in own
     ]
 
 

@@ -17,7 +17,9 @@ from sharding.optim.fused import FusedOptimizer
 from sharding.optim.fused_update import FusedUpdate
 from sharding.stages.deferred_errors import DeferredErrors
 from sharding.stages.dynamic import DynamicTables
+from sharding.stages.replicas import ReplicaExchange
 from sharding.stages.routing_table import build_routing_table
+from sharding.stages.wire_dtype import Wire
 from sharding.tables.configs import FeatureBinding, TableConfig
 from sharding.tables.info import TableInfo, table_info
 from sharding.tables.shard import LocalShard
@@ -34,7 +36,9 @@ class CollectionState:
         is_training: Tells whether the collection is in training mode.
         max_readers: The most tables that read any one feature.
         deferred_errors: Set where the host does not wait to learn whether a batch is valid.
-        wire_dtype: The 16-bit type, if any, in which FP32 results and gradients travel.
+        plan: Of each of the replica `groups`.
+        ids: Carries the requests, and `wire` the results and gradients.
+        replica_exchange: Set where other groups hold copies of this rank's pieces.
         divides_gradients: Tells whether the loss is the mean of the ranks' losses, or their sum.
     """
 
@@ -51,6 +55,7 @@ class CollectionState:
         optimizer: FusedOptimizer | None,
         pooled: bool,
         weighted: bool,
+        replicas: int = 1,
         wire_dtype: torch.dtype | None = None,
         deferred_errors: bool = False,
         divides_gradients: Callable[[], bool] = lambda: True,
@@ -66,7 +71,7 @@ class CollectionState:
         self._fuses_update: Flags | None
         self._update: FusedUpdate | None
         self.weights: list[nn.Parameter] = [shard.weight for shard in shards]
-        self._build_routing(plan)
+        self._build_routing(plan, replicas)
         self.indirect = {
             table: store
             for table, weight in enumerate(self.weights)
@@ -120,15 +125,19 @@ class CollectionState:
             ]
         context.max_tiles = list(map(max, context.max_tiles, tiles))
 
-    def with_plan(self, plan: ModulePlan) -> "CollectionState":
+    def with_plan(self, plan: ModulePlan, replicas: int) -> "CollectionState":
         """Return the registered state that replaces this one, now that the pieces have moved."""
         state = copy.copy(self)
-        state._build_routing(plan)
+        state._build_routing(plan, replicas)
         if self.deferred_errors:
             self.deferred_errors.backend = state.backend
-        self._is_resharded = True
+        self.retire()
         state.register()
         return state
+
+    def retire(self) -> None:
+        """Refuse every call from now on, since the pieces have moved."""
+        self._is_resharded = True
 
     def refuse_if_resharded(self) -> None:
         """Raise for a call that was routed to where the pieces no longer are."""
@@ -150,16 +159,26 @@ class CollectionState:
             self._seen = seen, Matrices(whole, np.array(seen[: len(weights)], dtype=np.int64))
         return self._seen[1]
 
-    def _build_routing(self, plan: ModulePlan) -> None:
+    def _build_routing(self, plan: ModulePlan, replicas: int) -> None:
         """Build what a plan fixes."""
         context, tables = self.context, (self.configs, self.lookups)
-        self.plan = plan
-        self.routing = build_routing_table(*tables, plan, context.rank, weighted=self.weighted)
+        self.plan, self.groups = plan, context.replica_groups(replicas)
+        self.routing = build_routing_table(
+            *tables, plan, context.rank, weighted=self.weighted, replicas=replicas
+        )
         self.backend = self._backend_type(self.routing, context.device, context.buffers)
         own = enumerate(zip(self.weights, self.infos, self.shards, strict=True))
         dynamic = {n: (weight, info, s.dynamic) for n, (weight, info, s) in own if s.dynamic}
         names = [config.name for config in self.configs]
         self.dynamic = DynamicTables(dynamic, plan, names, self.backend) if dynamic else None
+        # Every copy of a dynamic table must see all ranks' ids, to admit and evict the same ones.
+        self.ids = context.ids if dynamic else self.groups.ids
+        has_copies = self.routing.has_replicas
+        self.wire = Wire(self.groups.results, context.buffers, self.wire_dtype, has_copies)
+        self.replica_exchange = None
+        if replicas > 1 and any(self.routing.piece_rows):
+            given = self.backend, context, self.groups, self.wire_dtype
+            self.replica_exchange = ReplicaExchange(*given)
         self._seen = None
         self._fuses_update = self._update = None
 

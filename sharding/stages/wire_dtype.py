@@ -1,12 +1,13 @@
-"""Sending the FP32 values of a buffer as 16 bits each."""
+"""Sending a buffer's FP32 values, as they are or as 16 bits each."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from sharding.comm.transport import CommBuffer
-from sharding.stages.state import CollectionState
+from sharding.comm.transport import CommBuffer, Transport
+from sharding.kernels.memory import Buffers
 
 
 class Sizes(NamedTuple):
@@ -20,41 +21,44 @@ class Sizes(NamedTuple):
         return [(whole + raw) // 2 for whole, raw in zip(*self, strict=True)]
 
 
-def pack_values(state: CollectionState, sizes: list[int]) -> CommBuffer:
-    """Return an uninitialised send buffer for `send_values`."""
-    context = state.context
-    return (
-        CommBuffer.private(context.buffers, sizes)
-        if state.wire_dtype
-        else context.results.new_buffer(sizes)
-    )
+@dataclass(frozen=True, slots=True)
+class Wire:
+    """A transport for results and gradients, and the 16-bit type, if any, in which they travel.
 
+    Attributes:
+        has_copies: Whether this rank reads what it sends, and so must round as the others do.
+    """
 
-def send_values(
-    state: CollectionState,
-    send_buffer: CommBuffer,
-    sent: Sizes,
-    received: Sizes,
-    tag: int,
-    what: str,
-) -> Callable[[], CommBuffer]:
-    """Begin an exchange in the collection's wire type, and return what waits. Collective."""
-    transport, dtype = state.context.results, state.wire_dtype
-    if dtype is None:
-        return transport.send(send_buffer, received.whole, tag, what)
-    narrow = transport.new_buffer(sent.narrowed)
-    _convert(send_buffer, torch.float32, narrow, dtype, sent.raw)
-    wait = transport.send(narrow, received.narrowed, tag, what)
-    if state.routing.has_replicas:
-        # This rank's replicas read their gradients in the send buffer, and must match the others.
-        _convert(narrow, dtype, send_buffer, torch.float32, sent.raw)
+    transport: Transport
+    buffers: Buffers
+    dtype: torch.dtype | None
+    has_copies: bool
 
-    def finish() -> CommBuffer:
-        recv_buffer = CommBuffer.private(state.context.buffers, received.whole)
-        _convert(wait(), dtype, recv_buffer, torch.float32, received.raw)
-        return recv_buffer
+    def new_buffer(self, sizes: list[int]) -> CommBuffer:
+        """Return an uninitialised send buffer."""
+        if self.dtype:
+            return CommBuffer.private(self.buffers, sizes)
+        return self.transport.new_buffer(sizes)
 
-    return finish
+    def send(
+        self, send_buffer: CommBuffer, sent: Sizes, received: Sizes, tag: int, what: str
+    ) -> Callable[[], CommBuffer]:
+        """Begin an exchange, and return what waits. Collective."""
+        transport, dtype = self.transport, self.dtype
+        if dtype is None:
+            return transport.send(send_buffer, received.whole, tag, what)
+        narrow = transport.new_buffer(sent.narrowed)
+        _convert(send_buffer, torch.float32, narrow, dtype, sent.raw)
+        wait = transport.send(narrow, received.narrowed, tag, what)
+        if self.has_copies:
+            _convert(narrow, dtype, send_buffer, torch.float32, sent.raw)
+
+        def finish() -> CommBuffer:
+            recv_buffer = CommBuffer.private(self.buffers, received.whole)
+            _convert(wait(), dtype, recv_buffer, torch.float32, received.raw)
+            return recv_buffer
+
+        return finish
 
 
 def _convert(

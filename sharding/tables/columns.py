@@ -23,16 +23,18 @@ def reduce_over_columns(
     start: float,
     what: str,
 ) -> list[Tensor]:
-    """Return each table's values combined, in rank order, over all pieces of each row.
+    """Return each table's values combined, in rank order, over its group's pieces of each row.
 
-    Collective: one exchange for all tables. Ranks that hold the same row must both list it.
+    Collective: one exchange for all tables, which have the same replica groups. Ranks that hold the
+    same row must both list it.
     """
-    context = tables[0].placement.context
+    context, groups = tables[0].placement.context, tables[0].placement.groups
     edges = []
     for table in tables:
         first, pieces = table.placement.piece.rows.start, table.placement.pieces
         spans = [
-            pieces[rank].rows if rank in pieces else range(0) for rank in range(context.world_size)
+            pieces[rank].rows if rank in pieces and rank in groups.ranks else range(0)
+            for rank in range(context.world_size)
         ]
         wanted = [[span.start - first, span.stop - first] for span in spans]
         edges.append(torch.searchsorted(table.rows, table.rows.new_tensor(wanted)))
@@ -44,7 +46,7 @@ def reduce_over_columns(
     ]
     # Both ends of a pair list the same rows, so each sends as much as it receives.
     sent = [torch.cat([part.flatten() for part in own]) for own in parts]
-    received = context.exchange_tensors(sent, [each.shape for each in sent], what)
+    received = context.exchange_tensors(sent, [each.shape for each in sent], what, groups.results)
 
     totals = [torch.full_like(table.values, start) for table in tables]
     for message, own, spans_of_rank in zip(received, parts, shared, strict=True):

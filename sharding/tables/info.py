@@ -13,6 +13,7 @@ from sharding.tables.configs import TableConfig
 
 if TYPE_CHECKING:
     from sharding.comm.context import ShardingContext
+    from sharding.comm.replica_groups import ReplicaGroups
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -20,12 +21,14 @@ class Placement:
     """Where a sharded table lives.
 
     Attributes:
-        pieces: What each rank holds, without the ranks that hold nothing.
+        pieces: What each rank of the job holds, without the ranks that hold nothing.
         piece: This rank's piece, which may have no rows.
+        replicated: Whether the table is `data_parallel`. Others have one copy in each group.
         state_room_bytes: The memory that the plan leaves each rank for all its tables' state.
     """
 
     context: "ShardingContext"
+    groups: "ReplicaGroups"
     pieces: Mapping[int, Piece]
     piece: Piece
     replicated: bool
@@ -37,24 +40,39 @@ class Placement:
         self.context.users[id(self)] = self
 
     @property
+    def is_copy(self) -> bool:
+        """Whether a lower rank holds the same piece."""
+        return self.context.rank != (0 if self.replicated else self.groups.copies[0])
+
+    @property
     def is_primary(self) -> bool:
         """Whether this rank is the first of those that hold its rows."""
-        return self.piece.cols[0].start == 0 and not (self.replicated and self.context.rank)
+        return self.piece.cols[0].start == 0 and not self.is_copy
 
     def device_rows(self, piece: Piece) -> int:
         """Return how many of a piece's rows are in its rank's device memory."""
         return cache_rows(len(piece.rows), self.cache_ratio)
 
 
+def job_pieces(plan: TablePlan, replicas: int, world_size: int) -> dict[int, Piece]:
+    """Return what each rank of all replica groups holds, without those that hold nothing."""
+    pieces, firsts = plan.pieces(), range(0, world_size, world_size // replicas)
+    return {first + rank: piece for first in firsts for rank, piece in pieces.items()}
+
+
 def place_table(
-    plan: TablePlan, context: "ShardingContext", state_room_bytes: tuple[int, ...]
+    plan: TablePlan,
+    context: "ShardingContext",
+    state_room_bytes: tuple[int, ...],
+    replicas: int = 1,
 ) -> Placement:
-    """Return a table's plan as this rank sees it."""
-    pieces, dim = plan.pieces(), plan.embedding_dim
+    """Return a table's plan as this rank sees it. The context must know those replica groups."""
+    pieces, dim = job_pieces(plan, replicas, context.world_size), plan.embedding_dim
     piece = pieces.get(context.rank, Piece(range(0), (range(dim),)))
     splits_columns = any(each.width < dim for each in pieces.values())
     return Placement(
         context,
+        context.replica_groups(replicas),
         pieces,
         piece,
         plan.is_replicated,

@@ -20,12 +20,16 @@ from sharding.tables.info import TableInfo
 
 @dataclass(frozen=True, slots=True)
 class TableLayout:
-    """Where all ranks hold a table. Unlike its placement, it keeps no process group alive."""
+    """Where one copy of a table is. Unlike its placement, it keeps no process group alive.
+
+    Attributes:
+        pieces: By rank within a replica group. This rank's group begins at `first_rank`.
+    """
 
     pieces: Mapping[int, Piece]
+    first_rank: int
     dim: int
     packing: int
-    is_replicated: bool
     context: "weakref.ref[Any]"
 
     @classmethod
@@ -34,7 +38,9 @@ class TableLayout:
         config, placement = info.config, info.placement
         assert placement is not None
         shape = config.embedding_dim, config.data_type.packing
-        return cls(placement.pieces, *shape, placement.replicated, weakref.ref(placement.context))
+        ranks = 1 if placement.replicated else len(placement.groups.ranks)
+        first = {rank: piece for rank, piece in placement.pieces.items() if rank < ranks}
+        return cls(first, placement.groups.ranks[0], *shape, weakref.ref(placement.context))
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -50,7 +56,7 @@ class TableLayout:
 
     def boxes(self, shape: Sequence[int]) -> Iterator[tuple[int, Box]]:
         """Yield ranks and boxes that tile the table, or some state of it, of whole `shape`."""
-        for rank, piece in list(self.pieces.items())[: 1 if self.is_replicated else None]:
+        for rank, piece in self.pieces.items():
             for box, is_primary in table_regions(piece, self.dim, shape, self.packing):
                 if is_primary and all(box):
                     yield rank, box
@@ -87,7 +93,8 @@ class ShardedView:
             gpu = f":{rank % torch.cuda.device_count()}" if device.type == "cuda" else ""
             return f"rank:{rank}/{device.type}{gpu}"
 
-        boxes = [(box, place(rank)) for rank, box in self._layout.boxes(self._shape)]
+        first = self._layout.first_rank
+        boxes = [(box, place(first + rank)) for rank, box in self._layout.boxes(self._shape)]
         return new_sharded_metadata(boxes, self._shape, self._tensor.dtype)
 
     def gather(self, *args: Any, **kwargs: Any) -> Any:

@@ -50,14 +50,14 @@ class Model(nn.Module):
 class Job:
     """A model, sharded unless `layouts` is `None`, with optimizers whose rates fall each step."""
 
-    def __init__(self, layouts, recipe=None, seed=0):
+    def __init__(self, layouts, recipe=None, seed=0, replicas=1):
         torch.manual_seed(seed)
         self.recipe = recipe = recipe or Recipe()
         model, kind = Model(recipe), getattr(optim, recipe.optimizer)
         if recipe.fused:
             tables = [*model.ebc.parameters(), *model.ec.parameters()]
             optim.apply_optimizer_in_backward(kind, tables, {"lr": 0.1})
-        self.model = model if layouts is None else shard(model, layouts)
+        self.model = model if layouts is None else shard(model, layouts, replicas=replicas)
         self.optimizers = [kind(self.model.parameters(), lr=0.1)]
         if recipe.fused and layouts is not None:
             self.optimizers.append(self.model.fused_optimizer)

@@ -74,9 +74,9 @@ def layout_for(name, rows, dim, route="rows", ranks=None, unit=1):
     }[name]
 
 
-def plan_for(model, layouts, route="rows", ranks=None):
+def plan_for(model, layouts, route="rows", ranks=None, replicas=1):
     """Return a plan from one layout for all tables, or from a dict by table; names or layouts."""
-    plans = {}
+    plans, ranks = {}, (ranks or world_size()) // replicas
     for path, collection in find_collections(model).items():
         chosen = {}
         for table in describe_tables(collection):
@@ -94,19 +94,20 @@ def plan_for(model, layouts, route="rows", ranks=None):
                 )
             chosen[table.name] = layout
         plans[path] = construct_module_sharding_plan(
-            collection, chosen, world_size=ranks or world_size(), local_size=host_size(ranks)
+            collection, chosen, world_size=ranks, local_size=host_size(ranks)
         )
-    return ShardingPlan(plans)
+    return ShardingPlan(plans, replicas=replicas)
 
 
-def shard(model, layouts, route="rows", **options):
-    return DistributedModelParallel(model, plan=plan_for(model, layouts, route), **options)
+def shard(model, layouts, route="rows", replicas=1, **options):
+    plan = plan_for(model, layouts, route, replicas=replicas)
+    return DistributedModelParallel(model, plan=plan, **options)
 
 
-def cached(layout, ratio, route="rows"):
+def cached(layout, ratio, route="rows", ranks=None):
     """Return what makes a named layout, behind a cache, for `plan_for`."""
     return lambda table: replace(
-        layout_for(layout, table.rows, table.dim, route if table.pooled else "rows"),
+        layout_for(layout, table.rows, table.dim, route if table.pooled else "rows", ranks),
         cache_ratio=ratio,
     )
 

@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from sharding import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor, optim
+from sharding.tables.dynamic.store import dynamic_store
 from sharding.tables.info import table_info
+from sharding.tables.virtual_tensor import plain as plain_tensor
 from tests.support.models import assert_equal, kernels, outputs, shard, tables, world_size
 from tests.support.plain import PlainTables
 from tests.support.ranks import unshared
@@ -33,6 +35,7 @@ class Scenario:
     seed: int = 0
     device: str = "cpu"
     shares_memory: bool = True
+    replicas: int = 1
 
 
 def random_batch(configs, size, longest_bag, generator):
@@ -80,7 +83,7 @@ def _check_parity(s):
     model = module
     if s.layouts is not None:
         with nullcontext({}) if s.shares_memory else unshared() as options:
-            model = shard(module, s.layouts, s.route, device=s.device, **options)
+            model = shard(module, s.layouts, s.route, s.replicas, device=s.device, **options)
     optimizer = (
         getattr(model, "fused_optimizer", None)
         if s.fused
@@ -165,9 +168,8 @@ def _compare_and_align(s, model, optimizer, plain, before):
         assert_close(whole[config.name], theirs.detach(), rtol=1e-5, atol=error)
         theirs.data.copy_(whole[config.name])
         placement, expected = table_info(weight).placement, plain.optimizer.state.get(theirs, {})
-        if placement and placement.replicated:
-            copies = placement.context.gather(whole[config.name], "the test")
-            assert_equal(copies[0], copies[-1])
+        if placement:
+            assert_copies_equal(weight, optimizer)
         if optimizer is None or config.name in s.frozen:
             continue
         rows = list(placement.piece.rows) if placement else slice(None)
@@ -179,3 +181,21 @@ def _compare_and_align(s, model, optimizer, plain, before):
             elif name != "momentum_buffer":
                 local = value[rows] if value.dim() == 1 else value[rows][:, columns]
                 assert_close(actual.cpu(), local, rtol=1e-5, atol=rounding([value]))
+
+
+def assert_copies_equal(weight, optimizer=None):
+    """Compare, bit for bit, the weight and state on all ranks that hold one piece. Collective."""
+    placement, state = (
+        table_info(weight).placement,
+        optimizer.state.get(weight, {}) if optimizer else {},
+    )
+    if not placement.replicated and placement.groups.count == 1:
+        return
+    own = {name: value for name, value in state.items() if getattr(value, "ndim", 0)}
+    if store := dynamic_store(weight):
+        own |= {"ids": store.ids, "stamps": store.stamps}
+    own = {
+        name: plain_tensor(value.detach()[:]).cpu() for name, value in (own | {"": weight}).items()
+    }
+    copies = placement.context.gather(own, "the test")
+    assert_equal(own, copies[0 if placement.replicated else placement.groups.copies[0]])

@@ -101,12 +101,12 @@ def combined(model, library=None, *, is_named=False):
     return wrappers.CombinedOptimizer([model.fused_optimizer, wrapper])
 
 
-def their_plan(model, **layouts):
+def their_plan(model, ranks=None, **layouts):
     """Return TorchRec's plan, table-wise and row-wise unless `layouts` say otherwise."""
     from torchrec.distributed import sharding_plan as theirs
     from torchrec.distributed.types import ShardingPlan
 
-    ranks = torch.distributed.get_world_size()
+    ranks = ranks or torch.distributed.get_world_size()
     usual = {"a": theirs.table_wise(ranks - 1), "b": theirs.row_wise(), "c": theirs.row_wise()}
     placed = theirs.construct_module_sharding_plan(
         model.get_submodule(PATH), usual | layouts, None, ranks, ranks, "cpu"

@@ -55,7 +55,7 @@ def test_a_device_that_the_group_cannot_serve_is_named(rank):
 def test_objects_travel_through_the_given_gpu_and_then_through_gloo(rank):
     asked, gpu, real = [], torch.device("cuda", 5), context.duplicate_group
 
-    def duplicate(parent, backend, timeout):
+    def duplicate(parent, backend, timeout, members):
         asked.append((backend, timeout.seconds, current.return_value.__exit__.called))
         return real(parent, "gloo", timeout)
 

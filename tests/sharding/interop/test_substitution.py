@@ -161,7 +161,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(theirs):
     wrap, clipping = theirs.DistributedModelParallel, torchrec.optim.GradientClipping.NORM
     narrow = parallel.DefaultDataParallelWrapper(allreduce_comm_precision="bf16")
     for name, call in {
-        "DMPCollection": lambda: parallel.DMPCollection(dlrm(), CPU, None, 2, 1, None),
+        "HybridEvalDMP": lambda: parallel.HybridEvalDMP(dlrm()),
         "shard_modules": lambda: shard_modules(dlrm()),
         "SemiSync": lambda: theirs.train_pipeline.train_pipelines.TrainPipelineSemiSync(model),
         "get_unsharded_module_names": lambda: theirs.get_unsharded_module_names(model),

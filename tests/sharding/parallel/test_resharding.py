@@ -9,7 +9,7 @@ from quant import quantize_inference_model
 from sharding import optim
 from sharding.parallel import resharding
 from tests.sharding.stages.test_accumulation import Optional
-from tests.support.jobs import Job
+from tests.support.jobs import Job, Recipe
 from tests.support.models import (
     LAYOUTS,
     T,
@@ -122,3 +122,32 @@ def test_an_unused_output_from_before_does_not_stop_a_pass_without_tables(rank):
     with pytest.raises(RuntimeError, match="before reshard"):
         total(unused).backward()
     assert_equal(tables(model)["T"], T)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_tables_and_state_move_between_any_numbers_of_replicas(rank, dynamic):
+    job = Job("row_wise", Recipe(sequence_shape=(512, 3), fused=True, dynamic=dynamic))
+    layouts = ["column_wise", "row_wise", "data_parallel", "row_wise", "table_wise", "grid"]
+    for step, (layout, replicas) in enumerate(zip(layouts, [2, 4, 2, 1, 4, 1], strict=True)):
+        before = job.train(step).snapshot()
+        job.model.reshard(plan_for(job.model, layout, replicas=replicas))
+        assert_equal(job.snapshot(), before)
+        assert job.model.plan.replicas == replicas
+
+
+@on_ranks(4)
+def test_running_out_of_memory_on_the_way_to_replicas_moves_the_tables_back(rank):
+    job, allocate, calls = Job("row_wise").train(0), resharding.allocate, iter(range(99))
+    before, old = job.snapshot(), job.model.plan
+
+    def scarce(*arguments):
+        if rank == 1 and next(calls) == 3:
+            raise MemoryError("no room")
+        return allocate(*arguments)
+
+    with mock.patch.object(resharding, "allocate", scarce), pytest.raises(MemoryError):
+        job.model.reshard(plan_for(job.model, "column_wise", replicas=2))
+    assert (dict(job.model.plan), job.model.plan.replicas) == (dict(old), 1)
+    assert_equal(job.snapshot(), before)
+    assert_equal(job.train(1).snapshot(), Job("row_wise").train(0, 1).snapshot())

@@ -23,6 +23,7 @@ class Placed(NamedTuple):
     layout: str
     route: str
     cache_ratio: float | None
+    replicas: int
 
 
 class Pass(NamedTuple):
@@ -129,14 +130,16 @@ def _sharing(rng, tower, owner, path):
 
 
 def _phase(rng, towers, kernels):
-    ranks = rng.choice([1, 1, 2, 2, 3])
-    plan = first = None if rng.random() < 0.05 else _plan(rng, towers, [None] * 3 + [0.01, 0.5])
+    ranks, ratios = rng.choice([1, 1, 2, 2, 3, 4]), [None] * 3 + [0.01, 0.5]
+    counts = {1: [1], 4: [2, 2, 2, 4, 1]}.get(ranks, [1, 1, 1, ranks])
+    plan = first = None if rng.random() < 0.05 else _plan(rng, towers, ratios, rng.choice(counts))
     events = []
     for _ in range(rng.choice([1, 2, 3])):
         if events and rng.random() < 0.4:
             # A cached table cannot move while the job runs.
             kept = {name: each for name, each in (plan or {}).items() if each.cache_ratio}
-            plan = _plan(rng, towers, [None]) | kept
+            replicas = rng.choice([each.replicas for each in kept.values()] or counts)
+            plan = _plan(rng, towers, [None], replicas) | kept
             events.append(_event(rng, "reshard", plan=plan))
         if rng.random() < 0.15:
             events.append(_event(rng, "scale_rates", factor=0.5))
@@ -172,12 +175,12 @@ def _event(rng, name, /, **arguments):
     return Event(name, arguments, rng.random() < 0.3)
 
 
-def _plan(rng, towers, ratios):
+def _plan(rng, towers, ratios, replicas):
     plan = {}
     for config in (config for tower in towers.values() for config in tower.configs):
         layout, route = rng.choice(LAYOUTS), rng.choice(["rows", "bags"])
         ratio = None if layout == "data_parallel" or config.dynamic else rng.choice(ratios)
-        plan[config.name] = Placed(layout, route, ratio)
+        plan[config.name] = Placed(layout, route, ratio, replicas)
     for tower in (each for each in towers.values() if each.owner):
         for config, owned in zip(tower.configs, towers[tower.owner].configs, strict=True):
             plan[config.name] = plan[owned.name]._replace(route=plan[config.name].route)

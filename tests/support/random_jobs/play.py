@@ -32,7 +32,7 @@ from sharding.retrieval import softmax_loss, top_k
 from sharding.tables.info import table_info
 from tests.support.jobs import whole_tensor
 from tests.support.models import assert_equal, kernels, layout_for, outputs, plan_for, tables
-from tests.support.parity import random_batch, rounding
+from tests.support.parity import assert_copies_equal, random_batch, rounding
 from tests.support.plain import PlainTables
 from tests.support.plain_ids import PlainIds
 from tests.support.ranks import run, unshared
@@ -40,7 +40,7 @@ from tests.support.retrieval import cross_entropy, full_sort, jagged, small_bloc
 from tests.support.saves import as_if_large, barrier
 
 CLIP = 40.0
-_NEVER_FOLDED = {"tracking.FOLD_RATIO": math.inf}
+_AS_IF_LARGE = {"tracking.FOLD_RATIO": math.inf, "snapshot.MIN_SHARED_ROWS": 2}
 
 
 def check_job(job, folder):
@@ -53,7 +53,7 @@ def check_job(job, folder):
 
 def _play_phase(job, number, path, carried):
     phase = job.phases[number]
-    with kernels(phase.kernels), warnings.catch_warnings(), as_if_large(**_NEVER_FOLDED):
+    with kernels(phase.kernels), warnings.catch_warnings(), as_if_large(**_AS_IF_LARGE):
         warnings.filterwarnings("ignore", "dynamic table .* has no room")
         with _autocast(phase.autocast):
             player = Player(job, phase, carried)
@@ -392,6 +392,7 @@ class Player:
                 assert_close(ours, expected, rtol=1e-5 + kind.eps, atol=error)
                 assert_equal(ours[~self._touched[name]], before[name][~self._touched[name]])
             theirs.data.copy_(ours)
+            assert_copies_equal(self.weights[name], self.optimizer)
         for tower in self.oracle.owners:
             for name, theirs in tower.weights.items():
                 if theirs.requires_grad:
@@ -460,13 +461,16 @@ class Player:
                 assert_equal(ours, theirs)
 
     def _plan(self, model, plan):
+        (replicas,) = {each.replicas for each in plan.values()}
+        ranks = dist.get_world_size() // replicas
+
         def layout(table):
-            name, route, ratio = plan[table.name]
+            name, route, ratio, _ = plan[table.name]
             route, unit = route if table.pooled else "rows", 128 if table.dynamic else 1
-            found = layout_for(name, table.rows, table.dim, route, unit=unit)
+            found = layout_for(name, table.rows, table.dim, route, ranks, unit)
             return replace(found, cache_ratio=ratio)
 
-        return plan_for(model, layout)
+        return plan_for(model, layout, replicas=replicas)
 
     def _batches(self, each):
         generator, batches = torch.Generator().manual_seed(each.seed), []
