@@ -4,13 +4,7 @@ It needs Linux, root and iproute2. The namespaces are joined only to each other.
 """
 
 import argparse
-import os
-import shutil
-import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -18,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.dlrm import POOLED, print_models
-from benchmarks.launch import TORCHRUN, parse_with_workloads, print_table, run_agents
+from benchmarks.launch import parse_with_workloads, print_table
+from benchmarks.namespaces import launch_on_hosts, link_bytes, require_namespaces
 from benchmarks.sides import (
     build_shardwise,
     build_torchrec,
@@ -29,40 +24,6 @@ from benchmarks.sides import (
     time_block,
 )
 from benchmarks.workloads import DISTRIBUTIONS, WORKLOADS, make_batches
-
-_LINK, _ADDRESSES = "link0", ("192.0.2.1", "192.0.2.2")
-
-
-@contextmanager
-def two_hosts(mbit: int) -> Iterator[list[list[str]]]:
-    """Yield a torchrun command for each of two hosts that last as long as the block."""
-    names = [f"shardwise-{os.getpid()}-{host}" for host in range(2)]
-
-    def run(command: str) -> None:
-        if (done := subprocess.run(command.split(), capture_output=True, text=True)).returncode:
-            raise SystemExit(f"`{command}` failed: {done.stderr.strip()}")
-
-    with ExitStack() as undo:
-        for name in names:
-            run(f"ip netns add {name}")
-            undo.callback(run, f"ip netns delete {name}")
-        run(f"ip -n {names[0]} link add {_LINK} type veth peer name {_LINK} netns {names[1]}")
-        agents = []
-        for host, (name, address) in enumerate(zip(names, _ADDRESSES, strict=True)):
-            run(f"ip -n {name} address add {address}/24 dev {_LINK}")
-            run(f"ip -n {name} link set {_LINK} up")
-            run(f"ip -n {name} link set lo up")
-            run(f"tc -n {name} qdisc add dev {_LINK} root tbf rate {mbit}mbit burst 128k limit 16m")
-            options = f"--nnodes=2 --node-rank={host} --master-addr={_ADDRESSES[0]}"
-            agents.append(["ip", "netns", "exec", name, *TORCHRUN, *options.split()])
-        yield agents
-
-
-def _link_bytes() -> int:
-    """Return what has crossed the link, both ways, once both ranks are here. Collective."""
-    dist.barrier()
-    counters = Path("/sys/class/net", _LINK, "statistics")
-    return sum(int((counters / name).read_text()) for name in ("rx_bytes", "tx_bytes"))
 
 
 def time_across(name: str, blocks: int) -> dict[str, Any]:
@@ -76,9 +37,9 @@ def time_across(name: str, blocks: int) -> dict[str, Any]:
     noise, steps = gradient_noise(workload), workload.block_steps // 2
 
     def block(label: str, batches: Any, sizes: list[float]) -> list[float]:
-        before = _link_bytes()
+        before = link_bytes("rx", "tx")
         seconds = time_block(sides[label], batches, noise, steps)
-        sizes.append((_link_bytes() - before) / steps)
+        sizes.append((link_bytes("rx", "tx") - before) / steps)
         return seconds
 
     for distribution in DISTRIBUTIONS:
@@ -96,13 +57,10 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=3, help="timed blocks a side (default 3)")
     parser.add_argument("--dlrm", action="store_true", help="time whole DLRM steps instead")
     options, rows = parse_with_workloads(parser, WORKLOADS), []
-    if os.geteuid() or not (shutil.which("ip") and shutil.which("tc")):
-        parser.error("making network namespaces needs root, and `ip` and `tc` from iproute2")
+    require_namespaces(parser)
 
     def run(target: str, name: str) -> Any:
-        with two_hosts(options.mbit) as agents:
-            variables = {"GLOO_SOCKET_IFNAME": _LINK}
-            return run_agents(agents, target, [name, options.blocks], variables)[0]
+        return launch_on_hosts(target, name, options.blocks, hosts=2, ranks=1, mbit=options.mbit)[0]
 
     if options.dlrm:
         names = [name for name in options.workloads if name in POOLED]

@@ -4,6 +4,7 @@ import sys
 
 from planner.plan import ShardingPlan
 from planner.planning import EmbeddingShardingPlanner
+from planner.replanning import ReplanResult
 from planner.spec.constraints import ParameterConstraints, ShardingType
 from planner.spec.errors import PlannerError
 from planner.spec.ids import IdStatistics
@@ -38,6 +39,7 @@ __all__ = [
     "PlannerError",
     "PoolingType",
     "Profile",
+    "ReplanResult",
     "Shard",
     "ShardingPlan",
     "ShardingType",

@@ -1,14 +1,18 @@
 """`EmbeddingShardingPlanner`: checks the inputs, runs the search, and returns the plan."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Literal, TypeVar
 
 from planner.cost.workload import Workload
 from planner.plan import ShardingPlan
+from planner.replanning import MIN_GAIN, ReplanResult
 from planner.search.explanations import explain_plan, fixed_memory_error
 from planner.search.problem import Problem
+from planner.search.replanning import Replanner
 from planner.search.replicas import search_with_replicas, with_replicas
 from planner.search.torchrec_layouts import search_for_torchrec
 from planner.shared_tables import (
@@ -66,6 +70,9 @@ class EmbeddingShardingPlanner:
         replicas: The number of groups of ranks that each hold all tables, or "auto" for the fastest
             that needs no further cache. Ranks in `constraints` then count within a group.
     """
+
+    # For a planner that was pickled without it. `None` stands for "auto".
+    _replicas: int | None = 1
 
     def __init__(
         self,
@@ -170,21 +177,61 @@ class EmbeddingShardingPlanner:
 
     def evaluate(self, module: Any, plan: ShardingPlan) -> ShardingPlan:
         """Return the same placement and replicas, with this planner's assumptions and estimate."""
+        problem, shared = self._problem_under(module, plan), _shared_tables(module)
+        plans = [plan[each.table.path][each.table.name] for each in problem.workloads]
+        estimate = problem.estimate(problem.price(_routed(problem, plans)), {}) if plans else None
+        users = {(path, name): plan[path][name] for path, name in shared}
+        return self._finish(problem, plans, estimate, shared, users)
+
+    def replan(self, module: Any, plan: ShardingPlan, *, steps: float) -> ReplanResult:
+        """Return whether a job under `plan`, with `steps` to go, gains more than a move costs.
+
+        It tries a fresh plan, and plans that move only some tables. Cached tables never move.
+        """
+        if isinstance(steps, bool) or not isinstance(steps, Real) or not 0 <= steps < math.inf:
+            raise PlannerError(f"steps must be a number from 0, such as 100_000; got {steps!r}")
+        if self._runtime == "torchrec":
+            raise PlannerError("replan prices shardwise's reshard; leave out runtime='torchrec'")
+        problem = self._problem_under(module, plan)
+        if not problem.workloads:
+            raise PlannerError("the model has no tables to plan again")
+        plans = [plan[each.table.path][each.table.name] for each in problem.workloads]
+        target = replace(
+            self._problem(module, None, self._replicas or 1), workloads=problem.workloads
+        )
+        replanner = Replanner(self._topology, problem, _routed(problem, plans))
+        now, *others = replanner.proposals(target, steps, chooses=self._replicas is None)
+        faster = [each for each in others if each.step_s <= (1 - MIN_GAIN) * now.step_s]
+        best = min([now, *faster], key=lambda each: each.seconds(steps))
+        if best is now:
+            shown, chosen = (
+                min([now, *others], key=lambda each: each.step_s),
+                self.evaluate(module, plan),
+            )
+        else:
+            shown, estimate = best, best.problem.estimate(best.problem.price(best.plans), {})
+            chosen = self._finish(best.problem, best.plans, estimate, _shared_tables(module))
+        return ReplanResult(
+            plan=chosen,
+            should_reshard=best is not now,
+            steps=steps,
+            step_seconds=now.step_s,
+            new_step_seconds=shown.step_s,
+            moved_bytes=round(shown.move.nbytes),
+            move_seconds=shown.move.seconds,
+        )
+
+    def _problem_under(self, module: Any, plan: ShardingPlan) -> Problem:
+        """Return the problem with a plan's replicas and caches, or raise if that is another's."""
         if not isinstance(plan, ShardingPlan):
             raise PlannerError(f"plan must be a ShardingPlan, got {type(plan).__name__}")
         problem, shared = self._problem(module, replicas=plan.replicas), _shared_tables(module)
         tables = [workload.table for workload in problem.workloads]
         plan.check_covers(describe_model(module) if shared else tables, self._topology.world_size)
         check_shared_places(plan, shared)
-        plans = [plan[table.path][table.name] for table in tables]
-        pairs = list(zip(problem.workloads, plans, strict=True))
-        problem = replace(
-            problem, workloads=[replace(d, cache_ratio=own.cache_ratio) for d, own in pairs]
-        )
-        priced = [own if d.table.pooled else replace(own, route="rows") for d, own in pairs]
-        estimate = problem.estimate(problem.price(priced), {}) if plans else None
-        users = {(path, name): plan[path][name] for path, name in shared}
-        return self._finish(problem, plans, estimate, shared, users)
+        ratios = (plan[table.path][table.name].cache_ratio for table in tables)
+        pairs = zip(problem.workloads, ratios, strict=True)
+        return replace(problem, workloads=[replace(each, cache_ratio=r) for each, r in pairs])
 
     def _problem(
         self, module: Any, sharders: Sequence[Any] | None = None, replicas: int = 1
@@ -305,6 +352,12 @@ def _checked_replicas(replicas: Any, topology: Topology, runtime: str) -> int | 
             f"replicas={replicas} or runtime='torchrec'"
         )
     return int(replicas)
+
+
+def _routed(problem: Problem, plans: Sequence[TablePlan]) -> list[TablePlan]:
+    """Return the plans as they are priced: a weight that a sequence reads too returns rows."""
+    pairs = zip(problem.workloads, plans, strict=True)
+    return [plan if each.table.pooled else replace(plan, route="rows") for each, plan in pairs]
 
 
 def _shared_tables(module: Any) -> Shared:

@@ -23,7 +23,7 @@ def format_plan(plan: Mapping[str, ModulePlan], estimate: Estimate | None, summa
         sizes = (estimate.weight_bytes, estimate.state_bytes, estimate.buffer_bytes)
         figures = (*sizes, estimate.memory_bytes, estimate.capacity_bytes, estimate.rank_seconds)
         ranks = [
-            (str(rank), *map(format_bytes, held), _milliseconds(seconds))
+            (str(rank), *map(format_bytes, held), format_milliseconds(seconds))
             for rank, (*held, seconds) in enumerate(zip(*figures, strict=True))
         ]
         lines += ["", *aligned([header, *ranks]), "", summary]
@@ -52,8 +52,8 @@ def format_summary(estimate: Estimate, batch_size: int | None, optimizer: str | 
     gap = estimate.step_seconds / max(estimate.lower_bound_seconds, 1e-30) - 1
     trains = any(estimate.stage_seconds.get("update", ()))
     return (
-        f"Estimated {_milliseconds(estimate.step_seconds)} a step in the tables, {gap:.1%} above "
-        f"the lower bound of {_milliseconds(estimate.lower_bound_seconds)}.\n"
+        f"Estimated {format_milliseconds(estimate.step_seconds)} a step in the tables, {gap:.1%} "
+        f"above the lower bound of {format_milliseconds(estimate.lower_bound_seconds)}.\n"
         f"Assumed: {batch_size} samples a rank, {optimizer if trains else 'inference'}, "
         f"profile {estimate.profile!r}, {format_bytes(estimate.dense_bytes)} of dense parameters, "
         f"{estimate.reserve:.0%} of memory in reserve."
@@ -88,7 +88,8 @@ def _table_row(name: str, table: TablePlan, reason: str) -> tuple[str, ...]:
     )
 
 
-def _milliseconds(seconds: float) -> str:
+def format_milliseconds(seconds: float) -> str:
+    """Return a time as the reports show it."""
     return f"{seconds * 1e3:,.2f} ms"
 
 

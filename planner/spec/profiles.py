@@ -209,9 +209,9 @@ def _gpu(
         exchange_s=2e-5,
         peer_s=1e-6,
         network_s=2e-5,
-        port_byte_s=1e-9 / nvlink_gb_s,
-        network_byte_s=1e-9 / adapter_gb_s,
-        link_byte_s=1e-9 / (8 * adapter_gb_s),
+        port_byte_s=1 / (nvlink_gb_s * 1e9),
+        network_byte_s=1 / (adapter_gb_s * 1e9),
+        link_byte_s=1 / (8 * adapter_gb_s * 1e9),
         duplex=0,
     )
 

@@ -24,8 +24,8 @@ _PRIOR_WEIGHT = 0.04
 _MIN_SHARE = 0.03
 _MAX_FITS, _DIFFERENCE_STEP = 3, 1e-6
 # Latency and the link are timed by themselves. Duplex goes with the backend: under Gloo one core
-# does both directions.
-_NOT_FITTED = ("exchange_s", "peer_s", "link_byte_s", "duplex")
+# does both directions. Every call has as many launches and waits, so `call_s` absorbs their error.
+_NOT_FITTED = ("exchange_s", "peer_s", "network_s", "link_byte_s", "duplex", "launch_s", "wait_s")
 _FITTED = tuple(name for name in CONSTANTS if name not in _NOT_FITTED)
 # A GPU needs larger batches than a core does before its work shows above the latency.
 _SCALES = {"cpu": 1, "cuda": 8}
@@ -76,7 +76,10 @@ def calibrate(
     start = default_profile(context.device.type)
     # What was measured on another machine is only assumed for this one.
     sources = {name: source for name, source in start.sources.items() if source != MEASURED}
-    start = measure_network(context, topology, replace(start, name="calibrated", sources=sources))
+    kind = torch.cuda.get_device_name(context.device) if context.device.type == "cuda" else "CPU"
+    origin = f"measured on {topology.world_size} {kind} ranks, {topology.host_size} a host"
+    start = replace(start, name="calibrated", origin=origin, sources=sources)
+    start = measure_network(context, topology, start)
     own = context.run_and_sync_errors(
         lambda: start if context.rank else fit_profile(probes, medians, start), "calibration"
     )

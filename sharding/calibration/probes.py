@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ from sharding.tables.configs import EmbeddingBagConfig
 # With fewer, the rows that they touch would stay in the cache.
 _BATCHES = 8
 _MAX_BAGS = 100_000
-_LINK_BYTES_A_RANK = 16 * 2**20
+_LINK_BYTES_A_RANK, _SOCKET_BYTES_A_RANK = 16 * 2**20, 4 * 2**20
 
 
 class _Tables(NamedTuple):
@@ -170,29 +170,37 @@ def _batch(
 
 
 def measure_network(context: ShardingContext, topology: Topology, profile: Profile) -> Profile:
-    """Return `profile` with the measured latency and link between hosts. Collective.
+    """Return `profile` with the measured latency, sockets and link between hosts. Collective.
 
     They are timed apart because whole steps cannot tell them from the other constants.
     """
     if not context.others:
         return profile
-    ranks, size = range(context.world_size), topology.host_size
-    latency_s = _exchange_seconds(context, [64 * (rank != context.rank) for rank in ranks], 300)
-    # One world size cannot show how the latency grows with the peers.
-    peer_s = min(profile.peer_s, latency_s / 2 / len(context.others))
-    profile = replace(
-        profile,
-        exchange_s=latency_s - peer_s * len(context.others),
-        peer_s=peer_s,
-        sources={**profile.sources, "exchange_s": MEASURED},
+    ranks, size, is_cpu = (
+        range(context.world_size),
+        topology.host_size,
+        context.device.type == "cpu",
     )
-    if remote := context.world_size - size:
-        part = _LINK_BYTES_A_RANK // remote
-        sizes = [part * (rank // size != context.rank // size) for rank in ranks]
-        byte_s = _exchange_seconds(context, sizes, 9) / (size * remote * part)
-        sources = {**profile.sources, "link_byte_s": MEASURED}
-        profile = replace(profile, link_byte_s=byte_s, sources=sources)
-    return profile
+    is_local = [rank // size == context.rank // size for rank in ranks]
+    remote, found = context.world_size - size, dict[str, Any]()
+    latency_s = _exchange_seconds(context, [64 * (rank != context.rank) for rank in ranks], 300)
+    # One world size cannot show how the latency grows with the peers, nor with the hosts.
+    peer_s = min(profile.peer_s, latency_s / 2 / len(context.others))
+    latency_s -= peer_s * len(context.others)
+    found["exchange_s"] = min(profile.exchange_s, latency_s) if remote else latency_s
+    if remote:
+        part, found["network_s"] = _LINK_BYTES_A_RANK // remote, latency_s - found["exchange_s"]
+        seconds = _exchange_seconds(context, [part * (not own) for own in is_local], 9)
+        found["link_byte_s"] = seconds / (size * remote * part)
+        if not is_cpu:
+            found["network_byte_s"] = size * found["link_byte_s"]
+    if is_cpu and size > 1:
+        part = _SOCKET_BYTES_A_RANK // (size - 1)
+        sizes = [part * (is_local[rank] and rank != context.rank) for rank in ranks]
+        seconds = _exchange_seconds(context, sizes, 19)
+        found["network_byte_s"] = seconds / ((size - 1) * part * (1 + profile.duplex))
+    sources = {**profile.sources, **dict.fromkeys(found, MEASURED)}
+    return replace(profile, peer_s=peer_s, sources=sources, **found)
 
 
 def _exchange_seconds(context: ShardingContext, sizes: Sequence[int], repeats: int) -> float:

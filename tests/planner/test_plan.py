@@ -43,11 +43,19 @@ def test_a_plan_stored_in_version_1_opens():
     assert loaded.estimate.state_bytes == (64_000, 64_000)
 
 
+def test_a_plan_stored_in_version_3_opens():
+    loaded = ShardingPlan.from_json(STORED.with_name("plan-3.json").read_text())
+    assert (loaded.replicas, loaded["sparse"].world_size) == (2, 2)
+    assert loaded["sparse"]["item"].sharding_type == "row_wise"
+    assert loaded.estimate.weight_bytes == (32_000,) * 4
+
+
 def test_what_release_0_1_0_pickled_opens():
     tables, planner, plan = pickle.loads(STORED.with_name("pickled-0.1.0.pkl").read_bytes())
     assert tables == [table("item", 1000, 16)]
     assert plan[""]["item"].sharding_type == "row_wise"
     assert planner.evaluate(tables, plan).estimate.weight_bytes == plan.estimate.weight_bytes
+    assert (planner.plan(tables).replicas, plan.estimate.caveat) == (1, "")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +111,7 @@ def test_any_text_gives_a_usable_plan_or_a_planner_error(request):
         assert (again, again.estimate, str(again)) == (loaded, loaded.estimate, str(loaded))
 
     files = [STORED.read_bytes(), (ROOT / "tests/released/stored/plan-2.json").read_bytes()]
+    files.append(STORED.with_name("plan-3.json").read_bytes())
     files += [plan_for(collection(T=T), n).to_json().encode() for n in ("interleaved", "row_wise")]
     fuzz(request, damaged_json(*files) | damaged_bytes(*files), check)
 

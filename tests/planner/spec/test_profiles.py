@@ -30,6 +30,29 @@ def test_a_profile_stored_in_version_1_opens():
     profile = Profile.load(STORED)
     assert (profile.compute_device, profile.link_byte_s) == ("cuda", 5e-12)
     assert profile.sources["port_byte_s"] == "data sheet"
+    # It had one price for all of a rank's bytes, and launches within `call_s`.
+    assert (profile.network_byte_s, profile.launch_s) == (profile.port_byte_s, 0)
+
+
+def test_a_profile_stored_in_version_2_opens():
+    profile = Profile.load(STORED.with_name("profile-2.json"))
+    assert (profile.network_byte_s, profile.launch_s, profile.wait_s) == (4e-11, 2e-5, 5e-5)
+    assert "H200" in profile.origin
+
+
+def test_a_plan_says_what_its_profile_did_not_measure():
+    def text(profile, host_size):
+        topology = Topology(4, "cpu", local_world_size=host_size)
+        plan = EmbeddingShardingPlanner(topology, profile=profile).plan([table("a", 100, 4)])
+        return str(ShardingPlan.from_json(plan.to_json()))
+
+    own = replace(Profile.load("cpu"), name="calibrated")
+    assert re.search(
+        "'cpu' was not measured on your machines.* sharding.calibration", text("cpu", 4)
+    )
+    assert "sharding.calibration" not in text(own, 4)
+    assert "did not measure the network between hosts" in text(own, 2)
+    assert "sharding.calibration" not in text(replace(own, sources={"link_byte_s": "measured"}), 2)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,10 @@ LAYOUTS = ["table_wise", "row_wise", "column_wise", "data_parallel", "interleave
 
 def scenario(replicas, layout, optimizer, fused, pooled, **others):
     kind = EmbeddingBagConfig if pooled else EmbeddingConfig
-    configs = [kind(11, 6, "a", feature_names=["f", "g"]), kind(5, 3, "b", feature_names=["f"], padding_idx=1)]
+    configs = [
+        kind(11, 6, "a", feature_names=["f", "g"]),
+        kind(5, 3, "b", feature_names=["f"], padding_idx=1),
+    ]
     configs.append(kind(7, 4, "frozen", feature_names=["h"]))
     layout = cached("row_wise", 0.3, ranks=4 // replicas) if layout == "cached" else layout
     layouts = {"a": layout, "b": table_wise(0), "frozen": "row_wise"}
