@@ -17,6 +17,7 @@ from planner import EmbeddingShardingPlanner, Topology, read_tables
 from planner.spec.tables import Table
 
 RANKS = {
+    "criteo-kaggle": 8,
     "mlperf-dlrm-dcnv2": 8,
     "nvidia-tiny": 8,
     "nvidia-small": 8,

@@ -1,13 +1,14 @@
 """The load that the pieces placed so far put on every rank."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from planner.cost import work as w
-from planner.cost.model import STAGES, CostModel
+from planner.cost.model import PIECE, STAGES, CostModel
 from planner.cost.workload import Floats, Ints, Records
 
 
@@ -40,6 +41,12 @@ class PlacedTable:
         pieces = self.pieces.copy()
         pieces["rank"] = ranks
         return PlacedTable(pieces, self.base, self.extra, self.shares_norms)
+
+
+def join_pieces(tables: Sequence[PlacedTable]) -> Records:
+    """Return a copy of all the tables' `PIECE` records, in order."""
+    # `np.concatenate` compares the fields of each array's type, which takes twenty times as long.
+    return np.frombuffer(bytearray().join(each.pieces.tobytes() for each in tables), PIECE)
 
 
 def price_pieces(model: CostModel, pieces: Records, counts: Ints) -> list[PlacedTable]:
@@ -94,10 +101,17 @@ class Loads:
         self.add_base(placed, sign)
         self.add_extra(placed.table, placed.pieces["rank"], sign * placed.extra)
 
-    def add_base(self, placed: PlacedTable, sign: int = 1) -> None:
+    def add_all(self, tables: Sequence[PlacedTable], sign: int = 1) -> None:
+        """Do what `add` does, for many tables of one collection."""
+        table, extra = tables[0].table, np.concatenate([placed.extra for placed in tables])
+        self.base[self.slots_of(table)] += sign * np.sum([placed.base for placed in tables], axis=0)
+        self.norm_sharers += sign * sum(placed.shares_norms for placed in tables)
+        self.add_extra(table, join_pieces(tables)["rank"], sign * extra)
+
+    def add_base(self, placed: PlacedTable, times: int = 1) -> None:
         """Add the part of a table's load that does not depend on its ranks."""
-        self.base[self.slots_of(placed.table)] += sign * placed.base
-        self.norm_sharers += sign * placed.shares_norms
+        self.base[self.slots_of(placed.table)] += times * placed.base
+        self.norm_sharers += times * placed.shares_norms
 
     def add_extra(self, table: int, ranks: Ints, extra: Floats) -> None:
         """Add `[pieces, resources]` to the pieces' owners."""
@@ -113,8 +127,9 @@ class Loads:
     def spread(self, ranks: Ints, extra: Floats) -> Floats:
         """Return `[resources, ranks]` for `extra`, `[pieces, resources]`, on these owners."""
         model, size = self.model, self.model.host_size
-        spread = np.zeros((extra.shape[1], model.ranks))
-        np.add.at(spread.T, ranks, extra)
+        cells = ranks[:, None] + model.ranks * np.arange(extra.shape[1])
+        sums = np.bincount(cells.ravel(), extra.ravel(), model.ranks * extra.shape[1])
+        spread = sums.astype(np.float64, copy=False).reshape(-1, model.ranks)
         if size < model.ranks:
             hosts = spread[model.on_host].reshape(-1, model.ranks // size, size)
             spread[model.on_host] = hosts.sum(axis=2).repeat(size, axis=1)

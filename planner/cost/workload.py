@@ -1,7 +1,8 @@
 """Each table's workload in one step: its lookups, and the memory of its rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,7 @@ Records: TypeAlias = NDArray[Any]
 
 # A table's features are priced in at most this many groups, by their ids a sample.
 _FEATURE_GROUPS = 4
+_ALL_BUT_NAME = attrgetter(*(field.name for field in fields(Table) if field.name != "name"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,8 @@ class WorkloadArrays:
         table_bytes: The device memory of the whole table, with its optimizer state.
         unfused: Whether the gradient is stored before it is applied, under any layout.
         needs_norms: Whether the optimizer needs the norm of each whole row.
+        first_alike: The first table that differs from this one in nothing but its name. Tables that
+            have the same one are a *class*, and the search does their common work once.
     """
 
     def __init__(
@@ -109,6 +113,10 @@ class WorkloadArrays:
         self.unfused = self.trained & [table.fused_optimizer is None for table in tables]
         self.needs_norms = self.trained & [needs_row_norms(d.optimizer) for d in workloads]
         self.has_statistics = np.array([workload.statistics is not None for workload in workloads])
+        firsts: dict[Hashable, int] = {}
+        self.first_alike = np.array(
+            [firsts.setdefault(_class_of(each), n) for n, each in enumerate(workloads)]
+        )
         self._group_features(tables)
 
     def __len__(self) -> int:
@@ -151,3 +159,11 @@ class WorkloadArrays:
                     self.group_lengths[group, index] = sum(own) / bags
         # A sequence is priced as bags of one id.
         self.group_bags[0] += self.ids * ~self.pooled
+
+
+def _class_of(workload: Workload) -> Hashable:
+    """Return what the tables of a class have in common. One with measured ids is alone in its."""
+    table, limits = workload.table, workload.constraints
+    if workload.statistics:
+        return table.path, table.name
+    return _ALL_BUT_NAME(table), workload.optimizer, limits, workload.cache_ratio

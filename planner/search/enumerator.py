@@ -1,7 +1,8 @@
 """The ways to shard one table.
 
-A *sharding option* is an even grid of row ranges and column ranges, with a route. Uneven shards are
-built on request, to match the ranks' load and free memory.
+A *sharding option* is a grid of row ranges and column ranges, with a route. It is even, except
+that its last row range may be short. Others are built on request, to match the ranks' load and
+free memory.
 """
 
 from collections import Counter
@@ -15,18 +16,23 @@ from planner.cost import work as w
 from planner.cost.loads import Loads, PlacedTable, price_pieces
 from planner.cost.model import PIECE, CostModel
 from planner.cost.workload import Flags, Floats, Ints, Records, Workload
+from planner.search.stage_groups import GROUPS, group_sizes
 from planner.spec.constraints import SHARDING_TYPES
 from planner.spec.errors import PlannerError
 
 # `row_parts` row ranges times `col_parts` column ranges make `pieces`, each on a rank of its own.
-# Spread perfectly, they add `price` seconds to a step and `total_bytes` to the job. One piece puts
-# `size` seconds and `piece_bytes` on its owner.
+# The last row range is `last` times as large as the others. Spread perfectly, they add `price`
+# seconds to a step and `total_bytes` to the job. The first puts `size` seconds and `piece_bytes` on
+# its owner; `sizes` has the seconds by group of stages.
 SHARDING_OPTION = np.dtype(
     [(n, np.int64) for n in ("table", "route", "row_parts", "col_parts", "pieces", "on_one_host")]
-    + [(n, np.float64) for n in ("price", "size", "piece_bytes", "total_bytes")]
+    + [(n, np.float64) for n in ("last", "price", "size", "piece_bytes", "total_bytes")]
+    + [("sizes", np.float64, GROUPS)]
 )
 # The CPU kernels work on at least four columns at a time.
 _MIN_WIDTH = 4
+# The short ranges of two or three tables together are as large as a full one.
+_SHORT_RANGES, _MAX_PARTS_WITH_SHORT = (1 / 2, 1 / 3), 8
 
 
 def enumerate_options(model: CostModel, tables: Ints, max_pieces: Ints) -> Records:
@@ -37,19 +43,55 @@ def enumerate_options(model: CostModel, tables: Ints, max_pieces: Ints) -> Recor
         for table, most in zip(tables.tolist(), max_pieces.tolist(), strict=True)
     ]
     options = np.zeros(sum(map(len, grids)), SHARDING_OPTION)
-    table = options["table"] = np.repeat(tables, [len(each) for each in grids])
+    options["table"] = np.repeat(tables, [len(each) for each in grids])
     route, row_parts, col_parts, options["on_one_host"] = np.concatenate(grids).T
     options["route"], options["row_parts"], options["col_parts"] = route, row_parts, col_parts
     options["pieces"] = row_parts * col_parts
-    share, replicated = 1 / row_parts, route == w.REPLICATED
-    rows, width = -(-arrays.rows[table] // row_parts), arrays.dim[table] / col_parts
-    shapes = w.Shapes(table, route, rows, width, share, share, row_parts > 1, col_parts > 1)
-    work, count = model.work(shapes), np.where(replicated, model.ranks, options["pieces"])
-    options["price"] = count * (model.price @ work)
-    options["size"] = model.size @ work * ~replicated
-    owned, requested = model.owner[-1] @ work, model.other[-1] @ work
-    options["piece_bytes"] = owned * np.ceil(width) / width
-    options["total_bytes"] = count * (owned + (model.ranks - 1) * requested)
+    options["last"] = 1
+    return _priced(model, options)
+
+
+def with_short_ranges(model: CostModel, options: Records, tables: Ints) -> Records:
+    """Return the even options, and for some tables also row-wise ones with a short last range."""
+    parts = options["row_parts"]
+    by_rows = (
+        (parts > 1)
+        & (parts <= _MAX_PARTS_WITH_SHORT)
+        & (options["col_parts"] == 1)
+        & (options["on_one_host"] == 0)
+    )
+    short = options[by_rows & np.isin(options["table"], tables)].repeat(len(_SHORT_RANGES))
+    short["last"] = np.resize(_SHORT_RANGES, len(short))
+    both = np.concatenate([options, _priced(model, short)])
+    return both[np.argsort(both["table"], kind="stable")]
+
+
+def _priced(model: CostModel, options: Records) -> Records:
+    """Return the options with their prices, sizes and bytes filled in."""
+    arrays, table, route = model.arrays, options["table"], options["route"]
+    row_parts, col_parts, replicated = (
+        options["row_parts"],
+        options["col_parts"],
+        route == w.REPLICATED,
+    )
+
+    def work_at(where: Flags | slice, ranges: Floats) -> Floats:
+        own, share = table[where], 1 / ranges
+        shape = np.ceil(arrays.rows[own] / ranges), arrays.dim[own] / col_parts[where], share, share
+        return model.work(w.Shapes(own, route[where], *shape, ranges > 1, col_parts[where] > 1))
+
+    ranges, is_short = row_parts - 1 + options["last"], options["last"] < 1
+    work, width = work_at(slice(None), ranges), arrays.dim[table] / col_parts
+    total = np.where(replicated, model.ranks, options["pieces"]) * work
+    if is_short.any():
+        total[:, is_short] += (
+            work_at(is_short, (ranges / options["last"])[is_short]) - work[:, is_short]
+        )
+    options["price"] = model.price @ total
+    options["sizes"] = (group_sizes(model) @ work * ~replicated).T
+    options["size"] = options["sizes"].sum(axis=1)
+    options["piece_bytes"] = model.owner[-1] @ work * np.ceil(width) / width
+    options["total_bytes"] = (model.owner[-1] + (model.ranks - 1) * model.other[-1]) @ total
     return options
 
 
@@ -71,9 +113,10 @@ def build_pieces(model: CostModel, options: Records) -> list[PlacedTable]:
     left, right = _part(arrays.dim[each["table"]], each["col_parts"], col_part)
     pieces["column"], pieces["width"] = left, right - left
     is_uneven = arrays.has_statistics[options["table"]] & (options["row_parts"] > 1)
-    for index in np.flatnonzero(is_uneven):
+    for index in np.flatnonzero(is_uneven | (options["last"] < 1)):
         option, own = options[index], slice(starts[index], starts[index] + counts[index])
-        shares = np.full(option["row_parts"], 1 / option["row_parts"])
+        shares = np.append(np.ones(option["row_parts"] - 1), option["last"])
+        shares /= shares.sum()
         edges = edges_by_work(model, int(option["table"]), int(option["route"]), shares)
         pieces["start"][own], pieces["stop"][own] = edges[row_part[own]], edges[row_part[own] + 1]
     return price_pieces(model, pieces, counts)
@@ -224,7 +267,7 @@ def _unsplit(model: CostModel, table: int) -> list[PlacedTable]:
     """Return the table in one piece, on each of its routes."""
     options = np.zeros(1 + (bool(model.arrays.pooled[table]) and model.ranks > 1), SHARDING_OPTION)
     options["table"], options["route"] = table, (w.ROWS, w.BAGS)[: len(options)]
-    options["row_parts"] = options["col_parts"] = options["pieces"] = 1
+    options["row_parts"] = options["col_parts"] = options["pieces"] = options["last"] = 1
     return build_pieces(model, options)
 
 

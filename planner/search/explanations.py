@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from planner.cost import work as w
-from planner.cost.loads import Solution
+from planner.cost.loads import Solution, join_pieces
 from planner.search.enumerator import all_options, allowed_ranks
-from planner.search.partitioner import GreedyPartitioner, NoRoom
+from planner.search.partitioner import NoRoom
 from planner.search.problem import Problem
+from planner.search.proposals import Proposer
 from planner.search.solver import can_fit
 from planner.spec.constraints import ParameterConstraints
 from planner.spec.errors import PlannerError, format_bytes
@@ -18,7 +19,7 @@ from planner.spec.topology import max_ranks
 def explain_plan(problem: Problem, solution: Solution) -> dict[str, dict[str, str]]:
     """Return a few words on each table's layout and route, by collection path and table name."""
     model, tables = problem.model, solution.tables
-    pieces = np.concatenate([placed.pieces for placed in tables])
+    pieces = join_pieces(tables)
 
     def by_table(values: np.ndarray) -> list[float]:
         return np.bincount(pieces["table"], values).tolist()
@@ -63,7 +64,7 @@ def no_room_error(problem: Problem, no_room: NoRoom, ranks: int | None) -> Plann
     """Return the error for a table that found no room, in a job that would fit on `ranks`."""
     workload = problem.workloads[no_room.table]
     table, state = workload.table, f", with {workload.optimizer} state" * workload.table.trained
-    need = GreedyPartitioner(problem.model, problem.room_bytes).min_bytes
+    need = Proposer(problem.model, problem.room_bytes).min_bytes
     blocking = _blocking_constraint(problem, no_room.table)
     room, topology = format_bytes(problem.room_bytes.sum()), problem.topology
     offer = (

@@ -1,7 +1,6 @@
-"""Initial plans: choose each table's sharding option, then place tables greedily, largest first."""
+"""Initial plans: the pieces of each table's sharding option are placed greedily, largest first."""
 
 from collections.abc import Iterator
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -9,24 +8,15 @@ import numpy as np
 from planner.cost import work as w
 from planner.cost.loads import Loads, PlacedTable, Solution
 from planner.cost.model import CostModel
-from planner.cost.workload import Flags, Floats, Ints, Records
+from planner.cost.workload import Floats, Ints, Records
 from planner.search.enumerator import (
     all_options,
     allowed_ranks,
     balance_rows,
     build_pieces,
-    enumerate_options,
     fit_columns,
 )
-
-# Limits on a piece's size, in mean loads of a rank, each with the penalty on any excess. Small
-# pieces balance well but cost more.
-_SIZE_LIMITS = [(limit, 1e3) for limit in (1.02, 0.7, 0.5, 0.33, 1.4, 0.2)]
-_SIZE_LIMITS += [(1, 1), (1, 0.4), (1, 0)]
-# Placing takes time in proportion to tables x (ranks + 512), so the largest jobs get fewer tries.
-_MAX_PLACED_CELLS = 24_000_000
-# The shares of the spare memory that replicated tables may take, tried in turn.
-_REPLICA_BUDGETS = (0.97, 0.85, 0.6, 0.3)
+from planner.search.proposals import Proposer
 
 
 class NoRoom(NamedTuple):
@@ -37,47 +27,32 @@ class NoRoom(NamedTuple):
 
 
 class GreedyPartitioner:
-    """Builds the initial plans of one problem.
-
-    Attributes:
-        options: Every table's sharding options that are worth trying first.
-    """
+    """Builds the initial plans of one problem."""
 
     def __init__(self, model: CostModel, room_bytes: Floats) -> None:
-        self.model, self.room_bytes = model, room_bytes
-        tables, collection = np.arange(len(model.arrays)), model.arrays.collection
-        options = self._enumerate(np.ones_like(tables))
-        cheapest = options[self._best(options["price"], options["route"] != w.REPLICATED)]
-        # A rank's mean load from each table's collection, which has its own exchanges to wait for.
-        total_s = np.bincount(collection, cheapest["pieces"] * cheapest["size"])
-        self._mean_s = total_s[collection] / model.ranks + 1e-30
-        by_work = cheapest["size"] / self._mean_s / min(limit for limit, _ in _SIZE_LIMITS)
-        by_memory = cheapest["piece_bytes"] / max(float(np.median(room_bytes)), 1)
-        splits = np.ceil(np.maximum(1.5 * by_work, 2 * by_memory)).clip(max=model.ranks)
-        if (max_pieces := cheapest["pieces"] * splits).max() > 4:
-            self._enumerate(max_pieces.astype(np.int64))
+        self.model, self.room_bytes, self.proposer = model, room_bytes, Proposer(model, room_bytes)
 
-    def fast_solutions(self) -> Iterator[Solution]:
-        """Yield the plans that fit, among those chosen for speed."""
-        options, fitted = self.options, dict[bytes, bool]()
-        no_norms = (options["col_parts"] == 1) | ~self.model.arrays.needs_norms[options["table"]]
-        max_tries = max(_MAX_PLACED_CELLS // (len(self._starts) * (self.model.ranks + 512)), 2)
-        for allowed, (limit, penalty) in product((no_norms, np.ones_like(no_norms)), _SIZE_LIMITS):
-            for chosen in self._proposals(limit, penalty, allowed):
-                if (key := chosen.tobytes()) not in fitted:
-                    if len(fitted) >= max_tries:
-                        return
-                    solution = self._place(options[chosen])
+    def fast_solutions(self, tries: int) -> Iterator[Solution]:
+        """Yield the plans that fit, among the first `tries` that are chosen for speed."""
+        fitted = dict[bytes, bool]()
+        for choices in self.proposer.proposals():
+            for choice in choices:
+                if (key := choice.tobytes()) not in fitted:
+                    solution = self._place(self.proposer.chosen(choice))
                     fitted[key] = isinstance(solution, Solution)
                     yield from [solution] if isinstance(solution, Solution) else []
+                    if len(fitted) >= tries:
+                        return
                 if fitted[key]:
                     break
 
     def compact_solution(self) -> Solution | NoRoom:
         """Return a plan chosen to fit, however slow, or else the table that found no room."""
-        options, fits = self.options, self.options["piece_bytes"] <= self.room_bytes.max()
-        smallest = options[self._best(options["total_bytes"], fits)]
-        finest = options[self._best(options["piece_bytes"], options["route"] == w.ROWS)]
+        options = self.proposer.options
+        smallest = self.proposer.least(
+            "total_bytes", options["piece_bytes"] <= self.room_bytes.max()
+        )
+        finest = self.proposer.least("piece_bytes", options["route"] == w.ROWS)
         # The emptiest rank first leaves room for wide tables; the fullest first, for large ones.
         first = self._place(smallest, memory_weight=1e6)
         if isinstance(first, NoRoom) and self.has_enough_memory:
@@ -87,71 +62,65 @@ class GreedyPartitioner:
         return first
 
     @property
-    def min_bytes(self) -> float:
-        """The memory of all tables and their buffers, each under its smallest option."""
-        return float(np.minimum.reduceat(self.options["total_bytes"], self._starts).sum())
-
-    @property
     def has_enough_memory(self) -> bool:
-        """Whether the ranks together have `min_bytes`. Without them no plan can fit."""
-        return bool(self.min_bytes <= self.room_bytes.sum())
-
-    def _enumerate(self, max_pieces: Ints) -> Records:
-        self.options = enumerate_options(self.model, np.arange(len(max_pieces)), max_pieces)
-        self._starts = np.flatnonzero(np.diff(self.options["table"], prepend=-1))
-        return self.options
-
-    def _best(self, values: Floats, *preferences: Flags) -> Ints:
-        """Return each table's option of least value. Preferences count first, in their order."""
-        keys = [values, *(~each for each in reversed(preferences)), self.options["table"]]
-        return np.lexsort(keys)[self._starts]
-
-    def _proposals(self, limit: float, penalty: float, allowed: Flags) -> Iterator[Ints]:
-        """Yield an option for every table: first replicating all tables that gain, then fewer."""
-        options, room = self.options, self.room_bytes
-        is_replica = options["route"] == w.REPLICATED
-        fits = options["piece_bytes"] <= 0.97 * np.median(room)
-        excess = (options["size"] - limit * self._mean_s[options["table"]]).clip(min=0)
-        prices = np.where(fits, options["price"] + penalty * excess, 1e9 + options["piece_bytes"])
-        sharded = self._best(prices, ~is_replica, fits, allowed)
-        replica = self._best(prices, is_replica)
-        saved_s = options["price"][sharded] - options["price"][replica]
-        gain = np.where(is_replica[replica], saved_s, 0)
-        cost = (options["total_bytes"][replica] - options["total_bytes"][sharded]).clip(min=1)
-        order = np.flatnonzero(gain > 1e-15)
-        order = order[np.argsort(-gain[order] / cost[order], kind="stable")]
-        spare = min(room.sum() - options["total_bytes"][sharded].sum(), room.min() * len(room))
-        for budget in _REPLICA_BUDGETS:
-            chosen, left = sharded.copy(), budget * spare
-            for table, size in zip(order.tolist(), cost[order].tolist(), strict=True):
-                if size <= left:
-                    chosen[table], left = replica[table], left - size
-            yield chosen
+        """Whether the ranks together have the least memory needed. Without it no plan can fit."""
+        return bool(self.proposer.min_bytes <= self.room_bytes.sum())
 
     def _place(self, options: Records, memory_weight: float | None = None) -> Solution | NoRoom:
         model, tables = self.model, build_pieces(self.model, options)
-        loads, workloads = Loads(model, self.room_bytes), model.arrays.workloads
+        loads, replaced = Loads(model, self.room_bytes), set[int]()
+        # Tables of one class and option have the same pieces, and are placed together.
+        key = np.c_[model.arrays.first_alike, options["route"], options["pieces"]]
+        order = np.lexsort(key.T)
+        runs = np.split(order, np.flatnonzero(np.diff(key[order], axis=0).any(axis=1)) + 1)
         mean = np.zeros_like(loads.base)
-        for index, placed in enumerate(tables):
-            loads.add_base(placed)
-            mean[loads.slots_of(index)] += placed.extra.sum(axis=0) * model.reach
+        for first, count in ((each[0], len(each)) for each in runs):
+            loads.add_base(tables[first], count)
+            mean[loads.slots_of(first)] += count * tables[first].extra.sum(axis=0) * model.reach
         fullness = float(options["total_bytes"].sum() / max(self.room_bytes.sum(), 1))
         weights = load_weights(loads, mean, memory_weight or min(fullness, 1) ** 4)
-        memory_share = options["piece_bytes"] / max(self.room_bytes.max(), 1)
-        work_share = options["size"] / self._mean_s.max() * (memory_weight is None)
+        for run, part in self._in_order(options, runs, for_speed=memory_weight is None):
+            dealt = _deal(loads, tables[run[0]], len(run), weights)
+            for table, rank in zip(run, dealt, strict=False):
+                tables[table].pieces["rank"] = rank
+            for table in run[len(dealt) :]:
+                if table in replaced:
+                    continue
+                placed, done = tables[table], slice(part.start or 0)
+                if found := _assign_ranks(loads, placed, options[table], weights, part):
+                    loads.add_extra(table, found.pieces["rank"][part], found.extra[part])
+                else:
+                    loads.add_base(placed, -1)
+                    loads.add_extra(table, placed.pieces["rank"][done], -placed.extra[done])
+                    if not (found := self._place_otherwise(loads, table, weights)):
+                        return NoRoom(table, loads)
+                    loads.add(found)
+                    replaced.add(table)
+                tables[table] = found
+        return Solution(tables, loads)
+
+    def _in_order(
+        self, options: Records, runs: list[Ints], *, for_speed: bool
+    ) -> Iterator[tuple[list[int], slice]]:
+        """Yield runs of equal tables and which of their pieces to place, the largest first."""
+        options = options[[run[0] for run in runs]]
+        workloads = [self.model.arrays.workloads[table] for table in options["table"].tolist()]
+        size = options["piece_bytes"] / max(self.room_bytes.max(), 1)
+        if for_speed:
+            size = np.maximum(
+                size, (options["sizes"] / self.proposer.means.max(axis=0)).max(axis=1)
+            )
         # Tables with few places to go come first, and those that can fill any gap last.
         is_pinned = np.array([each.constraints.ranks is not None for each in workloads])
-        goes_last = [each.allows("row_wise") and memory_weight is not None for each in workloads]
-        keys = [-np.maximum(work_share, memory_share), np.array(goes_last), ~is_pinned]
-        for table in np.lexsort([*keys, options["route"] != w.REPLICATED]).tolist():
-            found = _assign_ranks(loads, tables[table], options[table], weights)
-            loads.add_base(tables[table], -1)
-            found = found or self._place_otherwise(loads, table, weights)
-            if found is None:
-                return NoRoom(table, loads)
-            tables[table] = found
-            loads.add(found)
-        return Solution(tables, loads)
+        goes_last = np.array([not for_speed and each.allows("row_wise") for each in workloads])
+        # A short range has a turn of its own, so that it takes no rank from a larger piece.
+        has_short = options["last"] < 1
+        turns = np.append(np.arange(len(runs)), np.flatnonzero(has_short))
+        size = np.append(size, (size * options["last"])[has_short])
+        keys = goes_last[turns], ~is_pinned[turns], options["route"][turns] != w.REPLICATED
+        for turn in np.lexsort([-size, *keys]).tolist():
+            part = slice(-1, None) if turn >= len(runs) else slice(-1 if has_short[turn] else None)
+            yield runs[turns[turn]].tolist(), part
 
     def _place_otherwise(self, loads: Loads, table: int, weights: Floats) -> PlacedTable | None:
         """Return the cheapest way found to place a table whose chosen option has no room."""
@@ -202,9 +171,12 @@ def place_options(loads: Loads, options: Records, weights: Floats) -> Iterator[P
 
 
 def _assign_ranks(
-    loads: Loads, placed: PlacedTable, option: Records, weights: Floats
+    loads: Loads, placed: PlacedTable, option: Records, weights: Floats, part: slice = slice(None)
 ) -> PlacedTable | None:
-    """Return the pieces on the idlest ranks that have room, or `None`. Their base is in `loads`."""
+    """Return the table with a `part` of its pieces on the idlest ranks that have room, or `None`.
+
+    Its base is in `loads`, and so are the pieces before that part.
+    """
     model, slots, free = loads.model, loads.slots_of(placed.table), loads.free_bytes
     if placed.is_replicated:
         return placed if free.min() >= 0 else None
@@ -213,13 +185,15 @@ def _assign_ranks(
     # A rank whose request buffers overflow can fit only by owning a piece, which saves them.
     is_short = free < 0
     free = np.where(allowed_ranks(model, placed.table), free, -np.inf)
-    slopes, ranks = placed.extra * weights[slots], [0] * len(placed.pieces)
+    slopes, ranks = placed.extra * weights[slots], placed.pieces["rank"].tolist()
+    pieces = np.arange(len(ranks))[part]
+    free[ranks[: pieces[0]]] = -np.inf
     if option["on_one_host"]:
         fits = free >= placed.extra[:, -1].max()
         scores = (slopes[0] @ state).reshape(-1, size).sum(axis=1)
         scores[fits.reshape(-1, size).sum(axis=1) < len(ranks)] = np.inf
         free[np.arange(model.ranks) // size != scores.argmin()] = -np.inf
-    for piece in np.argsort(-placed.extra[:, -1], kind="stable").tolist():
+    for piece in pieces[np.argsort(-placed.extra[part, -1], kind="stable")].tolist():
         scores = np.where(free >= placed.extra[piece, -1], slopes[piece] @ state, np.inf)
         rank = ranks[piece] = int(scores.argmin())
         if scores[rank] == np.inf:
@@ -231,4 +205,28 @@ def _assign_ranks(
     if is_short.any():
         return None
     # Equal pieces read best in rank order.
-    return placed.on(sorted(ranks) if (placed.extra == placed.extra[0]).all() else ranks)
+    if (placed.extra[part] == placed.extra[pieces[0]]).all():
+        ranks[part] = sorted(ranks[part])
+    return placed.on(ranks)
+
+
+def _deal(loads: Loads, placed: PlacedTable, count: int, weights: Floats) -> list[int]:
+    """Add up to `count` equal one-piece tables, whose base is in `loads`; return their ranks.
+
+    Each goes where `_assign_ranks` would put it: a rank's score rises by the same step with every
+    table that it takes, so the lowest scores of all ranks can be listed at once.
+    """
+    model, slots, free = loads.model, loads.slots_of(placed.table), loads.free_bytes
+    if count < 4 or len(placed.pieces) > 1 or placed.is_replicated or free.min() < 0:
+        return []
+    extra, state = placed.extra[0], loads.extra[slots]
+    state[-1] = -free
+    slope, turns = extra * weights[slots], np.arange(min(count, 8 + 4 * count // model.ranks))
+    scores = (slope @ state)[:, None] + turns * (slope * extra)[~model.on_host].sum()
+    fits = ((turns + 1) * extra[-1] <= free[:, None]) & allowed_ranks(model, placed.table)[:, None]
+    scores = np.where(fits, scores, np.inf).reshape(-1, model.host_size * len(turns))
+    on_host = scores.argsort(axis=1, kind="stable").argsort(axis=1)
+    scores = (scores + on_host * (slope * extra)[model.on_host].sum()).ravel()
+    ranks = np.sort(scores.argsort(kind="stable")[: min(count, fits.sum())]) // len(turns)
+    loads.add_extra(placed.table, ranks, np.tile(extra, (len(ranks), 1)))
+    return ranks.tolist()

@@ -10,7 +10,7 @@ import numpy as np
 
 from planner.cost import work as w
 from planner.cost.links import Replication
-from planner.cost.loads import Loads, PlacedTable, Solution, price_pieces
+from planner.cost.loads import Loads, PlacedTable, Solution, join_pieces, price_pieces
 from planner.cost.model import PIECE, CostModel
 from planner.cost.workload import Floats, Records, Workload, WorkloadArrays
 from planner.search.lower_bound import lower_bound_seconds
@@ -91,7 +91,7 @@ class Problem:
         """Return a plan's time and memory, on the ranks of all groups."""
         tables, loads = solution
         arrays, ranks = self.model.arrays, self.topology.world_size
-        pieces = np.concatenate([placed.pieces for placed in tables])
+        pieces = join_pieces(tables)
         rows, replicated = pieces["stop"] - pieces["start"], pieces["route"] == w.REPLICATED
 
         def by_rank(line: Floats) -> Floats:

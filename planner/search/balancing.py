@@ -1,0 +1,65 @@
+"""Balancing a plan by rounds of trades, one collection at a time."""
+
+import numpy as np
+
+from planner.cost.loads import Loads, PlacedTable, Solution
+from planner.search.trades import trade
+from planner.search.transfers import MovablePieces
+
+_ONE_HOST_TYPES = {"table_row_wise", "table_column_wise"}
+# The soft maxima sharpen from the first round to the last.
+_FIRST_SOFTNESS, _LAST_SOFTNESS = 1, 0.3
+_MIN_ROUNDS, _MAX_IDLE_ROUNDS = 4, 4
+# A piece more on every rank must shorten the step by this share, which keeps plans simple.
+_MIN_GAIN = 1e-3
+
+
+def balance_ranks(solution: Solution, *, rounds: int, enough_s: float) -> Solution:
+    """Return a plan on the same routes that is no slower. It stops at a step of `enough_s`."""
+    tables, loads = list(solution.tables), solution.loads.copy()
+    arrays, seconds = loads.model.arrays, loads.seconds()
+    movable: dict[int, list[PlacedTable]] = {}
+    for placed, workload, number in zip(
+        tables, arrays.workloads, arrays.collection.tolist(), strict=True
+    ):
+        types = workload.constraints.sharding_types or ()
+        if loads.model.ranks > 1 and not placed.is_replicated and _ONE_HOST_TYPES.isdisjoint(types):
+            movable.setdefault(number, []).append(placed)
+    for own in movable.values():
+        if seconds <= enough_s:
+            break
+        seconds -= loads.seconds_around(own[0].table)
+        own_rounds = max(rounds * len(own) // len(tables), _MIN_ROUNDS)
+        for placed in _balance(loads, own, own_rounds, seconds, enough_s):
+            tables[placed.table] = placed
+        seconds += loads.seconds_around(own[0].table)
+    return Solution(tables, loads)
+
+
+def _balance(
+    loads: Loads, tables: list[PlacedTable], rounds: int, rest_s: float, enough_s: float
+) -> list[PlacedTable]:
+    """Return the tables as in the best plan seen, and leave `loads` at that plan.
+
+    Args:
+        rest_s: The time of the stages that the tables take no part in.
+    """
+    table, pieces = tables[0].table, MovablePieces(loads, tables)
+    slots, generator = loads.slots_of(table), np.random.default_rng(0)
+    start = loads.base[slots], loads.extra[slots]
+    best_s, best, idle = rest_s + loads.seconds_around(table), None, 0
+    piece_s = _MIN_GAIN * best_s / loads.model.ranks
+    for softness in np.geomspace(_FIRST_SOFTNESS, _LAST_SOFTNESS, rounds).tolist():
+        idle = 0 if trade(pieces, generator, softness=softness, piece_s=piece_s) else idle + 1
+        seconds = np.inf if idle else rest_s + loads.seconds_around(table)
+        if seconds < best_s * (1 - 1e-9) and loads.free_bytes.min() >= 0:
+            best_s, best = seconds, pieces.pieces.copy()
+        if best_s <= enough_s or idle >= _MAX_IDLE_ROUNDS:
+            break
+    loads.base[slots], loads.extra[slots] = start
+    if best is None:
+        return tables
+    found = pieces.placed_tables(best)
+    loads.add_all(tables, -1)
+    loads.add_all(found)
+    return found
