@@ -30,7 +30,7 @@ PIECE = np.dtype(
 _ROUTED_ID_BYTES = 24
 # The Triton back end's launches, as `tests/sharding/kernels/triton/test_launch.py` counts them: of
 # a call and of its backward pass, alone and with other ranks; and to sum gradients over replicas.
-_CALL_LAUNCHES, _BACKWARD_LAUNCHES, _REPLICA_LAUNCHES = (12, 28), (11, 25), 36
+_CALL_LAUNCHES, _BACKWARD_LAUNCHES, _REPLICA_LAUNCHES = (11, 27), (12, 26), 41
 
 
 class _Resource(NamedTuple):

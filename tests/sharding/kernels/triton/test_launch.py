@@ -234,7 +234,8 @@ def count_step(count, layout, kind, **options):
         pooling = PoolingType.MEAN if kind == "mean" else PoolingType.SUM
         configs = [EmbeddingBagConfig(50, 8, name, pooling=pooling) for name in names]
         source = EmbeddingBagCollection(configs, kind == "weighted")
-    spread = {name: table_wise(n % world_size()) for n, name in enumerate(names)}
+    ranks = world_size() // options.get("replicas", 1)
+    spread = {name: table_wise(n % ranks) for n, name in enumerate(names)}
     # Few enough ids that the interpreter is quick, in the first table and in the last.
     lengths = torch.zeros(count, 2, dtype=torch.int32)
     lengths[0] = lengths[-1] = 2
@@ -284,3 +285,12 @@ def test_a_step_in_a_world_of_one_is_a_few_launches_whatever_the_tables(kind, op
 )
 def test_a_step_on_two_ranks_is_a_few_launches_whatever_the_tables(rank, layout, kind):
     check_counts(layout, kind, 60)
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_replicas_add_two_waits_to_backward_and_no_launch_for_each_table(rank):
+    few, many = (count_step(count, "table_wise", "sum", replicas=2) for count in (4, 40))
+    assert [each["reads"] for each in many] == [1, 2]
+    assert sum(each["launches"] for each in many) <= 95
+    assert many == few
