@@ -9,7 +9,8 @@ from planner.search.transfers import MovablePieces
 _ONE_HOST_TYPES = {"table_row_wise", "table_column_wise"}
 # The soft maxima sharpen from the first round to the last.
 _FIRST_SOFTNESS, _LAST_SOFTNESS = 1, 0.3
-_MIN_ROUNDS, _MAX_IDLE_ROUNDS = 4, 4
+# It gives up after some rounds without a trade, or more without a faster plan.
+_MIN_ROUNDS, _MAX_IDLE_ROUNDS, _PATIENCE = 4, 3, 8
 # A piece more on every rank must shorten the step by this share, which keeps plans simple.
 _MIN_GAIN = 1e-3
 
@@ -49,12 +50,13 @@ def _balance(
     start = loads.base[slots], loads.extra[slots]
     best_s, best, idle = rest_s + loads.seconds_around(table), None, 0
     piece_s = _MIN_GAIN * best_s / loads.model.ranks
-    for softness in np.geomspace(_FIRST_SOFTNESS, _LAST_SOFTNESS, rounds).tolist():
+    last = patience = _PATIENCE + loads.model.ranks // 2
+    for number, softness in enumerate(np.geomspace(_FIRST_SOFTNESS, _LAST_SOFTNESS, rounds)):
         idle = 0 if trade(pieces, generator, softness=softness, piece_s=piece_s) else idle + 1
         seconds = np.inf if idle else rest_s + loads.seconds_around(table)
         if seconds < best_s * (1 - 1e-9) and loads.free_bytes.min() >= 0:
-            best_s, best = seconds, pieces.pieces.copy()
-        if best_s <= enough_s or idle >= _MAX_IDLE_ROUNDS:
+            best_s, best, last = seconds, pieces.pieces.copy(), number + patience
+        if best_s <= enough_s or idle >= _MAX_IDLE_ROUNDS or number >= last:
             break
     loads.base[slots], loads.extra[slots] = start
     if best is None:

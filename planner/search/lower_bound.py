@@ -7,7 +7,7 @@ Of any plan:
 1. A peak is at least its group's mean load. So for any weight `x >= 0`, it is at least `x` means
    plus `1 - x` peaks. Means are sums over pieces, which makes each piece's part a price.
 2. No piece is larger than a peak, or than the largest rank's memory. That gives each table a least
-   price, in whole pieces of whole rows (`least_work`).
+   price, in whole pieces of whole rows (`least_prices`).
 3. Two pieces that are over half of a peak, or of that memory, cannot share a rank. So no more
    tables than ranks have such a piece, and the others pay the least price at half the limit.
 4. A rank that is full in one group cannot be filled up in another. Count each piece's load in the
@@ -31,10 +31,15 @@ import numpy as np
 from planner.cost import work as w
 from planner.cost.model import CostModel
 from planner.cost.workload import Flags, Floats, Ints
-from planner.search.least_work import IMPOSSIBLE_S
+from planner.search.least_prices import IMPOSSIBLE_S
 from planner.search.peak_bounds import PeakBounds
-from planner.search.stage_groups import GROUPS, group_sizes
+from planner.search.stage_groups import GROUPS, IDS, OWN_WORK, RESULTS, group_sizes
 
+# A rank that is full in the first group may have to idle in the second. The other four pairs added
+# at most 0.15% on the published shapes, and doubled the time.
+_FULL_AND_IDLE = (OWN_WORK, RESULTS), (IDS, OWN_WORK)
+# Each collection has boxes of its own, so where there are more than this they go without part 4.
+_FEW_COLLECTIONS = 8
 # A box is split in four until each of its sides is under this share of the step.
 _PARTS, _PRECISION = 4, 5e-4
 # A round splits fewer boxes the more curves of work each has to be priced on.
@@ -55,8 +60,10 @@ def _bound(model: CostModel, room_bytes: Floats, splits_columns: Flags, enough_s
     """Return a bound on the plans that split only some tables by columns. `enough_s` will do."""
     collection, sizes = model.arrays.collection, group_sizes(model)
 
+    pairs = _FULL_AND_IDLE if len(model.arrays.paths) <= _FEW_COLLECTIONS else ()
+
     def of(tables: Ints, enough_s: float) -> float:
-        bounds = PeakBounds(model, room_bytes, tables, sizes, splits_columns)
+        bounds = PeakBounds(model, room_bytes, tables, sizes, splits_columns, pairs)
         return _least_over_boxes(bounds, model.fixed_s * len(tables) / len(collection), enough_s)
 
     together = of(np.arange(len(collection)), enough_s)

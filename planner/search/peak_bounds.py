@@ -1,5 +1,6 @@
 """A bound on plans whose peaks lie in a box. `lower_bound` has the argument, in parts 1-5."""
 
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
@@ -7,13 +8,12 @@ import numpy as np
 from planner.cost import work as w
 from planner.cost.model import CostModel
 from planner.cost.workload import Flags, Floats, Ints
-from planner.search.least_work import IMPOSSIBLE_S, LeastWork, Pricing, whole_loads
-from planner.search.stage_groups import GROUPS, IDS, OWN_WORK, RESULTS
+from planner.search.bands import Bands, whole_loads
+from planner.search.least_prices import IMPOSSIBLE_S, Pricing, least_prices
+from planner.search.stage_groups import GROUPS, OWN_WORK
 
 # The weights that a group's mean may have. Its peak gets the rest of 1.
-_WEIGHTS = np.array([(*each, 1) for each in product([0, 0.5, 1, 3], repeat=GROUPS)]).T
-# A rank that is full in the first group may have to idle in the second.
-_FULL_AND_IDLE = (OWN_WORK, RESULTS), (IDS, OWN_WORK)
+_WEIGHTS = np.array([(*each, 1) for each in product([0, 0.5, 0.8, 1, 3], repeat=GROUPS)]).T
 # Tables under this share of a rank's mean load are priced whole, which is their cheapest.
 _LIGHT = 0.7
 
@@ -24,6 +24,7 @@ class PeakBounds:
     Args:
         sizes: `[GROUPS, KINDS]`: what work adds to each group, on its owner alone.
         splits_columns: Whether each of the model's tables may be split by columns.
+        full_and_idle: The pairs of groups to which part 4 is applied.
 
     Attributes:
         bottom: `[GROUPS]`: peaks that no plan is likely to be below.
@@ -38,6 +39,7 @@ class PeakBounds:
         tables: Ints,
         sizes: Floats,
         splits_columns: Flags,
+        full_and_idle: Sequence[tuple[int, int]],
     ) -> None:
         ranks, self._most_bytes = model.ranks, max(room_bytes.max(), 0)
         self._per_rank = np.append([1 / ranks] * GROUPS, 1)[:, None]
@@ -53,11 +55,14 @@ class PeakBounds:
         self._places = np.append([ranks] * GROUPS, (2 * room_bytes > self._most_bytes).sum())
         self._is_crowded = counts @ (2 * usual > mean) > self._places
         reach = usual * np.where(self._is_crowded, 2, 1 / _LIGHT)
-        is_heavy = (reach > mean).any(axis=1)
+        is_likely = price <= 2 * price[:, : w.REPLICATED].min(axis=1, keepdims=True)
+        likely = (size * is_likely[..., None])[:, : w.REPLICATED].max(axis=1)
+        is_heavy = (np.maximum(reach, likely) > mean).any(axis=1)
         is_heavy[usual[:, OWN_WORK].argmax()] = True
-        self.bottom, self.top = mean[:-1] / 2, 2 * np.maximum(usual.max(axis=0), mean)[:-1]
+        self.top = 2 * np.maximum(likely.max(axis=0), mean)[:-1]
+        self.bottom = np.maximum(mean[:-1] / 2, self.top / (8 * ranks))
         heavy, self._counts, self._usual = tables[is_heavy], counts[is_heavy], usual[is_heavy]
-        self.heavy = LeastWork(model, heavy, sizes, loads, splits_columns[heavy])
+        self.heavy = Bands(model, heavy, sizes, loads, splits_columns[heavy])
 
         replica = ranks * price[:, w.REPLICATED]
         replica[(held > room_bytes.min()) | (ranks == 1)] = IMPOSSIBLE_S
@@ -68,10 +73,9 @@ class PeakBounds:
         self._replica = replica[:, None, is_heavy]
 
         self._parts = []
-        for pricing in self._pricings(counts[:, None] * usual):
-            least = np.minimum(
-                pricing.of(whole[~is_heavy, : w.REPLICATED]).min(axis=1), replica[:, ~is_heavy]
-            )
+        for pricing in self._pricings(counts[:, None] * usual, full_and_idle):
+            least = pricing.of(whole[None, ~is_heavy, : w.REPLICATED]).min(axis=1)
+            least = np.minimum(least, replica[:, ~is_heavy])
             self._parts.append((pricing, counts[~is_heavy] @ least - byte_s * spare_bytes))
 
     def of(self, low: Floats, high: Floats) -> Floats:
@@ -88,23 +92,25 @@ class PeakBounds:
             bounds.append((heavy + light[:, None] + peaks).max(axis=(0, 2)))
         return np.max(bounds, axis=0)
 
-    def _pricings(self, totals: Floats) -> list[Pricing]:
-        """Return the pricing for 3, then those for 4. `totals` has each class's usual sizes."""
+    def _pricings(self, totals: Floats, pairs: Sequence[tuple[int, int]]) -> list[Pricing]:
+        """Return the pricing for part 3, then for part 4. `totals` has each class's usual sizes."""
         pricings = [Pricing(_WEIGHTS * self._per_rank)]
-        for full, idle in _FULL_AND_IDLE:
+        for full, idle in pairs:
             # Any ratio gives a bound. The best is about the least that much of the load has.
             ratios = totals[:, full] / (totals[:, idle] + 1e-300)
             order = np.argsort(ratios, kind="stable")
             below = totals[order, idle].cumsum()
             ratio = float(ratios[order[np.searchsorted(below, below[-1] / 50)]])
             if 1e-6 < ratio < 1e6:
-                weights = _WEIGHTS[:, (_WEIGHTS[idle] >= 1) & (_WEIGHTS[full] <= 1)]
+                weights = _WEIGHTS[
+                    :, (_WEIGHTS[idle] >= 1) & np.isin(_WEIGHTS, (0, 1, 3)).all(axis=0)
+                ]
                 pricings.append(Pricing(weights * self._per_rank, full, idle, ratio))
         return pricings
 
     def _prices(self, limits: Floats, pricing: Pricing, allowance: Floats | None = None) -> Floats:
         """Return `[prices of memory, boxes, heavy classes, prices]`."""
-        return np.minimum(self.heavy.prices(limits, pricing, allowance), self._replica)
+        return np.minimum(least_prices(self.heavy, limits, pricing, allowance), self._replica)
 
     def _with_few_large(self, limits: Floats, pricing: Pricing) -> Floats:
         """Return the heavy tables' least sum, if no rank has two pieces over half a limit."""

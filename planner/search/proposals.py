@@ -21,7 +21,8 @@ _HEAVY = 0.5
 # After the promising limits come these on the sum over the groups, in mean loads of a rank, each
 # with the penalty on any excess. They suit what the estimate leaves out: replicas, row norms, and
 # collections that share the update.
-_SIZE_LIMITS = [(limit, STRICT_PENALTY) for limit in (1.02, 0.5, 0.2)] + [(1, 1), (1, 0.4), (1, 0)]
+_SIZE_LIMITS = [(limit, STRICT_PENALTY) for limit in (1.02, 0.7, 0.5, 0.33, 1.4, 0.2)]
+_SIZE_LIMITS += [(1, 1), (1, 0.4), (1, 0)]
 # The shares of the spare memory that replicated tables may take, tried in turn.
 _REPLICA_BUDGETS = (0.97, 0.85, 0.6, 0.3)
 

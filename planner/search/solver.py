@@ -18,7 +18,6 @@ from planner.search.local_search import reshard_tables
 from planner.search.milp import count_choices, solve_exactly
 from planner.search.partitioner import GreedyPartitioner, NoRoom
 
-
 # The search ends within this much of the bound: the model itself is far less exact.
 _CLOSE_ENOUGH = 1.005
 # A try or a round takes time in proportion to the tables and ranks, so large jobs get fewer.
@@ -57,7 +56,7 @@ def _best_start(partitioner: GreedyPartitioner, size: int, enough_s: float) -> S
     """Return the fastest initial plan after a few rounds of trades, or `None` if none fits."""
     if not partitioner.has_enough_memory:
         return None
-    plans = partitioner.fast_solutions(_within(_PLACED // size, 3, 20))
+    plans = partitioner.fast_solutions(_within(_PLACED // size, 3, 26))
     count, best = _within(_TRIED // size, 2, 12), None
 
     def worth_a_trial() -> Iterator[Solution]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ from tests.support.tables import (
 )
 
 
-def random_problem(generator, *, most_tables, constrained):
+def random_problem(generator, *, most_tables, constrained, twins=0):
     ranks, host = pick(generator, (1, 1), (2, 2), (3, 1), (4, 2), (8, 8), (8, 4), (24, 8))
     collections, tables, constraints = pick(generator, 1, 1, 3), [], {}
     for number in range(generator.integers(1, most_tables + 1)):
@@ -46,6 +47,8 @@ def random_problem(generator, *, most_tables, constrained):
                 if types == ["data_parallel"] * len(types)
                 else pick(generator, None, pinned),
             )
+    # Equal tables are placed together, unless their constraints or statistics differ.
+    tables += [replace(tables[0], name=f"twin{n}") for n in range(pick(generator, 0, 0, twins))]
     share = sum(each.rows * each.dim * 4 for each in tables) / ranks + 2**20
     memory = (
         share
@@ -93,7 +96,7 @@ def obeys(plan, limits, topology):
 def test_a_plan_fits_obeys_and_costs_what_it_says(seed):
     generator = np.random.default_rng(seed)
     planner, topology, tables, constraints = random_problem(
-        generator, most_tables=20, constrained=True
+        generator, most_tables=20, constrained=True, twins=12
     )
     try:
         plan = planner.plan(tables)
@@ -138,23 +141,42 @@ def test_no_random_rectangles_beat_the_bound(seed):
 
 
 @pytest.mark.slow_after_first
+@pytest.mark.parametrize("profile", ["a100", "h100"])
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
+        ("mlperf-dlrm-dcnv2", 8),
+        ("criteo-kaggle", 8),
         ("nvidia-tiny", 8),
         ("nvidia-small", 8),
-        pytest.param("nvidia-medium", 32, marks=pytest.mark.slow),
-        pytest.param("nvidia-large", 64, marks=pytest.mark.slow),
+        ("nvidia-medium", 32),
+        ("nvidia-large", 64),
+        ("nvidia-jumbo", 128),
+        ("nvidia-colossal", 512),
     ],
 )
-def test_published_shapes_are_planned_within_five_percent_of_the_bound(name, ranks):
+def test_published_shapes_are_planned_within_two_percent_of_the_bound(name, ranks, profile):
     path = SHARED / "data" / "shapes" / f"{name}.json"
     if not path.exists():
         pytest.skip(f"the published shapes are not in {path.parent}")
     topology = Topology(ranks, "cuda", 80 * 2**30, local_world_size=8)
-    plan = EmbeddingShardingPlanner(topology, 65_536 // ranks).plan(read_tables(path))
+    planner = EmbeddingShardingPlanner(topology, 65_536 // ranks, profile=profile)
+    tables = read_tables(path)
+    plan, bound_s = planner.plan(tables), describe_problem(planner, tables).bound_s
     assert len(plan[""]) == sum(each["count"] for each in json.loads(path.read_text())["tables"])
-    assert plan.estimate.step_seconds <= 1.05 * plan.estimate.lower_bound_seconds
+    assert bound_s <= plan.estimate.step_seconds <= 1.02 * bound_s
+    again = planner.evaluate(tables, plan).estimate
+    assert again.step_seconds == pytest.approx(plan.estimate.step_seconds, rel=1e-9)
+    assert all(np.array(again.memory_bytes) <= again.capacity_bytes)
+
+
+def test_two_busy_tables_share_three_ranks_in_uneven_rows():
+    tables = [table(name, 900_000, 64, [200]) for name in "ab"]
+    plan = EmbeddingShardingPlanner(Topology(3, "cuda"), 16_384).plan(tables)[""]
+    for each in plan.values():
+        sizes = sorted(len(shard.rows) for shard in each.shards)
+        # The rank with two pieces sends two sets of bags, and makes up for it with fewer rows.
+        assert sizes == pytest.approx([300_000, 600_000], abs=30_000)
 
 
 def test_a_table_fills_ranks_of_different_sizes_to_the_last_byte():
