@@ -69,6 +69,9 @@ class ShardingPlan(Mapping[str, ModulePlan]):
     def __len__(self) -> int:
         return len(self._modules)
 
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) and getattr(other, "replicas", 1) == self.replicas
+
     def __repr__(self) -> str:
         estimate = self.estimate and self.estimate.of_first_group(self.replicas)
         return format_plan(self, estimate, self._summary())

@@ -1,6 +1,5 @@
 """`EmbeddingShardingPlanner`: checks the inputs, runs the search, and returns the plan."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -186,19 +185,25 @@ class EmbeddingShardingPlanner:
     def replan(self, module: Any, plan: ShardingPlan, *, steps: float) -> ReplanResult:
         """Return whether a job under `plan`, with `steps` to go, gains more than a move costs.
 
-        It tries a fresh plan, and plans that move only some tables. Cached tables never move.
+        It tries a fresh plan, and plans that move only some tables. Cached tables never move, and
+        the number of replicas changes only under `replicas="auto"`.
         """
-        if isinstance(steps, bool) or not isinstance(steps, Real) or not 0 <= steps < math.inf:
-            raise PlannerError(f"steps must be a number from 0, such as 100_000; got {steps!r}")
+        if isinstance(steps, bool) or not isinstance(steps, Real) or not 0 <= steps <= 10**18:
+            raise PlannerError(f"steps must be a number from 0 to 10**18, got {steps!r:.40}")
         if self._runtime == "torchrec":
             raise PlannerError("replan prices shardwise's reshard; leave out runtime='torchrec'")
         problem = self._problem_under(module, plan)
         if not problem.workloads:
             raise PlannerError("the model has no tables to plan again")
         plans = [plan[each.table.path][each.table.name] for each in problem.workloads]
-        target = replace(
-            self._problem(module, None, self._replicas or 1), workloads=problem.workloads
-        )
+        for each, own in zip(problem.workloads, plans, strict=True):
+            if (pinned := each.constraints.ranks) and (extra := own.pieces().keys() - set(pinned)):
+                raise PlannerError(
+                    f"table {each.table.label} is on rank {min(extra)}, which its constraints rule "
+                    f"out, so staying is no choice; reshard to the result of plan() first"
+                )
+        target = self._problem(module, None, plan.replicas if self._replicas else 1)
+        target = replace(target, workloads=problem.workloads)
         replanner = Replanner(self._topology, problem, _routed(problem, plans))
         now, *others = replanner.proposals(target, steps, chooses=self._replicas is None)
         faster = [each for each in others if each.step_s <= (1 - MIN_GAIN) * now.step_s]

@@ -62,8 +62,4 @@ def _arrangements(problem: Problem) -> list[Problem]:
     sizes = [n for n in range(ranks - 1, 0, -1) if not ranks % n and not (n % host and host % n)]
     held = problem.model.arrays.table_bytes.sum()
     found = (with_replicas(problem, ranks // size) for size in sizes)
-    return [each for each in found if held <= sum(each.capacity_bytes) and _has_room(each, held)]
-
-
-def _has_room(problem: Problem, held_bytes: float) -> bool:
-    return bool(problem.room_bytes.min() >= 0 and held_bytes <= problem.room_bytes.sum())
+    return [each for each in found if each.room_bytes.min() >= 0 and held <= each.room_bytes.sum()]

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import torch
+
 from planner import (
     EmbeddingShardingPlanner,
     IdStatistics,
@@ -11,10 +13,12 @@ from planner import (
     Profile,
     ReplanResult,
     ShardingPlan,
+    Topology,
 )
 from planner.spec.topology import running_topology
 from sharding.base.torch_compat import uncompiled
 from sharding.parallel.model_parallel import DistributedModelParallel
+from sharding.parallel.planning import device_memory_bytes
 
 
 def replan(
@@ -52,15 +56,28 @@ def replan(
             raise ValueError(f"replicas must be None or 'auto', got {replicas!r}")
         topology = running_topology(context.device.type, context.world_size)
         planner = EmbeddingShardingPlanner(
-            topology.with_memory(plan.estimate.capacity_bytes) if plan.estimate else topology,
+            _with_capacity(topology, plan, context.device),
             plan.batch_size if batch_size is None else batch_size,
             constraints=constraints,
             statistics=statistics,
             profile=profile,
             optimizer=plan.optimizer,
             reserve=0,
-            replicas=replicas or plan.replicas,
+            replicas=replicas or 1,
         )
         return planner.replan(wrapper.module, plan, steps=steps)
 
     return context.gather(context.run_and_sync_errors(decide, "replanning"), "replanning")[0]
+
+
+def _with_capacity(topology: Topology, plan: ShardingPlan, device: torch.device) -> Topology:
+    """Return the ranks with the plan's capacity, where the machine has that much.
+
+    A hand-written plan lets each CPU rank have its whole host. It may keep what it holds now.
+    """
+    if (estimate := plan.estimate) is None:
+        return topology
+    sharers = topology.host_size if device.type == "cpu" else 1
+    share = round((1 - estimate.reserve) * device_memory_bytes(device) / sharers)
+    ranks = zip(estimate.capacity_bytes, estimate.memory_bytes, strict=True)
+    return topology.with_memory([min(capacity, max(share, held)) for capacity, held in ranks])

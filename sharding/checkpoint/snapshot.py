@@ -123,7 +123,8 @@ class _Metadata:
 
     Attributes:
         replicated: The tensors that are whole here, each with a digest if all copies should agree.
-        cached: The tensors behind a cache, whose pieces are read whole.
+        unsplit: The tensors whose pieces each have one writer: cached ones, and those for serving,
+            which a load can then map into memory.
     """
 
     tensors: dict[Key, TensorMetadata] = field(default_factory=dict)
@@ -133,7 +134,7 @@ class _Metadata:
     tables: dict[str, TableMetadata] = field(default_factory=dict)
     groups: list[ParamGroupMetadata] = field(default_factory=list)
     hashed: list[str] = field(default_factory=list)
-    cached: set[Key] = field(default_factory=set)
+    unsplit: set[Key] = field(default_factory=set)
 
 
 def take_snapshot(
@@ -176,11 +177,13 @@ def take_snapshot(
 
 
 def _leaders(state: ModelState) -> dict[str, int]:
-    """Return the first of the ranks that share each table, if there are several."""
+    """Return, for each table in several replica groups, the first of its wrapper's ranks."""
     return {
         name: dist.get_global_rank(group, 0)
         for name, info in state.tables.items()
-        if info.placement and (group := info.placement.context.object_group)
+        if info.placement
+        and info.placement.groups.count > 1
+        and (group := info.placement.context.object_group)
     }
 
 
@@ -234,8 +237,8 @@ def _describe(state: ModelState) -> tuple[_Metadata, dict[Key, Tensor], dict[Key
         if not key.state and first_keys.setdefault(id(variable), key) != key:
             metadata.aliases[key] = first_keys[id(variable)]
         elif value.dim() and ((info and info.placement) or is_in_parts(value)):
-            if info and info.placement and info.placement.cache_ratio:
-                metadata.cached.add(key)
+            if info and info.placement and (info.placement.cache_ratio or info.is_for_serving):
+                metadata.unsplit.add(key)
             shards[key] = [part.box for part in parts_of(value) if part.is_primary]
         else:
             must_agree = isinstance(variable, nn.Parameter) and not key.state and not info
@@ -299,7 +302,7 @@ def _merge(by_rank: Mapping[int, _Metadata]) -> _Metadata:
         for name in ("replicated", "aliases", "values", "tables"):
             getattr(merged, name).update(getattr(own, name) | getattr(merged, name))
         merged.hashed.extend(own.hashed)
-        merged.cached.update(own.cached)
+        merged.unsplit.update(own.unsplit)
         for group in own.groups:
             if params := tuple(name for name in group.params if name not in grouped):
                 merged.groups.append(group._replace(params=params))
@@ -315,7 +318,7 @@ def _choose_writers(
 ) -> dict[Key, dict[Box, int]]:
     """Return the rank that writes each box of each tensor, or raise if they leave a gap.
 
-    That is the lowest that holds it, except that the copies of a table's piece share the work.
+    That is the lowest that holds it, except that replica groups share out their tables.
     """
     writers: dict[Key, dict[Box, int]] = {k: {} for k in merged.tensors if k not in merged.aliases}
     for rank, metadata in by_rank.items():
@@ -340,7 +343,7 @@ def _choose_writers(
             )
         for box, ranks in holders[key].items():
             del boxes[box]
-            for share in _row_shares(box, 1 if key in merged.cached else len(ranks)):
+            for share in _row_shares(box, 1 if key in merged.unsplit else len(ranks)):
                 rank = boxes[share] = min(ranks, key=written.__getitem__)
                 written[rank] += volume(share) * dtype.itemsize
     return writers

@@ -19,7 +19,7 @@ from sharding.base.errors import ExchangeError
 from sharding.base.streams import SideStream, download, wait_for_event
 from sharding.base.torch_compat import abort_together, timeout_of, without_autocast
 from sharding.comm.affinity import ThreadPinner, batch_scheduling
-from sharding.comm.failures import group_error, report_failure, reported_failure
+from sharding.comm.failures import close_connections, group_error, report_failure, reported_failure
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.comm.process_group import (
     LaunchOrder,
@@ -186,6 +186,11 @@ class ShardingContext:
         """The process groups that were made for this context."""
         return list(filter(None, (each() for each in self.made)))
 
+    @property
+    def has_replica_groups(self) -> bool:
+        """Whether some exchanges may involve only some of the ranks."""
+        return max(self._replica_groups, default=1) > 1
+
     @cached_property
     def side_stream(self) -> SideStream:
         """Where a pipeline copies the next batch, and runs its `input_dist`."""
@@ -309,6 +314,10 @@ class _Fatal:
             error.add_note(f"This happened in {self._what}, on rank {self._context.rank}.")
             self._context.has_failed = True
             report_failure(self._context.groups, self._context.rank, self._what, error)
+        elif isinstance(error, ExchangeError) and self._context.has_replica_groups:
+            # The exchange may have had only some ranks, and the others now wait for this one.
+            self._context.has_failed = True
+            close_connections(self._context.groups)
 
 
 def local_contexts(

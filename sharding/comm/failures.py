@@ -33,6 +33,11 @@ def report_failure(
         with suppress(RuntimeError):
             report = json.dumps([kind, f"{what} failed on rank {rank}: {cause}"])
             group.get_group_store().compare_set(_KEY, "", report)
+    close_connections(groups)
+
+
+def close_connections(groups: Iterable[dist.ProcessGroup]) -> None:
+    """Make the other ranks' collectives on those of some groups that use Gloo fail at once."""
     for group in (each for each in groups if dist.get_backend(each) == "gloo"):
         for peer in set(range(group.size())) - {group.rank()}:
             # Gloo has no abort, but closes a group's connections when a receive times out.

@@ -12,6 +12,7 @@ from planner.spec.errors import require_count
 from planner.spec.options import refuse_options
 from sharding.adapters.options import ShardingEnv
 from sharding.adapters.plans import convert_plan
+from sharding.comm.objects import run_and_sync_errors
 from sharding.parallel.model_parallel import DistributedModelParallel
 
 _WAYS_OUT = {
@@ -52,18 +53,22 @@ class DMPCollection(DistributedModelParallel):
         rs_awaitable_hook_module: str | None = None,
         use_sharded_relay: bool = False,
     ) -> None:
-        is_default = getattr(sharding_strategy, "value", "default") == "default"
-        given = None if is_default else sharding_strategy, custom_all_reduce, submodule_configs
-        refuse_options("DMPCollection", dict(zip(_WAYS_OUT, given, strict=True)), _WAYS_OUT)
         env = ShardingEnv.from_process_group(global_pg)
-        require_count("sharding_group_size", sharding_group_size)
-        if world_size != env.world_size or world_size % sharding_group_size:
-            raise ValueError(
-                f"global_pg has {env.world_size} ranks, so world_size must be that, and "
-                f"sharding_group_size divide it; got {world_size} and {sharding_group_size}"
-            )
-        if plan is None:
-            raise ValueError(f"DMPCollection needs a plan, for {sharding_group_size} ranks")
+
+        def check() -> None:
+            is_default = getattr(sharding_strategy, "value", "default") == "default"
+            given = None if is_default else sharding_strategy, custom_all_reduce, submodule_configs
+            refuse_options("DMPCollection", dict(zip(_WAYS_OUT, given, strict=True)), _WAYS_OUT)
+            require_count("sharding_group_size", sharding_group_size)
+            if world_size != env.world_size or world_size % sharding_group_size:
+                raise ValueError(
+                    f"global_pg has {env.world_size} ranks, so world_size must be that, and "
+                    f"sharding_group_size divide it; got {world_size} and {sharding_group_size}"
+                )
+            if plan is None:
+                raise ValueError(f"DMPCollection needs a plan, for {sharding_group_size} ranks")
+
+        run_and_sync_errors(global_pg, check, "wrapping")
         self._replicas = world_size // sharding_group_size
         options: dict[str, Any] = {"data_parallel_wrapper": data_parallel_wrapper}
         super().__init__(

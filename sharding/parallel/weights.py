@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from planner.spec.placement import Piece
 from sharding.base.torch_compat import version_of
 from sharding.comm.context import ShardingContext
 from sharding.comm.objects import gather
@@ -187,14 +186,10 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def _first_group(placement: Placement) -> list[tuple[int, Piece]]:
-    return [each for each in placement.pieces.items() if each[0] < len(placement.groups.ranks)]
-
-
 def _gather_table(shard: LocalShard, placement: Placement) -> Tensor:
     context = placement.context
     whole = torch.empty(shard.whole_shape, dtype=shard.dtype, device="cpu")
-    for holder, piece in _first_group(placement):
+    for holder, piece in placement.primary_pieces.items():
         columns = shard.stored_columns(piece)
         for rows in row_blocks(shard.config, piece.rows):
             is_ours = holder == context.rank
@@ -214,7 +209,7 @@ def _gather_table(shard: LocalShard, placement: Placement) -> Tensor:
 def _gather_row_values(own: Tensor, placement: Placement, name: str) -> Tensor:
     context, pieces = placement.context, placement.pieces
     whole = own.new_empty(max(piece.rows.stop for piece in pieces.values()), device="cpu")
-    for holder, piece in _first_group(placement):
+    for holder, piece in placement.primary_pieces.items():
         if piece.cols[0].start == 0:
             block = own if holder == context.rank else own.new_empty(len(piece.rows))
             context.broadcast(block, holder, f"gathering {name!r}")

@@ -90,7 +90,7 @@ def send_sizes(state: CollectionState, features: Any) -> Awaitable[Awaitable[Req
             )
 
         def finish() -> Requests:
-            with profiled("shardwise.ids"):
+            with profiled("shardwise.ids"), context.fatal(what):
                 call.requests = wait_for_ids()
             return Requests(state, number, mode, call)
 

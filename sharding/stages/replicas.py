@@ -72,7 +72,9 @@ class ReplicaExchange:
         wire_dtype: torch.dtype | None,
     ) -> None:
         self._group_backend, self._context, self._transport = backend, context, groups.across
-        self._wire = Wire(groups.across, context.buffers, wire_dtype, has_copies=True)
+        # A hot row's sum over a whole group would pass the range of FP16.
+        dtype = None if wire_dtype is torch.float16 else wire_dtype
+        self._wire = Wire(groups.across, context.buffers, dtype, has_copies=True)
         held = [table for table, rows in enumerate(backend.routing.piece_rows) if rows]
         self._held, self._numbers = np.array(held), {table: n for n, table in enumerate(held)}
         self._names = list(map(str, held))

@@ -49,6 +49,12 @@ class Placement:
         """Whether this rank is the first of those that hold its rows."""
         return self.piece.cols[0].start == 0 and not self.is_copy
 
+    @property
+    def primary_pieces(self) -> dict[int, Piece]:
+        """The pieces of the first copy of the table, by rank."""
+        ranks = 1 if self.replicated else len(self.groups.ranks)
+        return {rank: piece for rank, piece in self.pieces.items() if rank < ranks}
+
     def device_rows(self, piece: Piece) -> int:
         """Return how many of a piece's rows are in its rank's device memory."""
         return cache_rows(len(piece.rows), self.cache_ratio)

@@ -38,9 +38,12 @@ class TableLayout:
         config, placement = info.config, info.placement
         assert placement is not None
         shape = config.embedding_dim, config.data_type.packing
-        ranks = 1 if placement.replicated else len(placement.groups.ranks)
-        first = {rank: piece for rank, piece in placement.pieces.items() if rank < ranks}
-        return cls(first, placement.groups.ranks[0], *shape, weakref.ref(placement.context))
+        return cls(
+            placement.primary_pieces,
+            placement.groups.ranks[0],
+            *shape,
+            weakref.ref(placement.context),
+        )
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self

@@ -67,7 +67,16 @@ def test_auto_can_move_a_job_to_replicas():
     topology = Topology(4, "cpu", local_world_size=2)
     flat, auto = (EmbeddingShardingPlanner(topology, 4096, profile=profile, replicas=n) for n in (1, "auto"))
     assert not flat.replan(tables, plan := flat.plan(tables), steps=10**6).should_reshard
-    assert auto.replan(tables, plan, steps=10**6).plan.replicas == 2
+    assert (grouped := auto.replan(tables, plan, steps=10**6).plan).replicas == 2
+    fast = EmbeddingShardingPlanner(Topology(4, "cpu"), 4)
+    assert fast.replan(tables, grouped, steps=10**9).plan.replicas == 2
+    assert grouped != ShardingPlan(grouped)
+
+
+def test_a_plan_that_breaks_a_pin_is_refused():
+    pinned = planner(constraints={"t1": ParameterConstraints(ranks=[1])})
+    with pytest.raises(PlannerError, match="'t1' is on rank 0, which its constraints rule out"):
+        pinned.replan(TABLES, on_ranks(0, 0, 1, 1), steps=10**6)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -86,7 +95,7 @@ def test_the_advice_fits_and_is_never_worse_than_staying(seed):
     assert steps * estimate.step_seconds + move_s <= steps * advice.step_seconds * (1 + 1e-9)
 
 
-@pytest.mark.parametrize("steps", [-1, math.inf, math.nan, "many", None])
+@pytest.mark.parametrize("steps", [-1, math.inf, 10**19, math.nan, "many", None])
 def test_the_steps_must_be_a_number(steps):
     with pytest.raises(PlannerError, match="steps must be a number from 0"):
         planner().replan(TABLES, on_ranks(0, 0, 1, 1), steps=steps)

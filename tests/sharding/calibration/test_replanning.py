@@ -9,7 +9,7 @@ from planner import EmbeddingShardingPlanner, PlannerError, Profile, Topology, t
 from planner.cost.resharding import Held, move_cost
 from planner.planning import describe_problem
 from sharding import optim
-from sharding.calibration import measure_ids, replan
+from sharding.calibration import measure_ids, replan, replanning
 from sharding.comm.process_group import ProcessGroupTransport
 from tests.support.models import T, assert_equal, batch, collection, plan_for, tables, trainer
 from tests.support.ranks import on_ranks
@@ -65,3 +65,10 @@ def test_a_bad_argument_raises_on_every_rank(rank):
         replan(model, None, steps=rank - 1)
     with pytest.raises(TypeError, match="takes sharding's DistributedModelParallel"):
         replan(model.module, None, steps=1)
+
+
+@on_ranks(2)
+def test_after_a_hand_written_plan_a_rank_gets_only_its_share_of_the_host(rank):
+    model, _ = trainer(collection(T=T), ["row_wise"], optim.SGD, True)
+    with mock.patch.object(replanning, "device_memory_bytes", return_value=2 * 10**6):
+        assert replan(model, None, steps=1).plan.estimate.capacity_bytes == (850_000, 850_000)

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+from quant import quantize_inference_model
 from sharding import DistributedModelParallel, checkpoint
 from tests.support.jobs import Job
 from tests.support.models import T, assert_equal, collection, plan_for, shard, tables
@@ -34,7 +35,7 @@ def test_a_checkpoint_moves_between_any_numbers_of_replicas(rank, replicas, layo
 
 
 @on_ranks(4)
-@pytest.mark.parametrize(("layout", "replicas"), [("table_wise", 4), ("data_parallel", 1)])
+@pytest.mark.parametrize(("layout", "replicas"), [("table_wise", 4), ("data_parallel", 2)])
 def test_one_copy_is_stored_and_every_rank_writes_a_share(rank, layout, replicas, tmp_path):
     model = shard(collection(T=torch.randn(4000, 16)), layout, replicas=replicas)
     with as_if_large(**SHORT_RUNS):
@@ -65,7 +66,7 @@ def test_background_increments_hold_the_rows_of_their_call(rank, fused, tmp_path
 def test_another_wrappers_table_is_not_mixed_in(rank, tmp_path):
     half = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
     source = collection(T=T.repeat(50, 1) + rank // 2)
-    plan = plan_for(source, "row_wise", ranks=2)
+    plan = plan_for(source, "row_wise", ranks=2, replicas=2)
     model = DistributedModelParallel(source, plan=plan, process_group=half)
     with as_if_large(**SHORT_RUNS):
         checkpoint.save(tmp_path, model, process_group=dist.group.WORLD)
@@ -79,3 +80,14 @@ def test_torchs_checkpoints_take_replicas_too(rank, tmp_path):
     dcp.save(job.model.state_dict(), checkpoint_id=tmp_path)
     dcp.load(other.model.state_dict(), checkpoint_id=tmp_path)
     assert_equal(tables(other.model), tables(job.model))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("replicas", "serves"), [(1, False), (2, True)])
+def test_a_table_without_replicas_or_for_serving_stays_in_one_file(
+    rank, replicas, serves, tmp_path
+):
+    model = shard(collection(T=torch.randn(4000, 16)), "data_parallel", replicas=replicas)
+    with as_if_large(**SHORT_RUNS):
+        checkpoint.save(tmp_path, quantize_inference_model(model) if serves else model)
+    assert [size > 1000 for size in file_bytes(tmp_path)].count(True) == 1

@@ -65,3 +65,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(rank, sizes, options, messag
     plan = plan_for(source := collection(T=T), "row_wise", ranks=1)
     with pytest.raises(ValueError, match=message):
         DMPCollection(source, CPU, plan, *sizes, dist.group.WORLD, **options)
+
+
+@on_ranks(2)
+def test_one_ranks_mistake_raises_on_both(rank):
+    plan = plan_for(source := collection(T=T), "row_wise", ranks=1)
+    with pytest.raises(ValueError, match="DMPCollection needs a plan"):
+        DMPCollection(source, CPU, None if rank else plan, 2, 1, dist.group.WORLD)

@@ -16,13 +16,16 @@ from sharding import (
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     EmbeddingConfig,
+    ExchangeError,
     InputError,
     dynamic_rows,
     dynamic_statistics,
     optim,
 )
 from sharding.comm import shm
+from sharding.comm.failures import close_connections
 from sharding.comm.process_group import ProcessGroupTransport
+from sharding.stages.output_dist import _Adjoint
 from sharding.stages.replicas import ReplicaExchange
 from tests.support.launches import interpreted
 from tests.support.models import (
@@ -234,3 +237,35 @@ def test_a_plan_for_other_groups_is_refused_on_every_rank(rank):
     halves = ShardingPlan(plan_for(source, "row_wise", ranks=2), replicas=1 + (rank > 0))
     with pytest.raises(ValueError, match="the plan's replicas"):
         DistributedModelParallel(source, plan=halves)
+
+
+@on_ranks(2)
+def test_a_groups_sum_may_pass_the_range_of_a_narrow_wire(rank):
+    optim.apply_optimizer_in_backward(
+        optim.SGD, (source := collection(T=T)).parameters(), {"lr": 1}
+    )
+    model = shard(source, "table_wise", replicas=2, wire_dtype=torch.float16)
+    (1000 * total(model(batch(T=[[0]] * 100)))).backward()
+    assert_equal(tables(model)["T"][0], T[0] - 100_000)
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_a_rank_that_loses_a_peer_does_not_leave_the_others_waiting(rank):
+    with own_context(64) as options:
+        model = shard(Two(), "row_wise", replicas=2, **options)
+    real = _Adjoint.exchange
+
+    def lose_rank_3(self, gradients, header):
+        # The first exchange of a pass, which has a header, is the last that involves every rank.
+        if rank == 3 and not header:
+            close_connections(model._context.groups)
+            raise ExchangeError("gone")
+        return real(self, gradients, header)
+
+    with (
+        mock.patch.object(_Adjoint, "exchange", lose_rank_3),
+        pytest.raises(ExchangeError) as error,
+    ):
+        model(batch(T=[[0]], U=[[7]]), uses_first=True).backward()
+    assert "Timed out" not in str(error.value)
