@@ -26,7 +26,11 @@ def balance_ranks(solution: Solution, *, rounds: int, enough_s: float) -> Soluti
         types = workload.constraints.sharding_types or ()
         if loads.model.ranks > 1 and not placed.is_replicated and _ONE_HOST_TYPES.isdisjoint(types):
             movable.setdefault(number, []).append(placed)
-    for own in movable.values():
+    # Of very many collections, only those that wait longest get a turn.
+    stages = loads.stage_seconds()
+    waits = (stages.max(axis=2) - stages.mean(axis=2)).sum(axis=1).tolist()
+    for number in sorted(movable, key=lambda number: -waits[number])[:rounds]:
+        own = movable[number]
         if seconds <= enough_s:
             break
         seconds -= loads.seconds_around(own[0].table)

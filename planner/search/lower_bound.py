@@ -20,11 +20,14 @@ Of any plan:
 
 For the plans whose peaks lie in a box, each peak may be replaced by the end of its range that gives
 less (`peak_bounds`). The boxes cover all peaks, so the least of their bounds holds for every plan.
-Splitting the boxes with the least bounds raises it.
+Splitting the boxes with the least bounds raises it. Plans that exchange row norms pay a fixed time
+for it, and are bounded apart from those that do not.
 
 With replica groups the model is of one group. The work of summing gradients over the groups is
 concave like the rest, so the argument is the same.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -38,20 +41,21 @@ from planner.search.stage_groups import GROUPS, IDS, OWN_WORK, RESULTS, group_si
 # A rank that is full in the first group may have to idle in the second. The other four pairs added
 # at most 0.15% on the published shapes, and doubled the time.
 _FULL_AND_IDLE = (OWN_WORK, RESULTS), (IDS, OWN_WORK)
-# Each collection has boxes of its own, so where there are more than this they go without part 4.
-_FEW_COLLECTIONS = 8
 # A box is split in four until each of its sides is under this share of the step.
 _PARTS, _PRECISION = 4, 5e-4
 # A round splits fewer boxes the more curves of work each has to be priced on.
 _MAX_ROUNDS, _MAX_BOXES_A_ROUND, _CURVES_A_ROUND = 32, 16, 400
+# Each collection has boxes of its own, so where there are many they get a rougher bound.
+_FEW_COLLECTIONS, _ROUGH_ROUNDS = 8, 4
 
 
 def lower_bound_seconds(model: CostModel, room_bytes: Floats) -> float:
     """Return the bound. It holds for any rectangles and routes, whatever the constraints."""
     arrays = model.arrays
+    # Beside the fixed time of many collections, that of the norms' exchange is not worth a search.
+    if len(arrays.paths) > _FEW_COLLECTIONS or not arrays.needs_norms.any():
+        return model.fixed_s + _bound(model, room_bytes, arrays.dim > 1, np.inf)
     without_norms = _bound(model, room_bytes, ~arrays.needs_norms, np.inf)
-    if not arrays.needs_norms.any():
-        return model.fixed_s + without_norms
     with_norms = _bound(model, room_bytes, arrays.dim > 1, without_norms - model.norms_s)
     return model.fixed_s + min(without_norms, with_norms + model.norms_s)
 
@@ -59,27 +63,31 @@ def lower_bound_seconds(model: CostModel, room_bytes: Floats) -> float:
 def _bound(model: CostModel, room_bytes: Floats, splits_columns: Flags, enough_s: float) -> float:
     """Return a bound on the plans that split only some tables by columns. `enough_s` will do."""
     collection, sizes = model.arrays.collection, group_sizes(model)
-
-    pairs = _FULL_AND_IDLE if len(model.arrays.paths) <= _FEW_COLLECTIONS else ()
+    pairs: Sequence[tuple[int, int]] = _FULL_AND_IDLE
+    rounds = _MAX_ROUNDS
 
     def of(tables: Ints, enough_s: float) -> float:
         bounds = PeakBounds(model, room_bytes, tables, sizes, splits_columns, pairs)
-        return _least_over_boxes(bounds, model.fixed_s * len(tables) / len(collection), enough_s)
+        fixed_s = model.fixed_s * len(tables) / len(collection)
+        return _least_over_boxes(bounds, rounds, fixed_s, enough_s)
 
     together = of(np.arange(len(collection)), enough_s)
     if together >= enough_s or not collection.any():
         return together
     # Up to the update, which they share, each collection waits for its own peaks.
     sizes[:, [w.UPDATE_S, w.REPLICA_BYTES]] = 0
+    if len(model.arrays.paths) > _FEW_COLLECTIONS:
+        sizes = np.outer(np.arange(GROUPS) == OWN_WORK, sizes.sum(axis=0))
+        pairs, rounds = (), _ROUGH_ROUNDS
     parts = (np.flatnonzero(collection == number) for number in range(collection.max() + 1))
     return max(together, sum(of(own, np.inf) for own in parts))
 
 
-def _least_over_boxes(bounds: PeakBounds, fixed_s: float, enough_s: float) -> float:
+def _least_over_boxes(bounds: PeakBounds, rounds: int, fixed_s: float, enough_s: float) -> float:
     """Return the least bound of any box, after splitting the lowest for some rounds."""
     low, high = np.zeros((1, GROUPS)), np.full((1, GROUPS), IMPOSSIBLE_S)
     seconds, curves = bounds.of(low, high), len(bounds.heavy)
-    for _ in range(_MAX_ROUNDS):
+    for _ in range(rounds):
         start, stop = np.maximum(low, bounds.bottom), np.minimum(high, bounds.top)
         is_fine = (stop - start).max(axis=1) <= _PRECISION * (seconds + fixed_s)
         # Nothing is gained by raising a box above one that will not be split.

@@ -18,6 +18,9 @@ from planner.search.enumerator import (
 )
 from planner.search.proposals import Proposer
 
+# Fewer equal tables are placed faster one by one.
+_MIN_DEALT = 4
+
 
 class NoRoom(NamedTuple):
     """The table that found no room, and the load of those placed and of the others' buffers."""
@@ -80,7 +83,8 @@ class GreedyPartitioner:
         fullness = float(options["total_bytes"].sum() / max(self.room_bytes.sum(), 1))
         weights = load_weights(loads, mean, memory_weight or min(fullness, 1) ** 4)
         for run, part in self._in_order(options, runs, for_speed=memory_weight is None):
-            dealt = _deal(loads, tables[run[0]], len(run), weights)
+            are_whole = len(run) >= _MIN_DEALT and options["pieces"][run[0]] == 1
+            dealt = _deal(loads, tables[run[0]], len(run), weights) if are_whole else []
             for table, rank in zip(run, dealt, strict=False):
                 tables[table].pieces["rank"] = rank
             for table in run[len(dealt) :]:
@@ -213,11 +217,11 @@ def _assign_ranks(
 def _deal(loads: Loads, placed: PlacedTable, count: int, weights: Floats) -> list[int]:
     """Add up to `count` equal one-piece tables, whose base is in `loads`; return their ranks.
 
-    Each goes where `_assign_ranks` would put it: a rank's score rises by the same step with every
-    table that it takes, so the lowest scores of all ranks can be listed at once.
+    They go about where `_assign_ranks` would put them. A rank's score rises by the same step with
+    each one it takes, so the lowest scores of all ranks can be listed at once.
     """
     model, slots, free = loads.model, loads.slots_of(placed.table), loads.free_bytes
-    if count < 4 or len(placed.pieces) > 1 or placed.is_replicated or free.min() < 0:
+    if placed.is_replicated or free.min() < 0:
         return []
     extra, state = placed.extra[0], loads.extra[slots]
     state[-1] = -free

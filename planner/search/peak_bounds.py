@@ -72,6 +72,8 @@ class PeakBounds:
         replica = (replica + byte_s * copies_bytes)[..., None]
         self._replica = replica[:, None, is_heavy]
 
+        # Where a group has no load, its weight makes no difference.
+        self._weights = _WEIGHTS[:, (_WEIGHTS[~loads.any(axis=1)] == 1).all(axis=0)]
         self._parts = []
         for pricing in self._pricings(counts[:, None] * usual, full_and_idle):
             least = pricing.of(whole[None, ~is_heavy, : w.REPLICATED]).min(axis=1)
@@ -94,7 +96,7 @@ class PeakBounds:
 
     def _pricings(self, totals: Floats, pairs: Sequence[tuple[int, int]]) -> list[Pricing]:
         """Return the pricing for part 3, then for part 4. `totals` has each class's usual sizes."""
-        pricings = [Pricing(_WEIGHTS * self._per_rank)]
+        pricings = [Pricing(self._weights * self._per_rank)]
         for full, idle in pairs:
             # Any ratio gives a bound. The best is about the least that much of the load has.
             ratios = totals[:, full] / (totals[:, idle] + 1e-300)

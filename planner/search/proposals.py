@@ -101,10 +101,11 @@ class Proposer:
         """Return `[limits, options]`, for the most promising limits of each collection."""
         options, own = self.options, self._class[self.options["table"]]
         is_usable = allowed & self._fits & (options["route"] != w.REPLICATED) & self._is_heavy[own]
-        collection = np.where(is_usable, self._collection[own], -1)
+        usable = np.flatnonzero(is_usable)
+        usable = usable[np.argsort(self._collection[own[usable]], kind="stable")]
+        numbers, starts = np.unique(self._collection[own[usable]], return_index=True)
         excess, count = np.zeros((_PROMISING_LIMITS, len(options))), 1
-        for number in np.unique(collection[is_usable]).tolist():
-            index = np.flatnonzero(collection == number)
+        for number, index in zip(numbers.tolist(), np.split(usable, starts)[1:], strict=True):
             given = (
                 options[index],
                 self._counts[own[index]],

@@ -20,9 +20,13 @@ from planner.search.partitioner import GreedyPartitioner, NoRoom
 
 # The search ends within this much of the bound: the model itself is far less exact.
 _CLOSE_ENOUGH = 1.005
-# A try or a round takes time in proportion to the tables and ranks, so large jobs get fewer.
+# Placing a plan, a trial of it, a round of trades and resharding a table each take time in
+# proportion to a job's size. These over that size are how many of each it gets.
 _PLACED, _TRIED, _BALANCED, _RESHARDED = 8_000, 6_000, 100_000, 16_000
-_TRIAL_ROUNDS = 25
+# A job's size is its tables and ranks, and this for each collection.
+_TABLES_A_COLLECTION = 20
+# The largest jobs place only the plans that get a trial, unless some do not fit.
+_MIN_PLACED, _TRIAL_ROUNDS = 8, 25
 # HiGHS gets the jobs with at most this many choices; more, where nothing else found a plan.
 _EXACT_CHOICES, _LAST_RESORT_CHOICES = 200, 2000
 
@@ -30,13 +34,16 @@ _EXACT_CHOICES, _LAST_RESORT_CHOICES = 200, 2000
 def search(model: CostModel, room_bytes: Floats, bound_s: float) -> Solution | NoRoom:
     """Return the fastest plan found, or the table that found no room."""
     partitioner, enough_s = GreedyPartitioner(model, room_bytes), _CLOSE_ENOUGH * bound_s
-    size = len(model.arrays) + model.ranks
-    best = _best_start(partitioner, size, enough_s) or _any_that_fits(partitioner)
-    if isinstance(best, NoRoom):
-        return best
+    size = len(model.arrays) + model.ranks + _TABLES_A_COLLECTION * len(model.arrays.paths)
     rounds, tries = _within(_BALANCED // size, 30, 120), _within(_RESHARDED // size, 4, 16)
+    if not (best := _best_start(partitioner, size, enough_s)):
+        compact = _any_that_fits(partitioner)
+        if isinstance(compact, NoRoom):
+            return compact
+        # Its layouts were chosen to fit, and trades would use up the room that better ones need.
+        best = reshard_tables(compact, tries=2 * tries, enough_s=enough_s)
     best = balance_ranks(best, rounds=rounds, enough_s=enough_s)
-    for _ in range(2):
+    for _ in range(tries // 4):
         resharded = reshard_tables(best, tries=tries, enough_s=enough_s)
         if resharded.seconds() >= best.seconds() * (1 - 1e-4):
             break
@@ -56,7 +63,7 @@ def _best_start(partitioner: GreedyPartitioner, size: int, enough_s: float) -> S
     """Return the fastest initial plan after a few rounds of trades, or `None` if none fits."""
     if not partitioner.has_enough_memory:
         return None
-    plans = partitioner.fast_solutions(_within(_PLACED // size, 3, 26))
+    plans = partitioner.fast_solutions(_within(_PLACED // size, _MIN_PLACED, 26))
     count, best = _within(_TRIED // size, 2, 12), None
 
     def worth_a_trial() -> Iterator[Solution]:
