@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.launch import print_table
 from planner import EmbeddingShardingPlanner, Topology, read_tables
+from planner.planning import describe_problem
 from planner.spec.tables import Table
 
 RANKS = {
@@ -32,19 +33,23 @@ _GLOBAL_BATCH, _MEMORY_BYTES, _HOST_SIZE = 65_536, 80 * 2**30, 8
 def _ours(tables: Sequence[Table], ranks: int, profile: str) -> tuple[float, list[str]]:
     """Return the median seconds of three runs, and a row of figures."""
     topology = Topology(ranks, "cuda", _MEMORY_BYTES, local_world_size=_HOST_SIZE)
-    seconds = []
+    chooser, seconds = (
+        EmbeddingShardingPlanner(topology, _GLOBAL_BATCH // ranks, profile=profile),
+        [],
+    )
     for _ in range(3):
         start = time.perf_counter()
-        plan = EmbeddingShardingPlanner(topology, _GLOBAL_BATCH // ranks, profile=profile).plan(
-            tables
-        )
+        plan = chooser.plan(tables)
         seconds.append(time.perf_counter() - start)
     plan.check_covers(tables, ranks)
     estimate: Any = plan.estimate
     if max(estimate.memory_bytes) > min(estimate.capacity_bytes):
         raise SystemExit(f"the plan of {len(tables)} tables overflows a rank")
     gap = estimate.step_seconds / estimate.lower_bound_seconds - 1
-    return median(seconds), [f"{len(tables):,}", str(ranks), f"{median(seconds):.2f}", f"{gap:.1%}"]
+    fixed_s = describe_problem(chooser, tables).model.fixed_s
+    rest = (estimate.step_seconds - fixed_s) / (estimate.lower_bound_seconds - fixed_s) - 1
+    row = [f"{len(tables):,}", str(ranks), f"{median(seconds):.2f}", f"{gap:.1%}", f"{rest:.1%}"]
+    return median(seconds), row
 
 
 def _torchrec_seconds(tables: Sequence[Table], ranks: int) -> float:
@@ -116,7 +121,7 @@ def main() -> None:
         rows.append([name, *row])
     for count in (200, 2_000, 20_000):
         rows.append(["made up", *_ours(_made_up(count, tables[0]), 64, options.profile)[1]])
-    headers = ["shapes", "tables", "ranks", "seconds", "above the bound"]
+    headers = ["shapes", "tables", "ranks", "seconds", "above the bound", "without fixed time"]
     print_table([*headers, "TorchRec seconds", "ratio"], rows)
 
 

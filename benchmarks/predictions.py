@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import sys
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -68,7 +69,9 @@ def time_plans(name: str, blocks: int) -> dict[str, Any]:
         n: judge.evaluate(model, each).estimate for n, each in (plans | {"chosen": plan}).items()
     }
     predicted = {label: each.step_seconds for label, each in estimates.items() if each}
-    return {"plan": plan.to_json(), "predicted": predicted, "measured": measured}
+    built_in: Any = chooser().evaluate(model, plan).estimate
+    found = {"predicted": predicted, "measured": measured, "built-in": built_in.step_seconds}
+    return found | {"plan": plan.to_json()}
 
 
 def held_over_predicted(name: str, plan_json: str) -> float:
@@ -147,16 +150,19 @@ def main() -> None:
         row = [name, *(f"{1e3 * each['chosen']:.1f}" for each in (predicted, measured))]
         row += [
             f"{errors['chosen']:+.0%}",
+            f"{result['built-in'] / measured['chosen']:.2f}",
             str(sum(abs(error) <= 0.2 for error in errors.values())),
             f"{min(errors.values()):+.0%} to {max(errors.values()):+.0%}",
         ]
         row += [f"{speedup:.2f} ({rival})", ", ".join(f"{1 / each - 1:+.0%}" for each in held)]
         rows.append(row)
+        print(*row, sep=" | ", file=sys.stderr, flush=True)
     headers = [
         "workload",
         "predicted ms",
         "measured ms",
         "error",
+        "built-in / measured",
         "of 14 plans, within 20%",
         "errors",
     ]

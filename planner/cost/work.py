@@ -98,8 +98,8 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
     repeats_s *= (trained | ~replicated) & (peers > 0)
 
     jobs_s = arrays.features[table] * profile.job_s
-    pool_s = ids * (profile.pool_id_s + stored * hot) + bags * vector * buffer
-    answer_s = np.where(pools, pool_s, distinct * (profile.pool_id_s + stored * buffer))
+    pool_s = ids * (profile.lookup_id_s + stored * hot) + bags * vector * buffer
+    answer_s = np.where(pools, pool_s, distinct * (profile.lookup_id_s + stored * buffer))
     lookup_s = pool_s + jobs_s + peers * (answer_s + profile.job_s) * ~replicated
     lookup_s += np.where(replicated, distinct, touched) * stored * cold
     # Finding an id reads three cache lines: its bucket's digests, the id and its stamp.
@@ -119,6 +119,8 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
         summed * (profile.sort_id_s + vector * hot)
         + (np.where(replicated, distinct, bags) + peers * results) * vector * buffer
         + updated * (profile.update_row_s + 2 * held * cold + keeps_gradient * 3 * vector * buffer)
+        # The rows' norms are taken, and exchanged, by torch's operators.
+        + updated * shares_norms * (profile.update_row_s + 9 * vector * buffer)
         + jobs_s
         + peers * profile.job_s
     )

@@ -20,7 +20,7 @@ _MAX_BYTES = 2**20
 # Far above any real cost, and far below where the cost model's sums would overflow.
 _MAX_SECONDS = 10**6
 MEASURED, DERIVED, DATA_SHEET, ASSUMED = _SOURCES = "measured", "derived", "data sheet", "assumed"
-_SINCE_VERSION_2 = ("network_s", "network_byte_s", "launch_s", "wait_s")
+_SINCE_VERSION_2 = ("network_s", "network_byte_s", "launch_s", "wait_s", "lookup_id_s")
 _CALIBRATE = (
     "Run `torchrun ... -m sharding.calibration --out profile.json` as you launch training, and "
     "give the planner that file as profile=."
@@ -45,6 +45,7 @@ class Profile:
         split_id_s: What that costs besides, where the table is split by rows.
         repeat_id_s: Finding out whether one id is a repeat.
         pool_id_s: Handling one id in a kernel, besides its bytes.
+        lookup_id_s: The same where it reads a table, and waits for memory. Defaults to `pool_id_s`.
         sort_id_s: Grouping one gradient with the others of its row.
         update_row_s: The optimizer's work on one row, besides its bytes.
         hot_byte_s: Reading a byte that is in the cache.
@@ -89,11 +90,16 @@ class Profile:
     network_byte_s: float = cast(float, None)
     launch_s: float = 0.0
     wait_s: float = 0.0
+    lookup_id_s: float = cast(float, None)
     origin: str = ""
 
     def __post_init__(self) -> None:
-        if self.network_byte_s is None:
-            object.__setattr__(self, "network_byte_s", self.port_byte_s)
+        for name, default in (
+            ("network_byte_s", self.port_byte_s),
+            ("lookup_id_s", self.pool_id_s),
+        ):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, default)
         if self.compute_device not in ("cpu", "cuda"):
             raise self._error(f"compute_device must be 'cpu' or 'cuda': {self.compute_device!r}")
         for name in CONSTANTS:
@@ -186,6 +192,7 @@ def _gpu(
         "route_bag_s": 3e-11,
         "route_id_s": 3.2e-11,
         "pool_id_s": 3.2e-11,
+        "lookup_id_s": 3.2e-11,
         "sort_id_s": 1.2e-10,
         "update_row_s": 1e-10,
     }
@@ -216,32 +223,34 @@ def _gpu(
     )
 
 
+# Calibrations give the totals, and the profiler's ranges their division among the stages.
 _CPU = Profile(
     name="cpu",
     compute_device="cpu",
     origin="2 ranks of an AMD EPYC, with shared memory and with sockets; a link of 10 Gbit/s",
     sources=dict.fromkeys(CONSTANTS, MEASURED)
     | dict.fromkeys(["job_s", "peer_s", "duplex", "network_s", "link_byte_s"], ASSUMED),
-    call_s=3e-4,
-    backward_s=3e-4,
-    table_s=5e-6,
-    gradient_s=1.9e-4,
+    call_s=9e-4,
+    backward_s=1.8e-3,
+    table_s=9e-6,
+    gradient_s=2.2e-4,
     job_s=1e-6,
-    route_bag_s=2.5e-8,
-    route_id_s=4.5e-9,
-    split_id_s=2.5e-8,
-    repeat_id_s=6e-9,
-    pool_id_s=4e-9,
-    sort_id_s=6.5e-9,
-    update_row_s=3.5e-8,
-    hot_byte_s=1.7e-11,
-    buffer_byte_s=4.7e-11,
-    cold_byte_s=7.6e-11,
-    exchange_s=9e-5,
+    route_bag_s=1e-8,
+    route_id_s=4.4e-9,
+    split_id_s=8e-9,
+    repeat_id_s=7.5e-9,
+    pool_id_s=2e-9,
+    lookup_id_s=1e-8,
+    sort_id_s=1.3e-8,
+    update_row_s=3e-8,
+    hot_byte_s=2e-11,
+    buffer_byte_s=4.2e-11,
+    cold_byte_s=7.5e-11,
+    exchange_s=1.5e-4,
     peer_s=3e-5,
     network_s=5e-5,
-    port_byte_s=2.8e-11,
-    network_byte_s=5.6e-10,
+    port_byte_s=4.5e-11,
+    network_byte_s=4.7e-10,
     link_byte_s=8e-10,
     duplex=1,
 )

@@ -19,7 +19,7 @@ from sharding.parallel.job import join_job
 
 # How strongly a constant is held to its built-in value, against 1 for each probe's time. It decides
 # only between constants that the probes cannot tell apart.
-_PRIOR_WEIGHT = 0.04
+_PRIOR_WEIGHT = 0.06
 # A constant counts as measured if it makes up this share of some probe's time.
 _MIN_SHARE = 0.03
 _MAX_FITS, _DIFFERENCE_STEP = 3, 1e-6

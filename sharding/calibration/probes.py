@@ -23,6 +23,7 @@ from planner.spec.profiles import MEASURED
 from sharding.base.jagged import KeyedJaggedTensor
 from sharding.calibration.ids import measure_ids
 from sharding.comm.context import ShardingContext
+from sharding.kernels.jobs import Ints
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 from sharding.parallel.model_parallel import DistributedModelParallel
@@ -57,7 +58,8 @@ class _Traffic(NamedTuple):
     trains: bool = True
 
 
-_TINY = _Traffic(64, 1, ASSUMED_SKEW)
+# With fewer bags Python itself would stay in the cache, and be faster than in any real step.
+_TINY = _Traffic(1_500, 1, ASSUMED_SKEW)
 _SHORT, _SHORT_UNIFORM = _Traffic(40_000, 1, ASSUMED_SKEW), _Traffic(24_000, 1, 0)
 _LONG, _LONG_UNIFORM = _Traffic(8_000, 16, ASSUMED_SKEW), _Traffic(4_000, 16, 0)
 _LONGEST = _Traffic(4_000, 64, ASSUMED_SKEW)
@@ -132,11 +134,17 @@ def build_probes(
         model = DistributedModelParallel(
             collection, device=device, plan=ShardingPlan({"": placed}), process_group=group
         )
+        # All ranks agree on which rows are popular.
+        scattered = np.random.default_rng(0).permutation(rows)
         for traffic in traffics:
-            size = max(int(traffic.bags * (scale if traffic.bags > 64 else 1)) // count, 1)
+            size = max(
+                int(traffic.bags * (min(scale, 1) if traffic.bags == _TINY.bags else scale))
+                // count,
+                1,
+            )
             if spec.layout == "first":
                 size = max(2 * size // ranks, 1)
-            draw = partial(_batch, generator, names, rows, size, traffic)
+            draw = partial(_batch, generator, names, scattered, size, traffic)
             batches = [draw().to(device) for _ in range(_BATCHES)]
             statistics = measure_ids(model, batches)
             sharding_planner = EmbeddingShardingPlanner(
@@ -158,15 +166,16 @@ def _layout(spec: _Tables, rank: int) -> Layout:
 
 
 def _batch(
-    generator: np.random.Generator, names: list[str], rows: int, size: int, traffic: _Traffic
+    generator: np.random.Generator, names: list[str], scattered: Ints, size: int, traffic: _Traffic
 ) -> KeyedJaggedTensor:
-    """Return ids from a power law, with the popular ones scattered over the rows."""
+    """Return ids from a power law, given the rows from the most popular to the least."""
+    rows = len(scattered)
     lengths, power = np.full(len(names) * size, traffic.ids_per_bag), 1 - traffic.skew
     low, high = sorted([0.5**power, (rows + 0.5) ** power])
     draws = generator.uniform(low, high, lengths.sum())
     places = np.rint(draws ** (1 / power)).astype(np.int64)
-    ids = places * 2_147_483_647 % rows
-    return KeyedJaggedTensor(names, torch.from_numpy(ids), None, torch.from_numpy(lengths))
+    ids = scattered[places.clip(1, rows) - 1]
+    return KeyedJaggedTensor(names, torch.from_numpy(ids), None, torch.from_numpy(lengths).int())
 
 
 def measure_network(context: ShardingContext, topology: Topology, profile: Profile) -> Profile:

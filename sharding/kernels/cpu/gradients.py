@@ -144,9 +144,13 @@ def sum_group(scratch: Any, span: Any, weighted: bool, scale: Any, out: int, wid
     done = 0
     while done + 256 <= 4 * width:
         done = _sum_columns(zeros(64), addresses, factors, span, scale, out, done)
-    while done + 64 <= 4 * width:
+    if done + 128 <= 4 * width:
+        done = _sum_columns(zeros(32), addresses, factors, span, scale, out, done)
+    if done + 64 <= 4 * width:
         done = _sum_columns(zeros(16), addresses, factors, span, scale, out, done)
-    while done + 16 <= 4 * width:
+    if done + 32 <= 4 * width:
+        done = _sum_columns(zeros(8), addresses, factors, span, scale, out, done)
+    if done + 16 <= 4 * width:
         done = _sum_columns(zeros(4), addresses, factors, span, scale, out, done)
     while done < 4 * width:
         done = _sum_columns(zeros(1), addresses, factors, span, scale, out, done)

@@ -120,9 +120,14 @@ def _gather(jobs: Any, part: int, parts: int) -> None:
                 done = _pool(zeros(1), job, bags, done)
             while done + 64 <= job.width:
                 done = _pool(zeros(64), job, bags, done)
-            while done + 16 <= job.width:
+            # Each pass costs a bag's ids again, so rows of 8 and 32 columns get one of their own.
+            if done + 32 <= job.width:
+                done = _pool(zeros(32), job, bags, done)
+            if done + 16 <= job.width:
                 done = _pool(zeros(16), job, bags, done)
-            while done + 4 <= job.width:
+            if done + 8 <= job.width:
+                done = _pool(zeros(8), job, bags, done)
+            if done + 4 <= job.width:
                 done = _pool(zeros(4), job, bags, done)
             while done < job.width:
                 done = _pool(zeros(1), job, bags, done)
@@ -273,6 +278,8 @@ def add_scaled(target: int, source: int, factor: Any, width: int) -> None:
     done = 0
     while done + 64 <= 4 * width:
         done = _add_scaled(zeros(16), target, source, factor, done)
+    while done + 16 <= 4 * width:
+        done = _add_scaled(zeros(4), target, source, factor, done)
     while done < 4 * width:
         done = _add_scaled(zeros(1), target, source, factor, done)
 

@@ -52,7 +52,11 @@ def test_a_good_plan_stays_however_its_ranks_are_numbered():
 
 def test_another_route_moves_nothing():
     advice = planner().replan(TABLES, on_ranks(1, 0, 0, 1, route="rows"), steps=1)
-    assert (advice.should_reshard, advice.moved_bytes, advice.plan) == (True, 0, on_ranks(1, 0, 0, 1))
+    assert (advice.should_reshard, advice.moved_bytes, advice.plan) == (
+        True,
+        0,
+        on_ranks(1, 0, 0, 1),
+    )
 
 
 def test_cached_and_pinned_tables_stay_where_they_are():
@@ -65,7 +69,9 @@ def test_cached_and_pinned_tables_stay_where_they_are():
 def test_auto_can_move_a_job_to_replicas():
     tables, profile = [table("t0", 500, 64, [4])], replace(Profile.load("cpu"), link_byte_s=1e-7)
     topology = Topology(4, "cpu", local_world_size=2)
-    flat, auto = (EmbeddingShardingPlanner(topology, 4096, profile=profile, replicas=n) for n in (1, "auto"))
+    flat, auto = (
+        EmbeddingShardingPlanner(topology, 4096, profile=profile, replicas=n) for n in (1, "auto")
+    )
     assert not flat.replan(tables, plan := flat.plan(tables), steps=10**6).should_reshard
     assert (grouped := auto.replan(tables, plan, steps=10**6).plan).replicas == 2
     fast = EmbeddingShardingPlanner(Topology(4, "cpu"), 4)
@@ -84,7 +90,9 @@ def test_the_advice_fits_and_is_never_worse_than_staying(seed):
     generator = np.random.default_rng(seed)
     shapes = [(pick(generator, 7, 900, 10**5), pick(generator, 3, 16)) for _ in range(5)]
     old = [random_table(generator, f"t{n}", *shape, 2) for n, shape in enumerate(shapes)]
-    new = [replace(t, ids_per_sample=(pick(generator, 1, 50),) * len(t.ids_per_sample)) for t in old]
+    new = [
+        replace(t, ids_per_sample=(pick(generator, 1, 50),) * len(t.ids_per_sample)) for t in old
+    ]
     topology = Topology(4, "cpu", local_world_size=pick(generator, 1, 2, 4))
     options = {"profile": random_profile(generator), "replicas": pick(generator, 1, 2, "auto")}
     own, steps = EmbeddingShardingPlanner(topology, 64, **options), pick(generator, 0, 30, 10**6)
