@@ -10,9 +10,9 @@ from planner.spec.placement import TablePlan
 from planner.spec.profiles import Profile
 from planner.spec.topology import Topology
 
-# The collectives by which the ranks agree on each table's move, and the passes over its new memory:
-# page faults, and copies into and out of messages. `benchmarks.replanning` checks the result.
-_ROUND_TRIPS, _MEMORY_PASSES = 8, 4
+# The collectives by which the ranks agree on each table's move, and what filling its new memory
+# costs in passes over it. On CPU, page faults made that 1.2 ns a byte.
+_ROUND_TRIPS, _MEMORY_PASSES = 8, 16
 
 
 class Move(NamedTuple):

@@ -9,8 +9,8 @@ from planner.search.problem import Problem
 from planner.search.solver import search
 from planner.spec.errors import PlannerError
 
-# Replicas take memory, so more of them must promise a step that is this much shorter.
-_MIN_GAIN = 0.02
+# Replicas take memory, and the model cannot tell a smaller gain, as a share of a step, from none.
+_MIN_GAIN = 0.05
 
 
 def with_replicas(problem: Problem, replicas: int) -> Problem:

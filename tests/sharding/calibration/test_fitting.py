@@ -24,9 +24,9 @@ def test_the_fit_finds_the_constants_that_made_the_timings(rank):
     if rank:
         return  # Building the probes takes all ranks, and fitting only the first.
     start = replace(Profile.load("cpu"), sources={})
-    changed = {
-        name: 4 * getattr(start, name) for name in ("port_byte_s", "gradient_s", "split_id_s")
-    }
+    changed = {name: 4 * getattr(start, name) for name in ("gradient_s", "split_id_s")}
+    # As on a host whose ranks cannot share memory.
+    changed["port_byte_s"] = 4 * start.network_byte_s
     seconds = predict_seconds(probes, replace(start, **changed))
     fitted = fit_profile(probes, seconds, start)
     np.testing.assert_allclose(predict_seconds(probes, fitted), seconds, rtol=0.03)
