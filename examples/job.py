@@ -24,6 +24,9 @@ def run_in_job(work: Callable[[torch.device], None]) -> None:
         dist.init_process_group("nccl" if has_gpus else "gloo")
     try:
         work(device)
+        if dist.is_initialized():
+            # A process that ends while Gloo's threads still free a collective's tensors aborts.
+            dist.barrier()
     except (CheckpointError, DataError) as error:
         raise SystemExit(f"error: {error}") from None
     finally:

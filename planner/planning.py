@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from planner.cost.workload import Workload
 from planner.plan import ShardingPlan
-from planner.replanning import MIN_GAIN, ReplanResult
+from planner.replanning import ReplanResult
 from planner.search.explanations import explain_plan, fixed_memory_error
 from planner.search.problem import Problem
 from planner.search.replanning import Replanner
@@ -196,34 +196,23 @@ class EmbeddingShardingPlanner:
         if not problem.workloads:
             raise PlannerError("the model has no tables to plan again")
         plans = [plan[each.table.path][each.table.name] for each in problem.workloads]
-        for each, own in zip(problem.workloads, plans, strict=True):
-            if (pinned := each.constraints.ranks) and (extra := own.pieces().keys() - set(pinned)):
-                raise PlannerError(
-                    f"table {each.table.label} is on rank {min(extra)}, which its constraints rule "
-                    f"out, so staying is no choice; reshard to the result of plan() first"
-                )
         target = self._problem(module, None, plan.replicas if self._replicas else 1)
         target = replace(target, workloads=problem.workloads)
         replanner = Replanner(self._topology, problem, _routed(problem, plans))
-        now, *others = replanner.proposals(target, steps, chooses=self._replicas is None)
-        faster = [each for each in others if each.step_s <= (1 - MIN_GAIN) * now.step_s]
-        best = min([now, *faster], key=lambda each: each.seconds(steps))
-        if best is now:
-            shown, chosen = (
-                min([now, *others], key=lambda each: each.step_s),
-                self.evaluate(module, plan),
-            )
+        now, other, moves = replanner.decide(target, steps, chooses=self._replicas is None)
+        if moves:
+            estimate = other.problem.estimate(other.problem.price(other.plans), {})
+            chosen = self._finish(other.problem, other.plans, estimate, _shared_tables(module))
         else:
-            shown, estimate = best, best.problem.estimate(best.problem.price(best.plans), {})
-            chosen = self._finish(best.problem, best.plans, estimate, _shared_tables(module))
+            chosen = self.evaluate(module, plan)
         return ReplanResult(
             plan=chosen,
-            should_reshard=best is not now,
+            should_reshard=moves,
             steps=steps,
             step_seconds=now.step_s,
-            new_step_seconds=shown.step_s,
-            moved_bytes=round(shown.move.nbytes),
-            move_seconds=shown.move.seconds,
+            new_step_seconds=other.step_s,
+            moved_bytes=round(other.move.nbytes),
+            move_seconds=other.move.seconds,
         )
 
     def _problem_under(self, module: Any, plan: ShardingPlan) -> Problem:

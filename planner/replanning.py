@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from planner.plan import ShardingPlan
 from planner.report import format_milliseconds
+from planner.search.replanning import MIN_GAIN
 from planner.spec.errors import format_bytes
-
-# The cost model cannot tell a smaller gain, as a share of a step, from none.
-MIN_GAIN = 0.03
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -16,6 +16,8 @@ from planner.spec.errors import PlannerError
 from planner.spec.placement import Shard, TablePlan
 from planner.spec.topology import Topology
 
+# The cost model cannot tell a smaller gain, as a share of a step, from none.
+MIN_GAIN = 0.03
 _PASSES = 3
 
 
@@ -45,7 +47,25 @@ class Replanner:
     problem: Problem
     plans: Sequence[TablePlan]
 
-    def proposals(self, target: Problem, steps: float, *, chooses: bool) -> list[Proposal]:
+    def __post_init__(self) -> None:
+        for each, plan in zip(self.problem.workloads, self.plans, strict=True):
+            if (pinned := each.constraints.ranks) and (extra := plan.pieces().keys() - set(pinned)):
+                raise PlannerError(
+                    f"table {each.table.label} is on rank {min(extra)}, which its constraints rule "
+                    f"out, so staying is no choice; reshard to the result of plan() first"
+                )
+
+    def decide(
+        self, target: Problem, steps: float, *, chooses: bool
+    ) -> tuple[Proposal, Proposal, bool]:
+        """Return the present plan, another, and whether to move. If not, that is the fastest."""
+        now, *others = self._proposals(target, steps, chooses=chooses)
+        faster = [each for each in others if each.step_s <= (1 - MIN_GAIN) * now.step_s]
+        if (best := min([now, *faster], key=lambda each: each.seconds(steps))) is not now:
+            return now, best, True
+        return now, min([now, *others], key=lambda each: each.step_s), False
+
+    def _proposals(self, target: Problem, steps: float, *, chooses: bool) -> list[Proposal]:
         """Return the present plan, and then others that fit.
 
         Those are a fresh plan for `target`, and its mixes with the present one, for so many steps.
