@@ -171,8 +171,7 @@ class LocalCollection(nn.Module):
         everyone = local_contexts(devices, [rank._state.context.buffers for rank in self._ranks])
         for rank, context in zip(self._ranks, everyone, strict=True):
             rank._state.tables()
-            states.append(state := copy.copy(rank._state))
-            context.max_tiles, state.context = state.context.max_tiles, context
+            states.append(rank._state.with_context(context))
         return states
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:

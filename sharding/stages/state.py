@@ -135,6 +135,13 @@ class CollectionState:
         state.register()
         return state
 
+    def with_context(self, context: ShardingContext) -> "CollectionState":
+        """Return the same state, on the transports of another context of one replica group."""
+        state = copy.copy(self)
+        context.max_tiles, state.context = self.context.max_tiles, context
+        state._connect(1)
+        return state
+
     def retire(self) -> None:
         """Refuse every call from now on, since the pieces have moved."""
         self._is_resharded = True
@@ -162,7 +169,7 @@ class CollectionState:
     def _build_routing(self, plan: ModulePlan, replicas: int) -> None:
         """Build what a plan fixes."""
         context, tables = self.context, (self.configs, self.lookups)
-        self.plan, self.groups = plan, context.replica_groups(replicas)
+        self.plan = plan
         self.routing = build_routing_table(
             *tables, plan, context.rank, weighted=self.weighted, replicas=replicas
         )
@@ -171,16 +178,21 @@ class CollectionState:
         dynamic = {n: (weight, info, s.dynamic) for n, (weight, info, s) in own if s.dynamic}
         names = [config.name for config in self.configs]
         self.dynamic = DynamicTables(dynamic, plan, names, self.backend) if dynamic else None
-        # Every copy of a dynamic table must see all ranks' ids, to admit and evict the same ones.
-        self.ids = context.ids if dynamic else self.groups.ids
-        has_copies = self.routing.has_replicas
-        self.wire = Wire(self.groups.results, context.buffers, self.wire_dtype, has_copies)
+        self._connect(replicas)
         self.replica_exchange = None
         if replicas > 1 and any(self.routing.piece_rows):
             given = self.backend, context, self.groups, self.wire_dtype
             self.replica_exchange = ReplicaExchange(*given)
         self._seen = None
         self._fuses_update = self._update = None
+
+    def _connect(self, replicas: int) -> None:
+        context = self.context
+        self.groups = context.replica_groups(replicas)
+        # Every copy of a dynamic table must see all ranks' ids, to admit and evict the same ones.
+        self.ids = context.ids if self.dynamic else self.groups.ids
+        has_copies = self.routing.has_replicas
+        self.wire = Wire(self.groups.results, context.buffers, self.wire_dtype, has_copies)
 
     def _check(self, shard: LocalShard, info: TableInfo) -> None:
         weight = shard.weight

@@ -71,8 +71,12 @@ def test_the_plan_is_for_the_memory_that_the_process_may_use():
     assert model.plan.estimate.capacity_bytes == (17 * 2**30,)
 
 
-def run_example(tmp_path, *options):
-    text = torchrun("examples/next_item.py", "--json", tmp_path / "metrics.json", *options)
+def on_one_host(tmp_path, *options):
+    return torchrun("examples/next_item.py", *options)
+
+
+def run_example(tmp_path, *options, launch=on_one_host):
+    text = launch(tmp_path, "--json", str(tmp_path / "metrics.json"), *options)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert {name: list(values) for name, values in metrics.items()} == {
         key: ["hit@10", "ndcg@10"] for key in ["popularity", "float", "int8"]
@@ -109,8 +113,8 @@ def test_the_gpu_kernels_give_the_losses_and_the_metrics_of_the_cpus(rank, tmp_p
     assert metrics["triton"] == pytest.approx(metrics["auto"])
 
 
-def lose_a_worker(tmp_path, *options):
-    """Run under two agents, kill a worker after the first save, and return what was printed."""
+def on_two_hosts(tmp_path, *options, loses_worker=False):
+    """Return what two agents print. A worker that is lost is killed after the first save."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
@@ -118,16 +122,17 @@ def lose_a_worker(tmp_path, *options):
     command += [f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=test", "examples/next_item.py"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    with (tmp_path / "log").open("a") as log:
+    with (tmp_path / "log").open("w") as log:
         streams = {"stdout": log, "stderr": log, "cwd": ROOT, "env": environment}
         agents = [subprocess.Popen([*command, *options], **streams) for _ in range(2)]
     try:
-        while not checkpoint.exists(options[-1]):
+        while loses_worker and not checkpoint.exists(options[-1]):
             assert [agent.poll() for agent in agents] == [None, None]
             time.sleep(0.05)
-        children = Path(f"/proc/{agents[1].pid}/task").glob("*/children")
-        (worker,) = (pid for file in children for pid in file.read_text().split())
-        os.kill(int(worker), signal.SIGKILL)
+        if loses_worker:
+            children = Path(f"/proc/{agents[1].pid}/task").glob("*/children")
+            (worker,) = (pid for file in children for pid in file.read_text().split())
+            os.kill(int(worker), signal.SIGKILL)
         assert [agent.wait(120) for agent in agents] == [0, 0]
     finally:
         for agent in agents:
@@ -145,8 +150,9 @@ def test_generated_histories_are_learned_the_same_by_a_job_that_lost_a_worker(tm
         with Checkpoint(tmp_path / name) as saved:
             return [chunk.digests for t in saved.manifest.tensors.values() for chunk in t.chunks]
 
-    assert "at step 100 of 200" in lose_a_worker(tmp_path, *arguments("stopped"))
-    text = run_example(tmp_path, *arguments("whole"))
+    assert "at step 100 of 200" in on_two_hosts(tmp_path, *arguments("stopped"), loses_worker=True)
+    # One host would get another plan, whose sums round differently.
+    text = run_example(tmp_path, *arguments("whole"), launch=on_two_hosts)
     for part in ("generated histories", "tables.item", "table bytes per rank", "recommendations"):
         assert part in text
     assert weights("stopped") == weights("whole")

@@ -12,8 +12,8 @@ from tests.support.models import torchrun
 @pytest.mark.slow
 def test_the_check_passes_under_torchrun():
     text = torchrun("-m", "sharding", "--check")
-    assert "PASSED: all 11 cases equal plain PyTorch. 2 ranks over " in text
-    assert text.count("  ok ") == 11
+    assert "PASSED: all 12 cases equal plain PyTorch. 2 ranks over " in text
+    assert text.count("  ok ") == 12
 
 
 def test_a_wrong_kernel_fails_the_check_and_is_named(capsys):

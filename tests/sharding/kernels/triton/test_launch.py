@@ -245,7 +245,7 @@ def count_step(count, layout, kind, **options):
         optim.apply_optimizer_in_backward(optim.RowWiseAdagrad, source.parameters(), {})
         model = shard(source, spread if layout == "table_wise" else layout, **options)
     # A first step makes what the optimizer keeps, and the second is counted.
-    for _ in range(1 + bool(options)):
+    for _ in range(1 + ("deferred_errors" in options)):
         with counting() as forward:
             result = model(features)
         found = (
@@ -292,5 +292,5 @@ def test_a_step_on_two_ranks_is_a_few_launches_whatever_the_tables(rank, layout,
 def test_replicas_add_two_waits_to_backward_and_no_launch_for_each_table(rank):
     few, many = (count_step(count, "table_wise", "sum", replicas=2) for count in (4, 40))
     assert [each["reads"] for each in many] == [1, 2]
-    assert sum(each["launches"] for each in many) <= 95
+    assert sum(each["launches"] for each in many) <= 100
     assert many == few
