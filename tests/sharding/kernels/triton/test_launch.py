@@ -290,7 +290,8 @@ def test_a_step_on_two_ranks_is_a_few_launches_whatever_the_tables(rank, layout,
 @pytest.mark.slow
 @on_ranks(4)
 def test_replicas_add_two_waits_to_backward_and_no_launch_for_each_table(rank):
-    few, many = (count_step(count, "table_wise", "sum", replicas=2) for count in (4, 40))
+    # The first model on a context also allocates what all of them share.
+    _, few, many = (count_step(count, "table_wise", "sum", replicas=2) for count in (4, 4, 40))
     assert [each["reads"] for each in many] == [1, 2]
     assert sum(each["launches"] for each in many) <= 100
     assert many == few
