@@ -62,7 +62,7 @@ class _LiveRows:
         if self._passed == self._count:
             return
         rows = rows - self._source.first_row
-        rows = rows[(rows >= 0) & (rows < len(self._source.values))]
+        rows = rows[rows < len(self._source.values)]
         if self._rows is not None:
             found = self._rows.searchsorted(rows).clip(max=self._count - 1)
             rows = found[self._rows[found] == rows]

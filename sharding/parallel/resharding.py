@@ -264,16 +264,15 @@ def _low_peak_order(tables: Sequence[LiveTable], plan: ShardingPlan) -> Iterator
 def _move(table: LiveTable, placement: Placement) -> None:
     context, piece = placement.context, placement.piece
     what = f"resharding table {table.plan.name!r}"
+    pieces, group = table.pieces(), context.replica_groups(table.replicas).ranks
 
     def prepare() -> Mapping[Tensor, Move]:
         moves = {}
         for old, shape in table.tensors():
             own = local_shape(table.regions(piece, shape))
             new = allocate(own, old.dtype, old.device)
-            holders = table.holders(table.pieces(), shape), table.holders(placement.pieces, shape)
-            moves[new] = plan_move(
-                old, new, *holders, context, context.replica_groups(table.replicas).ranks
-            )
+            holders = table.holders(pieces, shape), table.holders(placement.pieces, shape)
+            moves[new] = plan_move(old, new, *holders, context, group)
         return moves
 
     if (changes := changes_of(table.shard.weight)) and (snapshot := changes.snapshot):

@@ -71,17 +71,23 @@ def test_what_cannot_move_is_refused_on_every_rank(rank):
     assert_equal(model(batch(T=[[0, 7]]))["T"], [[9, 90]])
 
 
-@on_ranks(2)
-def test_running_out_of_memory_half_way_leaves_a_whole_model(rank):
-    job, allocate, calls = Job("row_wise").train(0), resharding.allocate, iter(range(9))
-    before, old = job.snapshot(), job.model.plan
+def scarce_memory(rank):
+    """Return a block in which rank 1's fourth allocation for a move fails."""
+    allocate, calls = resharding.allocate, iter(range(99))
 
     def scarce(*arguments):
         if rank == 1 and next(calls) == 3:
             raise MemoryError("no room")
         return allocate(*arguments)
 
-    with mock.patch.object(resharding, "allocate", scarce), pytest.raises(MemoryError):
+    return mock.patch.object(resharding, "allocate", scarce)
+
+
+@on_ranks(2)
+def test_running_out_of_memory_half_way_leaves_a_whole_model(rank):
+    job = Job("row_wise").train(0)
+    before, old = job.snapshot(), job.model.plan
+    with scarce_memory(rank), pytest.raises(MemoryError):
         job.model.reshard(plan_for(job.model, "column_wise"))
     assert sorted(job.model.plan[path] == old[path] for path in old) == [False, True]
     assert_equal(job.snapshot(), before)
@@ -138,15 +144,9 @@ def test_tables_and_state_move_between_any_numbers_of_replicas(rank, dynamic):
 
 @on_ranks(4)
 def test_running_out_of_memory_on_the_way_to_replicas_moves_the_tables_back(rank):
-    job, allocate, calls = Job("row_wise").train(0), resharding.allocate, iter(range(99))
+    job = Job("row_wise").train(0)
     before, old = job.snapshot(), job.model.plan
-
-    def scarce(*arguments):
-        if rank == 1 and next(calls) == 3:
-            raise MemoryError("no room")
-        return allocate(*arguments)
-
-    with mock.patch.object(resharding, "allocate", scarce), pytest.raises(MemoryError):
+    with scarce_memory(rank), pytest.raises(MemoryError):
         job.model.reshard(plan_for(job.model, "column_wise", replicas=2))
     assert (dict(job.model.plan), job.model.plan.replicas) == (dict(old), 1)
     assert_equal(job.snapshot(), before)
