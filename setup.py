@@ -17,6 +17,7 @@ setup(
     python_requires=">=3.11",
     install_requires=[
         "torch>=2.11",
+        "filelock",
         "fsspec",
         "numpy>=2",
         "numba>=0.60",

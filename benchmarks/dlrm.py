@@ -1,4 +1,4 @@
-"""A whole DLRM step beside TorchRec's, plain and pipelined: `python -m benchmarks.dlrm`."""
+"""Whole models' steps beside TorchRec's, plain and pipelined: `python -m benchmarks.dlrm`."""
 
 import argparse
 import time
@@ -19,6 +19,7 @@ from benchmarks.sides import (
     Side,
     build_shardwise,
     build_torchrec,
+    gradient_noise,
     median_ms,
     ratio_cells,
     take_turns,
@@ -46,9 +47,66 @@ class DLRM(nn.Module):
         pooled, first = self.sparse(features), self.bottom(dense)
         vectors = torch.cat([first, pooled.values()], dim=1).view(len(first), -1, first.shape[1])
         products = torch.bmm(vectors, vectors.transpose(1, 2))[:, *self._pairs]
-        logits = self.top(torch.cat([first, products], dim=1))[:, 0]
-        labels = (features.values()[: len(logits)] % 2).float()
-        return F.binary_cross_entropy_with_logits(logits, labels), logits
+        return _loss(self.top(torch.cat([first, products], dim=1))[:, 0], features)
+
+
+class SequenceModel(nn.Module):
+    """Passes each id's row through two layers, and pools each list by attention."""
+
+    def __init__(self, workload: Workload, tables: nn.Module) -> None:
+        super().__init__()
+        self.sparse, dim = tables, workload.dim
+        self.bottom = _mlp(DENSE_FEATURES, 512, 256, dim)
+        self.items = _mlp(dim, 2 * dim, dim)
+        self.top = _mlp(dim * (len(workload.rows) + 1), 512, 256, 1)[:-1]
+
+    def forward(self, batch: tuple[Tensor, Any]) -> tuple[Tensor, Tensor]:
+        """Return the loss and each sample's logit."""
+        dense, features = batch
+        sequences, query = self.sparse(features), self.bottom(dense)
+        vectors = [query]
+        for key in features.keys():  # noqa: SIM118
+            items = self.items(sequences[key].values())
+            samples = torch.repeat_interleave(sequences[key].lengths().long())
+            weights = (items * query.index_select(0, samples)).sum(1, keepdim=True).sigmoid()
+            vectors.append(torch.zeros_like(query).index_add(0, samples, weights * items))
+        return _loss(self.top(torch.cat(vectors, dim=1))[:, 0], features)
+
+
+class NoTables(nn.Module):
+    """Returns ready-made results, and drops their gradients. So it costs nothing."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self._workload, self._values = workload, gradient_noise(workload) / 100
+        self._leaf = torch.empty(0, requires_grad=True)
+
+    def forward(self, features: Any) -> Any:
+        names, dim = self._workload.names, self._workload.dim
+        if self._workload.pooled:
+            values = _Constant.apply(self._values.view(features.stride(), -1), self._leaf)
+            return sharding.KeyedTensor(names, [dim] * len(names), values)
+        counts, lengths = features.length_per_key(), features.lengths().view(len(names), -1)
+        parts = self._values.view(-1, dim)[: sum(counts)].split(counts)
+        return {
+            name: sharding.JaggedTensor(_Constant.apply(part, self._leaf), lengths=own)
+            for name, part, own in zip(names, parts, lengths, strict=True)
+        }
+
+
+class _Constant(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, leaf: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def _loss(logits: Tensor, features: Any) -> tuple[Tensor, Tensor]:
+    labels = (features.values()[: len(logits)] % 2).float()
+    return F.binary_cross_entropy_with_logits(logits, labels), logits
 
 
 def _mlp(*sizes: int) -> nn.Sequential:
@@ -61,8 +119,8 @@ def _stepper(side: Side, is_pipelined: bool) -> Callable[[], object]:
     dense = torch.rand(side.workload.batch_size, DENSE_FEATURES)
     ids = make_batches(side.workload, "power-law", rank=dist.get_rank())
     batches = ((dense, side.features(*batch)) for batch in cycle(ids))
-    model = side.model.module
-    optimizer = torch.optim.SGD([*model.bottom.parameters(), *model.top.parameters()], lr=0.01)
+    named = side.model.named_parameters()
+    optimizer = torch.optim.SGD([param for name, param in named if "sparse." not in name], lr=0.01)
     if is_pipelined:
         return partial(sharding.TrainPipelineSparseDist(side.model, optimizer).progress, batches)
 
@@ -84,13 +142,15 @@ def _time(step: Callable[[], object], steps: int) -> list[float]:
 
 
 def time_models(name: str, blocks: int) -> Blocks:
-    """Return the step seconds of TorchRec, of our plain loop and of our pipeline, in turns."""
+    """Return the step seconds of TorchRec, our loop, our pipeline and the dense layers alone."""
     workload = WORKLOADS[name]
-    around = partial(DLRM, workload)
+    around = partial(DLRM if workload.pooled else SequenceModel, workload)
+    dense = sharding.DistributedModelParallel(around(NoTables(workload)))
     steps = {
         "TorchRec": _stepper(build_torchrec(workload, around), False),
         "shardwise": _stepper(build_shardwise(workload, around), False),
         "pipelined": _stepper(build_shardwise(workload, around), True),
+        "dense": _stepper(Side(workload, sharding, dense), False),
     }
     count = workload.block_steps // 2
     return take_turns({label: partial(_time, step, count) for label, step in steps.items()}, blocks)
@@ -104,18 +164,21 @@ def print_models(found: dict[str, Blocks]) -> None:
             *(f"{median_ms(each):.1f}" for each in times.values()),
             *ratio_cells(times["TorchRec"], times["shardwise"]),
             *ratio_cells(times["shardwise"], times["pipelined"]),
+            *ratio_cells(times["shardwise"], times["dense"]),
         ]
         for name, times in found.items()
     ]
-    headers = ["TorchRec ms", "shardwise ms", "pipelined ms", "TorchRec over ours", "by block"]
-    print_table(["workload", *headers, "plain over pipelined", "by block"], rows)
+    headers = ["workload", "TorchRec ms", "shardwise ms", "pipelined ms", "dense alone ms"]
+    for ratio in ("TorchRec over ours", "plain over pipelined", "ours over dense"):
+        headers += ratio, "by block"
+    print_table(headers, rows)
 
 
 def main() -> None:
     """Run the workloads and print one table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=7, help="timed blocks a side (default 7)")
-    options = parse_with_workloads(parser, POOLED)
+    options = parse_with_workloads(parser, WORKLOADS)
     run = partial(launch, "benchmarks.dlrm:time_models")
     print_models({name: run(name, options.blocks)[0] for name in options.workloads})
 

@@ -22,8 +22,7 @@ from benchmarks.sides import (
     time_block,
 )
 from benchmarks.workloads import ALL_WORKLOADS, DISTRIBUTIONS, WORKLOADS, Workload, make_batches
-from sharding.comm.affinity import batch_scheduling
-from sharding.comm.process_group import ProcessGroupTransport
+from sharding.comm.context import ShardingContext
 
 STAGES = ("route", "ids", "lookup", "results", "assemble", "spread", "gradients", "update")
 # Ids go out, results come back, and gradients go out: each needs the one before.
@@ -61,8 +60,7 @@ class Floor:
     """A step that does only what none can avoid: one plain copy, and exchanges of 8 bytes."""
 
     def __init__(self) -> None:
-        with batch_scheduling() as pinner:
-            self._exchange = ProcessGroupTransport(dist.new_group(), pinner=pinner)
+        self._exchange = ShardingContext(dist.group.WORLD, torch.device("cpu"), None).sizes
         self._arena, self._place = torch.ones(2, _ARENA_BYTES, dtype=torch.uint8).numpy(), 0
 
     def time_block(self, moved: Moved, steps: int) -> list[float]:
@@ -70,7 +68,7 @@ class Floor:
         # A copy reads and writes each byte, as sending one does.
         size, sizes = (
             int((moved.read + moved.written) / 2 + moved.sent),
-            [8] * dist.get_world_size(),
+            [8 * (rank != dist.get_rank()) for rank in range(dist.get_world_size())],
         )
         sent, received = torch.zeros(2, sum(sizes), dtype=torch.uint8)
         dist.barrier()

@@ -5,9 +5,11 @@ bytes equal those of FBGEMM's `FloatToFusedNBitRowwiseQuantizedSBHalf`. A float 
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from planner.spec.tables import DataType
+from sharding.kernels import select_backend
+from sharding.kernels.backend import Quantizer
 from sharding.kernels.jobs import ENCODINGS, Ints
 from sharding.kernels.reference.rows import decode as decode_bytes
 from sharding.tables.configs import FLOAT_DTYPES
@@ -31,7 +33,10 @@ def encode(
     if not data_type.is_quantized:
         return rows.to(stored_dtype(data_type))
     rows, packing = rows.float(), data_type.packing
-    scale, bias = _scale_and_bias(row_bounds(rows) if bounds is None else bounds, data_type)
+    bounds = row_bounds(rows) if bounds is None else bounds
+    if quantizer := _quantizer(rows):
+        return quantizer.quantize(rows.contiguous(), bounds.float().contiguous(), data_type.bits)
+    scale, bias = _scale_and_bias(bounds, data_type)
     scaled = (rows - bias.float()).mul_(scale.float().reciprocal())
     codes = scaled.round_().clamp_(0, 2**data_type.bits - 1).to(torch.uint8)
     if spare := -codes.shape[1] % packing:
@@ -55,6 +60,11 @@ def row_bounds(rows: Tensor) -> Tensor:
 
     With that sign, the bounds of two column ranges combine by their maximum.
     """
+    if quantizer := _quantizer(rows):
+        bounds = quantizer.row_range(rows.float().contiguous())
+        least = bounds[:, 0].neg_()
+        least.masked_fill_(least.view(torch.int32) == 0, _TINY)
+        return bounds
     bounds = torch.stack([-rows.amin(dim=1).float(), rows.amax(dim=1).float()], dim=1)
     if len(zeros := (bounds[:, 0] == 0).nonzero()[:, 0]):
         # A maximum may pick either zero, so -0.0 stands as a number that FP16 rounds back to it.
@@ -96,6 +106,11 @@ def check_bounds(
             + ", or keep the table in FP32"
             * bool(bounds[row].isfinite().all())
         )
+
+
+def _quantizer(rows: Tensor) -> Quantizer | None:
+    has_memory = type(rows) in (Tensor, nn.Parameter) and rows.is_cpu and rows.numel()
+    return select_backend(rows.device).quantizer if has_memory else None
 
 
 def _scale_and_bias(bounds: Tensor, data_type: DataType) -> tuple[Tensor, Tensor]:

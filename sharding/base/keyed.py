@@ -151,21 +151,24 @@ class Sequences(dict[str, JaggedTensor]):
 register_mapping(Sequences)
 
 
+def result_types(*, is_torchrec: bool) -> tuple[Any, Any]:
+    """Return the classes of pooled results and of sequences."""
+    if not is_torchrec:
+        return KeyedTensor, JaggedTensor
+    from torchrec.sparse import jagged_tensor
+
+    return jagged_tensor.KeyedTensor, jagged_tensor.JaggedTensor
+
+
 def keyed_result(keys: list[str], dims: list[int], values: Tensor, *, is_torchrec: bool) -> Any:
     """Return pooled vectors under their keys."""
-    if not is_torchrec:
-        return KeyedTensor(keys, dims, values)
-    from torchrec.sparse.jagged_tensor import KeyedTensor as Theirs
-
-    result = Theirs(keys, dims, values)
-    # Returning the result itself would make a cycle, and keep the step's memory until a collection.
-    result.wait = partial(Theirs, keys, dims, values)
+    result = (kind := result_types(is_torchrec=is_torchrec)[0])(keys, dims, values)
+    if is_torchrec:
+        # Returning the result itself would make a cycle, which would keep the step's memory.
+        result.wait = partial(kind, keys, dims, values)
     return result
 
 
 def jagged_result(parts: Sequence[Tensor | None], *, is_torchrec: bool) -> Any:
     """Return values, weights and lengths as a jagged tensor."""
-    kind: Any = JaggedTensor
-    if is_torchrec:
-        from torchrec.sparse.jagged_tensor import JaggedTensor as kind  # type: ignore[no-redef]
-    return kind(*parts)
+    return result_types(is_torchrec=is_torchrec)[1](*parts)

@@ -30,6 +30,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 from torch.utils._pytree import (
+    SUPPORTED_NODES,
     GetAttrKey,
     MappingKey,
     register_pytree_node,
@@ -86,9 +87,12 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return [*before.values(), *after.values()]
 
 
-def count_gradient_hooks(tensor: Tensor) -> int:
-    """Return the length of `gradient_hooks`, quickly."""
-    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+def count_gradient_hooks(tensors: Iterable[Tensor]) -> list[int]:
+    """Return the length of each one's `gradient_hooks`, quickly."""
+    return [
+        len(each._backward_hooks or ()) + len(each._post_accumulate_grad_hooks or ())
+        for each in tensors
+    ]
 
 
 def under_activation_checkpoint() -> bool:
@@ -301,6 +305,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
+def has_compiled() -> bool:
+    """Whether this process has given anything to `torch.compile`, even if it has not yet run."""
+    return bool(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None))
+
+
 def is_fx_tracing() -> bool:
     """Whether a `torch.fx` tracer is running, other than for `torch.compile` or `torch.export`."""
     return not torch.compiler.is_compiling() and torch.fx._symbolic_trace.is_fx_symbolic_tracing()
@@ -383,6 +392,18 @@ def register_container(
         serialized_type_name=f"sharding.{kind.__name__}",
         flatten_with_keys_fn=flatten_with_keys,
     )
+
+
+def register_subclass(subclass: type, kind: type) -> None:
+    """Let torch look inside a subclass of a container, and build it again as the container."""
+    if node := SUPPORTED_NODES.get(kind):
+        register_pytree_node(
+            subclass,
+            node.flatten_fn,
+            node.unflatten_fn,
+            serialized_type_name=f"{kind.__module__}.{subclass.__name__}",
+            flatten_with_keys_fn=node.flatten_with_keys_fn,
+        )
 
 
 def register_mapping(kind: type) -> None:

@@ -18,14 +18,16 @@ from torch import Tensor
 from sharding.base.errors import ExchangeError
 from sharding.base.streams import SideStream, download, wait_for_event
 from sharding.base.torch_compat import abort_together, timeout_of, without_autocast
-from sharding.comm.affinity import ThreadPinner, batch_scheduling
+from sharding.comm.affinity import batch_scheduling
 from sharding.comm.failures import close_connections, group_error, report_failure, reported_failure
 from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.pipes import PipeTransport, open_pipes
 from sharding.comm.process_group import (
     LaunchOrder,
     ProcessGroupTransport,
     backends_of,
     duplicate_group,
+    host_transport,
 )
 from sharding.comm.replica_groups import GroupTransport, ReplicaGroups
 from sharding.comm.shm import SharedMemoryTransport, map_segments
@@ -59,7 +61,8 @@ class ShardingContext:
             and gradients, and any other tensors.
         votes: For the pipeline. In a shared group, a rank that is out of step would take a vote
             for a payload, and Gloo ends the process over a message that is too long.
-        object_group: Carries Python objects; `dense_group`, DDP's gradients.
+        object_group: Carries Python objects; `dense_group`, DDP's collectives.
+        dense: On CPU, carries DDP's gradients over that group.
         collections: The name of every collection made so far; its position is its number.
         max_tiles: For each rank, the most tiles that it holds of any one collection.
         lease_words: What the sizes leave for the header of any transport's lease.
@@ -72,6 +75,7 @@ class ShardingContext:
     ids: Transport
     results: Transport
     votes: Transport
+    dense: Transport
 
     def __init__(
         self, parent: dist.ProcessGroup | None, device: torch.device, timeout: timedelta | None
@@ -82,7 +86,9 @@ class ShardingContext:
         self.buffers = Buffers(device)
         self.object_group: dist.ProcessGroup | None = None
         self.dense_group: dist.ProcessGroup | None = None
-        self.sizes = self.ids = self.results = self.votes = SingleRankTransport(self.buffers)
+        self.sizes = self.ids = self.results = SingleRankTransport(self.buffers)
+        self.votes = self.dense = self.sizes
+        self._pipes: list[PipeTransport] = []
         self.order = LaunchOrder()
         self._timeout_s = math.inf
         self._slice_s: float | None = None
@@ -100,13 +106,14 @@ class ShardingContext:
         self._state: dict[object, Any] = {}
 
     def _connect_hosts(self, parent: dist.ProcessGroup) -> None:
-        with batch_scheduling() as pinner:
-            *groups, votes = (self._new_group(parent) for _ in range(3))
         with batch_scheduling():
-            self.dense_group = self._new_group(parent)
-        self.ids, self.results = self._host_transports(groups, pinner)
-        self.object_group, self.sizes = groups[0], self.ids
-        self.votes = ProcessGroupTransport(votes, pinner=pinner if self.ids.lease_words else None)
+            ids, results, votes, dense = (self._new_group(parent) for _ in range(4))
+        self.object_group, self.dense_group = ids, dense
+        (self.ids, self.results, self.dense, self.votes), pipes = self._host_transports(
+            [ids, results, dense, votes]
+        )
+        # The ids' headers go with the sizes, and a vote is no longer than a header.
+        self.sizes, self.votes = (pipes[0], pipes[-1]) if pipes else (self.ids, self.votes)
 
     def _connect_devices(self, parent: dist.ProcessGroup) -> None:
         self._timeout_s = self._timeout.total_seconds()
@@ -126,12 +133,13 @@ class ShardingContext:
         return group
 
     def _host_transports(
-        self, groups: Sequence[dist.ProcessGroup], pinner: ThreadPinner | None
-    ) -> list[Transport]:
-        """Return a transport over each of some groups of the same ranks. Collective."""
-        if shared := map_segments(groups[0]):
-            return [SharedMemoryTransport(g, self.buffers, *shared, pinner=pinner) for g in groups]
-        return [ProcessGroupTransport(group, self.buffers) for group in groups]
+        self, groups: Sequence[dist.ProcessGroup]
+    ) -> tuple[list[Transport], list[PipeTransport]]:
+        """Return a transport for each group of the same ranks, and any pipes. Collective."""
+        if (shared := map_segments(groups[0])) and (pipes := open_pipes(groups)):
+            self._pipes += pipes
+            return [SharedMemoryTransport(self.buffers, *shared, each) for each in pipes], pipes
+        return [host_transport(group, self.buffers) for group in groups], []
 
     def _device_transport(
         self, parent: dist.ProcessGroup, members: range | None = None
@@ -166,9 +174,9 @@ class ShardingContext:
             return [SingleRankTransport(self.buffers)] * count
         if self.is_device_path:
             return [self._device_transport(parent, members)] * count
-        with batch_scheduling() as pinner:
+        with batch_scheduling():
             groups = [self._new_group(parent, members) for _ in range(count)]
-        return self._host_transports(groups, pinner)
+        return self._host_transports(groups)[0]
 
     def state(self, build: Callable[["ShardingContext"], T]) -> T:
         """Return what a higher layer keeps for this context. `build` makes it on first use."""
@@ -213,6 +221,13 @@ class ShardingContext:
         if groups and self.results.is_stream_ordered:
             self.has_failed = True
             abort_together(groups, self.device)
+
+    def disconnect(self) -> None:
+        """End all exchanges, and make those that other ranks wait in fail at once."""
+        self.has_failed = True
+        for each in self._pipes:
+            each.close()
+        close_connections(self.groups)
 
     def fatal(self, what: str) -> "_Fatal":
         """Return a block of local work, whose failure ends every rank's exchanges at once."""
@@ -312,12 +327,11 @@ class _Fatal:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception) and not isinstance(error, ExchangeError):
             error.add_note(f"This happened in {self._what}, on rank {self._context.rank}.")
-            self._context.has_failed = True
             report_failure(self._context.groups, self._context.rank, self._what, error)
+            self._context.disconnect()
         elif isinstance(error, ExchangeError) and self._context.has_replica_groups:
             # The exchange may have had only some ranks, and the others now wait for this one.
-            self._context.has_failed = True
-            close_connections(self._context.groups)
+            self._context.disconnect()
 
 
 def local_contexts(

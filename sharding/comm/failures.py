@@ -25,15 +25,13 @@ _UNUSED_TAG = 2**31 - 1
 def report_failure(
     groups: Iterable[dist.ProcessGroup], rank: int, what: str, error: Exception
 ) -> None:
-    """Make every collective on these groups fail from now on, on all their ranks."""
+    """Leave the error that the other ranks raise once their connections are closed."""
     kind = next((n for n, each in enumerate(_KINDS) if isinstance(error, each)), -1)
     cause = str(error) if isinstance(error, CacheError) else repr(error)
-    groups = list(groups)
     for group in groups:
         with suppress(RuntimeError):
             report = json.dumps([kind, f"{what} failed on rank {rank}: {cause}"])
             group.get_group_store().compare_set(_KEY, "", report)
-    close_connections(groups)
 
 
 def close_connections(groups: Iterable[dist.ProcessGroup]) -> None:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
@@ -12,8 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharding.base.torch_compat import naming_groups, without_splitting
-from sharding.comm.affinity import ThreadPinner
+from sharding.base.torch_compat import naming_groups, timeout_of, without_splitting
 from sharding.comm.failures import group_error
 from sharding.comm.objects import gather
 from sharding.comm.transport import Transport, as_bytes
@@ -22,6 +22,8 @@ from sharding.kernels.memory import Buffers
 # With a core a rank, a small step took 3.3 ms when its exchanges were slept on, 2.3 ms when they
 # were polled for 1 ms, and 2.15 ms from 3 ms on.
 _POLL_S = 0.003
+# With every core busy, sending from rank to rank took 1 ms longer. At 1 Gbit/s these bytes take 2.
+_LARGE_BYTES = 2**18
 
 
 class LaunchOrder:
@@ -48,30 +50,26 @@ class ProcessGroupTransport(Transport):
 
     Args:
         buffers: Where `new_buffer` and `send` take memory. The default is on CPU.
-        pinner: Has the group's threads, if its messages are too short to be worth another core.
         order: Shared with the transports that this one must not overlap.
     """
 
     group: dist.ProcessGroup
+    overlaps = True
 
     def __init__(
         self,
         group: dist.ProcessGroup,
         buffers: Buffers | None = None,
         *,
-        pinner: ThreadPinner | None = None,
         is_stream_ordered: bool = False,
         order: LaunchOrder | None = None,
     ) -> None:
         super().__init__(buffers or Buffers(torch.device("cpu")))
         self.group, self.is_stream_ordered, self.order = group, is_stream_ordered, order
-        self._pinner = pinner
 
     def all_to_all(
         self, send: Tensor, send_bytes: list[int], recv: Tensor, recv_bytes: list[int], what: str
     ) -> Callable[[], None]:
-        if self._pinner:
-            self._pinner.pin_to_current_core()
         try:
             if self.order:
                 self.order.before(self.group)
@@ -92,6 +90,61 @@ class ProcessGroupTransport(Transport):
                 raise group_error(self.group, what, error) from error
 
         return wait
+
+
+class GlooTransport(ProcessGroupTransport):
+    """On CPU, sends large parts from rank to rank, with every receive posted before any send.
+
+    Gloo's all-to-all sends first. A late rank's word that it is ready to receive then waits behind
+    its payload, so the two directions of a link take turns.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, buffers: Buffers | None = None) -> None:
+        super().__init__(group, buffers)
+        self._exchanges = 0
+        # Gloo stalls on a message whose work has been dropped, as an abandoned call's would be.
+        self._pending: deque[tuple[int, dist.Work]] = deque()
+
+    def all_to_all(
+        self, send: Tensor, send_bytes: list[int], recv: Tensor, recv_bytes: list[int], what: str
+    ) -> Callable[[], None]:
+        group, number, own = self.group, self._exchanges, self.group.rank()
+        self._exchanges += 1
+        least = enumerate(map(min, send_bytes, recv_bytes))
+        if not (large := [rank for rank, size in least if size >= _LARGE_BYTES and rank != own]):
+            return super().all_to_all(send, send_bytes, recv, recv_bytes, what)
+        given, places = as_bytes(send).split(send_bytes), as_bytes(recv).split(recv_bytes)
+        sent, kept = (
+            [part[:0] if rank == own or rank in large else part for rank, part in enumerate(parts)]
+            for parts in (given, places)
+        )
+        sizes, rest = list(map(len, kept)), torch.cat(kept)
+        wait_for_rest = super().all_to_all(torch.cat(sent), list(map(len, sent)), rest, sizes, what)
+        try:
+            for start, parts in ((group.recv, places), (group.send, given)):
+                works = (start([parts[rank]], rank, number % 2**30) for rank in large)
+                self._pending += ((number, work) for work in works)
+        except RuntimeError as error:
+            raise group_error(group, what, error) from error
+        places[own].copy_(given[own])
+
+        def wait() -> None:
+            try:
+                while self._pending and self._pending[0][0] <= number:
+                    self._pending.popleft()[1].wait(timeout_of(group, recv.device))
+            except RuntimeError as error:
+                raise group_error(group, what, error) from error
+            wait_for_rest()
+            for place, part in zip(kept, rest.split(sizes), strict=True):
+                place.copy_(part)
+
+        return wait
+
+
+def host_transport(group: dist.ProcessGroup, buffers: Buffers | None = None) -> Transport:
+    """Return the transport for payloads on CPU."""
+    is_gloo = backends_of(group).get("cpu") == "gloo"
+    return (GlooTransport if is_gloo else ProcessGroupTransport)(group, buffers)
 
 
 def _poll(work: dist.Work) -> None:

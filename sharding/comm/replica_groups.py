@@ -47,7 +47,7 @@ class GroupTransport(Transport):
         self._inner, self._own = inner, slice(ranks.start, ranks.stop)
         self._before, self._after = ranks.start, world_size - ranks.stop
         self.group, self.is_stream_ordered = inner.group, inner.is_stream_ordered
-        self.lease_words = inner.lease_words
+        self.overlaps, self.lease_words = inner.overlaps, inner.lease_words
 
     def all_to_all(
         self, send: Tensor, send_bytes: list[int], recv: Tensor, recv_bytes: list[int], what: str

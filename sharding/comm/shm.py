@@ -1,6 +1,6 @@
 """Shared-memory transport: ranks on one host read each other's send buffers in place.
 
-Only headers pass through the process group, and all waiting is for them. A header says where its
+Only headers pass between them, through pipes, and all waiting is for them. A header says where its
 sender's buffer is, and which of the earlier exchanges the sender may still read. A block is used
 again only when no rank lists its exchange.
 """
@@ -13,6 +13,7 @@ import secrets
 import socket
 import sys
 import weakref
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import add
@@ -24,11 +25,10 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sharding.base.errors import ExchangeError
-from sharding.comm.affinity import ThreadPinner
 from sharding.comm.objects import gather, run_and_sync_errors
+from sharding.comm.pipes import PipeTransport
 from sharding.comm.process_group import ProcessGroupTransport
-from sharding.comm.transport import STAGE_RULE, CommBuffer, Lease
+from sharding.comm.transport import CommBuffer, Lease, Transport, as_bytes, out_of_step_error
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import POOLED_BYTES, Buffers
 
@@ -149,14 +149,7 @@ def _limit_bytes() -> int:
     return int(text) * 2**20
 
 
-class _Headers(NamedTuple):
-    """A header for each other rank, or from each, in two views."""
-
-    words: Ints
-    bytes: Tensor
-
-
-class SharedMemoryTransport(ProcessGroupTransport):
+class SharedMemoryTransport(Transport):
     """Sends buffers without a copy. If any rank's does not fit, all use the process group.
 
     Args:
@@ -165,26 +158,43 @@ class SharedMemoryTransport(ProcessGroupTransport):
 
     def __init__(
         self,
-        group: dist.ProcessGroup,
         buffers: Buffers,
         segment: Segment,
         mapped: Sequence[Tensor],
-        *,
-        pinner: ThreadPinner | None,
+        headers: PipeTransport,
     ) -> None:
-        super().__init__(group, buffers, pinner=pinner)
+        super().__init__(buffers)
+        self._headers, self.group = headers, (group := headers.group)
+        self._overflow = ProcessGroupTransport(group, buffers)
         self._segment, self._mapped = segment, mapped
         self._blocks = Buffers(segment.tensor.device, segment.allocate)
         self._addresses = [tensor.data_ptr() for tensor in mapped]
         self._rank, ranks = group.rank(), range(len(mapped))
         self._others = [rank for rank in ranks if rank != self._rank]
         self.lease_words = _EDGES + len(mapped) + 1
-        self._header_bytes = [8 * self.lease_words * (rank != self._rank) for rank in ranks]
         self._exchanges, self._has_warned = 0, False
         # By the number of the exchange: those that this rank reads, and that others may read.
         self._leases: dict[int, weakref.ref[Lease]] = {}
         self._offered: dict[int, CommBuffer] = {}
-        self._spare: list[tuple[_Headers, _Headers]] = []
+
+    def all_to_all(
+        self, send: Tensor, send_bytes: list[int], recv: Tensor, recv_bytes: list[int], what: str
+    ) -> Callable[[], None]:
+        given, places = as_bytes(send).split(send_bytes), as_bytes(recv).split(recv_bytes)
+        sent, received = list(send_bytes), list(recv_bytes)
+        sent[self._rank] = received[self._rank] = 0
+        buffer = self.new_buffer(sent)
+        for rank in self._others:
+            buffer.part(rank).copy_(given[rank])
+        wait = self.send(buffer, received, 0, what)
+        places[self._rank].copy_(given[self._rank])
+
+        def finish() -> None:
+            found = wait()
+            for rank in self._others:
+                places[rank].copy_(found.part(rank))
+
+        return finish
 
     def new_buffer(self, sizes: list[int]) -> CommBuffer:
         self._segment.free_dead_blocks()
@@ -204,16 +214,14 @@ class SharedMemoryTransport(ProcessGroupTransport):
     def send(
         self, buffer: CommBuffer, recv_bytes: list[int], tag: int, what: str
     ) -> Callable[[], CommBuffer]:
-        lease, sizes = self.offer(buffer, tag), self._header_bytes
-        sent, received = self._spare.pop() if self._spare else (self._headers(), self._headers())
-        sent.words[:] = lease.header
-        wait = self.all_to_all(sent.bytes, sizes, received.bytes, sizes, what)
+        lease = self.offer(buffer, tag)
+        wait = self._headers.exchange(
+            [array("q", lease.header).tobytes()] * len(self._others), what
+        )
 
         def finish() -> CommBuffer:
-            wait()
-            wait_for_payload = self.fetch(lease, buffer, received.words, recv_bytes, what)
-            self._spare.append((sent, received))
-            return wait_for_payload()
+            headers = np.frombuffer(b"".join(wait()), np.int64).reshape(-1, self.lease_words)
+            return self.fetch(lease, buffer, headers, recv_bytes, what)()
 
         return finish
 
@@ -240,17 +248,14 @@ class SharedMemoryTransport(ProcessGroupTransport):
             start, stop = header[_EDGES + self._rank : _EDGES + self._rank + 2]
             fits &= start != _NOT_SHARED
             if header[_TAG] != lease.header[_TAG] or (fits and stop - start != recv_bytes[rank]):
-                raise ExchangeError(
-                    f"{what} failed: ranks {self._rank} and {rank} are in different exchanges. "
-                    f"{STAGE_RULE}"
-                )
+                raise out_of_step_error(what, self._rank, rank)
             starts[rank], first_unlisted = start, min(first_unlisted, header[_HELD])
             held.update(header[1:_EDGES])
         self._offered = {
             n: each for n, each in self._offered.items() if n >= first_unlisted or n in held
         }
         if not fits:
-            return super().fetch(lease, buffer, headers, recv_bytes, what)
+            return self._overflow.fetch(lease, buffer, headers, recv_bytes, what)
         places = np.array(list(map(add, self._addresses, starts)))
         received = CommBuffer(self._mapped, starts, recv_bytes, places)
         received.lease = lease
@@ -262,7 +267,3 @@ class SharedMemoryTransport(ProcessGroupTransport):
             for number, buffer in self._offered.items()
             if number not in self._leases or self._leases[number]() is not lease
         }
-
-    def _headers(self) -> _Headers:
-        words = np.empty((len(self._others), self.lease_words), dtype=np.int64)
-        return _Headers(words, torch.from_numpy(words.reshape(-1).view(np.uint8)))

@@ -107,11 +107,13 @@ class Transport(ABC):
     Attributes:
         group: The process group that carries the messages, if there is one.
         is_stream_ordered: Whether waiting blocks only a CUDA stream, and never the host.
+        overlaps: Whether payloads travel while the caller works on. Waiting then needs nothing
+            more of the other ranks.
         lease_words: The length of a lease's header.
     """
 
     group: dist.ProcessGroup | None = None
-    is_stream_ordered = False
+    is_stream_ordered = overlaps = False
     lease_words = 0
 
     def __init__(self, buffers: Buffers) -> None:
@@ -229,4 +231,11 @@ def exchange_error(what: str, error: Exception, rule: str = STAGE_RULE) -> Excha
     return ExchangeError(
         f"{what} failed: a rank has died, or did not arrive within the timeout. {rule}. "
         f"The cause: {error}"
+    )
+
+
+def out_of_step_error(what: str, rank: int, other: int) -> ExchangeError:
+    """Return the error for a message that belongs to another exchange."""
+    return ExchangeError(
+        f"{what} failed: ranks {rank} and {other} are in different exchanges. {STAGE_RULE}"
     )

@@ -5,7 +5,7 @@ device and get back byte counts for their exchanges; they never look inside a ca
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -72,6 +72,19 @@ class Queries(NamedTuple):
     max_norm: float
 
 
+class Quantizer(NamedTuple):
+    """Kernels for contiguous FP32 rows, which give what `quant.codec` does without them.
+
+    Attributes:
+        row_range: Returns `[rows, 2]`, the least and the greatest values. -0.0 is less than 0.0,
+            and one NaN makes both NaN.
+        quantize: Takes rows, their `row_bounds` and a code's bits, and returns the stored bytes.
+    """
+
+    row_range: Callable[[Tensor], Tensor]
+    quantize: Callable[[Tensor, Tensor, int], Tensor]
+
+
 @dataclass(eq=False, kw_only=True)
 class Call:
     """A routed batch. It lives as long as the call can still get a backward pass.
@@ -115,6 +128,7 @@ class Backend(ABC, Generic[C, J]):
     dynamic: ClassVar[DynamicKernels]
     counts_on_device: ClassVar[bool] = False
     directory_type: ClassVar[Any] = None
+    quantizer: ClassVar[Quantizer | None] = None
 
     def __init__(self, routing: RoutingTable, device: torch.device, buffers: Buffers) -> None:
         self.routing, self.device, self.buffers = routing, device, buffers
@@ -122,6 +136,13 @@ class Backend(ABC, Generic[C, J]):
     @staticmethod
     def check_device(device: torch.device) -> None:
         """Raise if the kernels cannot run on `device`."""
+
+    def compile(self, kinds: Mapping[int, int | None], *, pooled: bool) -> None:
+        """Make the kernels ready ahead of the first call, if that is quicker than on first use.
+
+        Args:
+            kinds: For each table that trains, the kind of its fused update, if it has one.
+        """
 
     @abstractmethod
     def route(self, batch: Batch, trained: Flags) -> C | None:

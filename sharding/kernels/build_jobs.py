@@ -7,14 +7,30 @@ the address of each rank's part.
 from typing import Any
 
 from sharding.kernels.compiler import host_kernel, host_routine
-from sharding.kernels.jobs import BYTES, FP32
-from sharding.kernels.routing import ALIGNMENT_BYTES, DISTINCT, IDS, OFFSETS, PLACES, SLOTS, WEIGHTS
+from sharding.kernels.jobs import BYTES, FP32, Flags, IntMatrix, Ints, JobRecords
+from sharding.kernels.routing import (
+    ALIGNMENT_BYTES,
+    DISTINCT,
+    IDS,
+    OFFSETS,
+    PLACES,
+    SLOTS,
+    WEIGHTS,
+    Deliveries,
+    Summary,
+    Tiles,
+    TrafficRecords,
+)
+
+_SPARE = ALIGNMENT_BYTES - 1
 
 
 @host_kernel
-def count_requests(tiles: Any, traffic: Any, routed: Any, pooling_bands: Any) -> None:
+def count_requests(
+    tiles: Tiles, traffic: TrafficRecords, routed: Summary, pooling_bands: Flags
+) -> None:
     """Count what this rank asks of each of the other ranks' tiles."""
-    _, _, cell_ids, cell_bags, band_distinct, _ = routed
+    _, cell_ids, cell_bags, band_distinct = routed
     for index in range(len(tiles)):
         tile, own = tiles[index], traffic[index]
         if pooling_bands[tile.band]:
@@ -25,7 +41,9 @@ def count_requests(tiles: Any, traffic: Any, routed: Any, pooling_bands: Any) ->
 
 
 @host_kernel
-def write_sizes(tiles: Any, traffic: Any, header: Any, words: Any, message: Any) -> None:
+def write_sizes(
+    tiles: Tiles, traffic: TrafficRecords, header: Ints, words: Ints, message: Ints
+) -> None:
     """Write `words[rank]` for each rank in turn: the header, then ids and bags for each tile."""
     start = index = 0
     for rank in range(len(words)):
@@ -39,7 +57,9 @@ def write_sizes(tiles: Any, traffic: Any, header: Any, words: Any, message: Any)
 
 
 @host_kernel
-def read_sizes(tiles: Any, traffic: Any, messages: Any, header_words: int) -> None:
+def read_sizes(
+    tiles: Tiles, traffic: TrafficRecords, messages: IntMatrix, header_words: int
+) -> None:
     """Read the counts for this rank's tiles from the other ranks' messages, one a row."""
     for index in range(len(tiles)):
         row, position = tiles[index].peer_number, header_words + 2 * tiles[index].number
@@ -48,7 +68,9 @@ def read_sizes(tiles: Any, traffic: Any, messages: Any, header_words: int) -> No
 
 
 @host_kernel
-def lay_out(tiles: Any, traffic: Any, trained: Any, weighted: bool, rank_bytes: Any) -> None:
+def lay_out(
+    tiles: Tiles, traffic: TrafficRecords, trained: Flags, weighted: bool, rank_bytes: IntMatrix
+) -> None:
     """Place each tile's request, result and gradient in its rank's parts, each on a cache line.
 
     `rank_bytes`, `[4, ranks]`, gets the sizes of the three parts, and then that of the results
@@ -61,48 +83,48 @@ def lay_out(tiles: Any, traffic: Any, trained: Any, weighted: bool, rank_bytes: 
             own.rows, own.result_stride = own.bags, 4 * tile.width
             words += own.bags + 1 + (own.ids if weighted else 0)
         own.request, own.gradient = rank_bytes[0, tile.peer], rank_bytes[2, tile.peer]
-        rank_bytes[0, tile.peer] += _aligned(4 * words)
+        rank_bytes[0, tile.peer] += (4 * words + _SPARE) & ~_SPARE
         if trained[tile.table]:
-            rank_bytes[2, tile.peer] += _aligned(own.rows * 4 * tile.width)
+            rank_bytes[2, tile.peer] += (own.rows * 4 * tile.width + _SPARE) & ~_SPARE
     for wants_fp32 in range(2):
         for index in range(len(tiles)):
             tile, own = tiles[index], traffic[index]
             if not tile.replicated and (own.bags > 0 or tile.encoding == FP32) == wants_fp32:
                 own.result = rank_bytes[1, tile.peer]
-                rank_bytes[1, tile.peer] += _aligned(own.rows * own.result_stride)
+                rank_bytes[1, tile.peer] += (own.rows * own.result_stride + _SPARE) & ~_SPARE
                 if not wants_fp32:
                     rank_bytes[3, tile.peer] = rank_bytes[1, tile.peer]
 
 
 @host_kernel
-def request_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, send_buffer: Any) -> None:
+def request_jobs(
+    jobs: JobRecords, tiles: Tiles, traffic: TrafficRecords, routed: Summary, send_buffer: Ints
+) -> None:
     """Write the three jobs a tile that copy the routed ids into the requests' buffer."""
-    _, _, cell_ids, cell_bags, band_distinct, weighted = routed
+    words, cell_ids, cell_bags, band_distinct = routed
     for index in range(len(tiles)):
         tile, own = tiles[index], traffic[index]
         start, first_id = send_buffer[tile.peer] + own.request, cell_ids[tile.first_cell]
         if not own.bags:
-            _copy(
-                jobs[3 * index], start, _word(routed, DISTINCT, band_distinct[tile.band]), own.ids
-            )
+            _copy(jobs[3 * index], start, words[DISTINCT] + 4 * band_distinct[tile.band], own.ids)
             continue
-        offsets = _word(routed, OFFSETS, cell_bags[tile.first_cell])
-        _copy(jobs[3 * index], start, _word(routed, IDS, first_id), own.ids)
+        offsets = words[OFFSETS] + 4 * cell_bags[tile.first_cell]
+        _copy(jobs[3 * index], start, words[IDS] + 4 * first_id, own.ids)
         _copy(jobs[3 * index + 1], start + 4 * own.ids, offsets, own.bags + 1)
-        if weighted:
+        if words[WEIGHTS]:
             start += 4 * (own.ids + own.bags + 1)
-            _copy(jobs[3 * index + 2], start, _word(routed, WEIGHTS, first_id), own.ids)
+            _copy(jobs[3 * index + 2], start, words[WEIGHTS] + 4 * first_id, own.ids)
 
 
 @host_kernel
 def answer_jobs(
-    jobs: Any,
-    tiles: Any,
-    traffic: Any,
-    tables: Any,
+    jobs: JobRecords,
+    tiles: Tiles,
+    traffic: TrafficRecords,
+    tables: Ints,
     weighted: bool,
-    recv_buffer: Any,
-    send_buffer: Any,
+    recv_buffer: Ints,
+    send_buffer: Ints,
 ) -> None:
     """Write the jobs that answer the other ranks' requests from the pieces at `tables`."""
     for index in range(len(tiles)):
@@ -123,7 +145,12 @@ def answer_jobs(
 
 @host_kernel
 def own_jobs(
-    jobs: Any, deliveries: Any, routed: Any, matrices: Any, tables: Any, adds: Any
+    jobs: JobRecords,
+    deliveries: Deliveries,
+    routed: Summary,
+    matrices: IntMatrix,
+    tables: Ints,
+    adds: Flags,
 ) -> None:
     """Write the jobs between this rank's own pieces and its outputs."""
     for delivery in deliveries:
@@ -135,14 +162,14 @@ def own_jobs(
 
 @host_kernel
 def result_jobs(
-    jobs: Any,
-    deliveries: Any,
-    tiles: Any,
-    traffic: Any,
-    routed: Any,
-    matrices: Any,
-    recv_buffer: Any,
-    adds: Any,
+    jobs: JobRecords,
+    deliveries: Deliveries,
+    tiles: Tiles,
+    traffic: TrafficRecords,
+    routed: Summary,
+    matrices: IntMatrix,
+    recv_buffer: Ints,
+    adds: Flags,
 ) -> None:
     """Write the jobs that assemble the other ranks' results into the outputs."""
     for index in range(len(deliveries)):
@@ -155,14 +182,14 @@ def result_jobs(
 
 @host_kernel
 def returned_jobs(
-    jobs: Any,
-    deliveries: Any,
-    tiles: Any,
-    traffic: Any,
-    routed: Any,
-    matrices: Any,
-    trained: Any,
-    send_buffer: Any,
+    jobs: JobRecords,
+    deliveries: Deliveries,
+    tiles: Tiles,
+    traffic: TrafficRecords,
+    routed: Summary,
+    matrices: IntMatrix,
+    trained: Flags,
+    send_buffer: Ints,
 ) -> None:
     """Write the jobs whose adjoints fill the gradients' send buffer."""
     for index in range(len(deliveries)):
@@ -174,7 +201,9 @@ def returned_jobs(
 
 
 @host_kernel
-def replica_jobs(jobs: Any, tiles: Any, traffic: Any, send_buffer: Any) -> None:
+def replica_jobs(
+    jobs: JobRecords, tiles: Tiles, traffic: TrafficRecords, send_buffer: Ints
+) -> None:
     """Write the jobs that copy one replica's gradient rows to the parts for the other replicas."""
     for index in range(len(tiles)):
         tile, own, original = tiles[index], traffic[index], tiles[index].original
@@ -185,7 +214,12 @@ def replica_jobs(jobs: Any, tiles: Any, traffic: Any, send_buffer: Any) -> None:
 
 @host_kernel
 def received_jobs(
-    jobs: Any, tiles: Any, traffic: Any, weighted: bool, requests: Any, recv_buffer: Any
+    jobs: JobRecords,
+    tiles: Tiles,
+    traffic: TrafficRecords,
+    weighted: bool,
+    requests: Ints,
+    recv_buffer: Ints,
 ) -> None:
     """Write the jobs whose adjoints are the other ranks' gradients of this rank's pieces."""
     for index in range(len(tiles)):
@@ -198,7 +232,9 @@ def received_jobs(
 
 
 @host_kernel
-def own_replica_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, send_buffer: Any) -> None:
+def own_replica_jobs(
+    jobs: JobRecords, tiles: Tiles, traffic: TrafficRecords, routed: Summary, send_buffer: Ints
+) -> None:
     """Write the jobs whose adjoints are this rank's own gradients of its replicas.
 
     Replicas stay equal only if all add the same numbers in the same order, so this rank's copy
@@ -209,7 +245,7 @@ def own_replica_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, send_buff
         if tile.replicated and tile.original == index:
             job = jobs[tile.update_slot]
             job.ids, job.count, job.bags = (
-                _word(routed, DISTINCT, routed[4][tile.band]),
+                routed[0][DISTINCT] + 4 * routed[3][tile.band],
                 own.ids,
                 own.ids,
             )
@@ -217,14 +253,11 @@ def own_replica_jobs(jobs: Any, tiles: Any, traffic: Any, routed: Any, send_buff
             job.target, job.target_stride = send_buffer[tile.peer] + own.gradient, 4 * tile.width
 
 
-@host_routine
-def _aligned(size: int) -> int:
-    return (size + ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES
-
-
-@host_routine
-def _word(routed: Any, row: int, index: int) -> int:
-    return routed[0] + row * routed[1] + 4 * index
+FORWARD = (
+    *(result_jobs, own_jobs, answer_jobs, request_jobs),
+    *(lay_out, count_requests, write_sizes, read_sizes),
+)
+BACKWARD = returned_jobs, received_jobs
 
 
 @host_routine
@@ -234,7 +267,7 @@ def _copy(job: Any, target: int, source: int, words: int) -> None:
 
 
 @host_routine
-def _read_request(job: Any, tile: Any, traffic: Any, weighted: bool, recv_buffer: Any) -> None:
+def _read_request(job: Any, tile: Any, traffic: Any, weighted: bool, recv_buffer: Ints) -> None:
     """Point a job at the bags of one request."""
     job.first_row, job.width, job.count, job.bags = (
         tile.first_row,
@@ -249,26 +282,28 @@ def _read_request(job: Any, tile: Any, traffic: Any, weighted: bool, recv_buffer
 
 
 @host_routine
-def _read_cell(job: Any, delivery: Any, routed: Any, matrices: Any) -> None:
+def _read_cell(job: Any, delivery: Any, routed: Summary, matrices: IntMatrix) -> None:
     """Point a job at the bags of one cell, and at their columns of the output."""
-    _, _, cell_ids, cell_bags, _, weighted = routed
+    words, cell_ids, cell_bags, _ = routed
     first_id, first_bag = cell_ids[delivery.cell], cell_bags[delivery.cell]
     job.encoding, job.column, job.width = delivery.encoding, delivery.column, delivery.width
-    job.ids, job.count = _word(routed, IDS, first_id), cell_ids[delivery.cell + 1] - first_id
+    job.ids, job.count = words[IDS] + 4 * first_id, cell_ids[delivery.cell + 1] - first_id
     job.offsets, job.bags = (
-        _word(routed, OFFSETS, first_bag),
+        words[OFFSETS] + 4 * first_bag,
         cell_bags[delivery.cell + 1] - first_bag,
     )
-    job.weights = _word(routed, WEIGHTS, first_id) if weighted else 0
-    job.places = _word(routed, PLACES, first_bag)
+    job.weights = words[WEIGHTS] and words[WEIGHTS] + 4 * first_id
+    job.places = words[PLACES] + 4 * first_bag
     job.target = matrices[0, delivery.lookup] + 4 * delivery.out_column
     job.target_stride = matrices[1, delivery.lookup]
 
 
 @host_routine
-def _read_result(job: Any, delivery: Any, traffic: Any, routed: Any, matrices: Any) -> None:
+def _read_result(
+    job: Any, delivery: Any, traffic: Any, routed: Summary, matrices: IntMatrix
+) -> None:
     """Like `_read_cell`, for a job whose source is a tile's result rows."""
-    _, _, cell_ids, cell_bags, _, _ = routed
+    words, cell_ids, cell_bags, _ = routed
     _read_cell(job, delivery, routed, matrices)
     if traffic.bags:
         # The bags are already pooled, and this cell's follow those of the band's earlier cells.
@@ -277,4 +312,4 @@ def _read_result(job: Any, delivery: Any, traffic: Any, routed: Any, matrices: A
         )
         job.encoding, job.ids, job.weights, job.count = FP32, 0, 0, job.bags
     else:
-        job.ids = _word(routed, SLOTS, cell_ids[delivery.cell])
+        job.ids = words[SLOTS] + 4 * cell_ids[delivery.cell]

@@ -2,14 +2,17 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
+
+import numpy as np
 
 try:
     import numba
 
-    from sharding.kernels.disk_cache import enable_disk_cache
+    from sharding.kernels.disk_cache import compile_unless_claimed, enable_disk_cache
 except (ImportError, OSError):
     numba = None
 
@@ -40,6 +43,38 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = _njit(nogil=True)(function)
     enable_disk_cache(compiled)
     return compiled
+
+
+def variants(build: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
+    """Make a kernel of the function that `build` returns, for each set of constants it is given."""
+
+    @cache
+    def variant(*constants: int) -> Any:
+        function = build(*constants)
+        function.__qualname__ = "_".join([build.__name__, *(str(int(n)) for n in constants)])
+        return kernel(function)
+
+    return variant
+
+
+def compile_together(kernels: Iterable[Any]) -> None:
+    """Compile or load some kernels, but leave those that another process is busy with.
+
+    So the ranks of a host share out the work. A kernel's annotations must give its types.
+    """
+    for each in dict.fromkeys(kernels):
+        if not getattr(each, "signatures", True):
+            hints = [hint for name, hint in each.__annotations__.items() if name != "return"]
+            compile_unless_claimed(each, tuple(numba.typeof(_example(hint)) for hint in hints))
+
+
+def _example(hint: Any) -> Any:
+    if get_origin(hint) is tuple:
+        return tuple(map(_example, get_args(hint)))
+    if get_origin(hint) is Annotated:
+        _, dtype, dimensions = get_args(hint)
+        return np.empty([0] * dimensions, dtype)
+    return hint()
 
 
 def routine(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,16 +1,20 @@
-"""Numba's disk cache, made to compile again where it would raise."""
+"""Numba's disk cache, made to compile once a host, and again where it would raise."""
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+from filelock import FileLock, Timeout
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 
 _FILE_ERRORS = (EOFError, UnpicklingError, OSError)
+# Far longer than any kernel takes to compile. The process that claimed it may have been stopped.
+_CLAIM_S = 30
 
 
 def enable_disk_cache(compiled: Any) -> None:
@@ -22,12 +26,36 @@ def enable_disk_cache(compiled: Any) -> None:
     # With no writable folder, every process compiles for itself.
     with suppress(RuntimeError):
         compiled._cache = _DiskCache(compiled.py_func)
+        compiled.compile = partial(_compile, compiled, wait_s=_CLAIM_S)
+
+
+def compile_unless_claimed(compiled: Any, signature: tuple[Any, ...]) -> None:
+    """Compile or load a kernel now, unless another process is doing so."""
+    if isinstance(compiled._cache, _DiskCache):
+        _compile(compiled, signature, wait_s=0)
+
+
+def _compile(compiled: Any, signature: Any, *, wait_s: float) -> Any:
+    with global_compiler_lock, ExitStack() as claim:
+        # The first takes half a second, for which no other process should have to wait.
+        compiled.targetctx.refresh()
+        try:
+            claim.enter_context(FileLock(compiled._cache.lock_path, wait_s))
+        except Timeout:
+            if not wait_s:
+                return None
+        except (OSError, NotImplementedError):
+            pass  # The folder is read-only, or has no locks.
+        return type(compiled).compile(compiled, signature)
 
 
 class _DiskCache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         self._file_pattern = f"*.{function.__qualname__}-*.nb[ic]"
+        self.lock_path = Path(
+            self.cache_path, f"{function.__module__}.{function.__qualname__}.lock"
+        )
 
     def load_overload(self, *args: Any) -> Any:
         try:

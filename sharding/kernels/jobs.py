@@ -12,7 +12,7 @@ A whole collection's work is one table of jobs, so a stage is one kernel call.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -21,8 +21,11 @@ from torch import Tensor
 
 from planner.spec.tables import DataType
 
-Ints: TypeAlias = NDArray[np.int64]
-Flags: TypeAlias = NDArray[np.bool_]
+# An array's type and dimensions give a kernel's signature, so that it can compile before a call.
+Ints: TypeAlias = Annotated[NDArray[np.int64], np.int64, 1]
+IntMatrix: TypeAlias = Annotated[NDArray[np.int64], np.int64, 2]
+Floats: TypeAlias = Annotated[NDArray[np.float32], np.float32, 1]
+Flags: TypeAlias = Annotated[NDArray[np.bool_], np.bool_, 1]
 Records: TypeAlias = NDArray[np.void]
 
 # How a source row is decoded. BYTES copies `width` bytes as they are.
@@ -59,6 +62,7 @@ JOB = record_type(
     "target_stride",
     "add",  # Whether to add to the target rather than overwrite it.
 )
+JobRecords: TypeAlias = Annotated[Records, JOB, 1]
 
 
 class Jobs(NamedTuple):

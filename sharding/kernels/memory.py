@@ -97,6 +97,7 @@ def _aligned_bytes(size: int) -> NDArray[np.uint8]:
 @dataclass(slots=True)
 class _Block:
     memory: NDArray[np.uint8]
+    size: int
     user: "weakref.ref[NDArray[np.generic]]"
     last_take: int
 
@@ -135,7 +136,7 @@ class Buffers:
             if block:
                 block.user, block.last_take = weakref.ref(array), self._takes
             else:
-                self._blocks.append(_Block(memory, weakref.ref(array), self._takes))
+                self._blocks.append(_Block(memory, memory.size, weakref.ref(array), self._takes))
         return torch.from_numpy(array)
 
     def _new_memory(self, size: int) -> NDArray[np.uint8]:
@@ -147,12 +148,14 @@ class Buffers:
 
     def _free_block(self, size: int) -> _Block | None:
         """Return the smallest free block that fits; failing that, drop one that is too small."""
-        free = [block for block in self._blocks if block.user() is None]
-        fitting = [block for block in free if size <= block.memory.size <= 4 * size]
-        if fitting:
-            return min(fitting, key=lambda block: block.memory.size)
+        best = outgrown = None
+        for block in self._blocks:
+            if (
+                size // 2 <= block.size <= (best.size - 1 if best else 4 * size)
+                and block.user() is None
+            ):
+                best, outgrown = (block, None) if block.size >= size else (best, block)
         # Growing batches would otherwise leave a trail of outgrown blocks.
-        outgrown = [block for block in free if size // 2 <= block.memory.size < size]
-        if outgrown:
-            self._blocks = [block for block in self._blocks if block is not outgrown[0]]
-        return None
+        if outgrown and not best:
+            self._blocks = [block for block in self._blocks if block is not outgrown]
+        return best

@@ -12,9 +12,9 @@ FP32 gradient row is returned for each result row. Both ends derive the layout f
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -57,6 +57,10 @@ DELIVERY = record_type(
 )
 # One record a tile. `request`, `result` and `gradient` count from its rank's part of each buffer.
 TRAFFIC = record_type("ids", "bags", "rows", "request", "result", "result_stride", "gradient")
+TableRecords: TypeAlias = Annotated[Records, TABLE, 1]
+Tiles: TypeAlias = Annotated[Records, TILE, 1]
+Deliveries: TypeAlias = Annotated[Records, DELIVERY, 1]
+TrafficRecords: TypeAlias = Annotated[Records, TRAFFIC, 1]
 
 # Why a device refused a batch, in the order of the checks. `index` is the key, or for an id the
 # lookup; `ids` and `keys` count the batch's, and `names` tells one list of keys from another.
@@ -70,15 +74,23 @@ MAX_IDS = 2**31 - 2
 # The rows of `Routed.words`.
 IDS, SLOTS, DISTINCT, OFFSETS, PLACES, WEIGHTS = range(6)
 WORD_ROWS = 6
+# The address of each of those rows, with 0 for WEIGHTS if there are none.
+Words: TypeAlias = tuple[int, int, int, int, int, int]
+Summary: TypeAlias = tuple[Words, Ints, Ints, Ints]
 
 
 @dataclass(frozen=True, slots=True)
 class Bands:
-    """A collection's tables (`TABLE` records) and the first row of each of their bands."""
+    """A collection's tables (`TABLE` records) and the first row of each of their bands.
+
+    Attributes:
+        kernels: Where a back end may keep what it has chosen for them.
+    """
 
     tables: Records
     first_rows: Ints
     cells: int
+    kernels: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -245,7 +257,7 @@ class Batch:
         return self.values[entries], self.lengths[key * self.size : (key + 1) * self.size], weights
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Routed:
     """A batch sorted into cells, with its counts on the host.
 
@@ -257,6 +269,7 @@ class Routed:
         cell_ids: `[cells + 1]`, where each cell begins in IDS.
         cell_bags: `[cells + 1]`, where each cell begins in OFFSETS and PLACES.
         band_distinct: `[bands + 1]`, where each band begins in DISTINCT.
+        summary: The same, with addresses in place of the tensor.
     """
 
     words: Tensor
@@ -264,12 +277,13 @@ class Routed:
     cell_bags: Ints
     band_distinct: Ints
     weighted: bool
+    summary: Summary = field(init=False)
 
-    @cached_property
-    def summary(self) -> tuple[int, int, Ints, Ints, Ints, bool]:
-        """The same, with the address and row stride of `words` in place of the tensor."""
-        where = self.words.data_ptr(), 4 * self.words.shape[1]
-        return *where, self.cell_ids, self.cell_bags, self.band_distinct, self.weighted
+    def __post_init__(self) -> None:
+        start, stride = self.words.data_ptr(), 4 * self.words.shape[1]
+        *rows, weights = range(start, start + WORD_ROWS * stride, stride)
+        words: Any = *rows, weights * self.weighted
+        self.summary = words, self.cell_ids, self.cell_bags, self.band_distinct
 
 
 def bag_sizes(ids: Tensor, lengths: Tensor, padding: int | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -112,6 +112,7 @@ UPDATE = np.dtype(
     ]
     + [(name, np.dtype(f"{kind.__name__}64")) for name, kind in Rule.__annotations__.items()]
 )
+UpdateRecords: TypeAlias = Annotated[Records, UPDATE, 1]
 
 
 class Updates(NamedTuple):

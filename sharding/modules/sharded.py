@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import torch
@@ -14,7 +15,8 @@ from sharding.base.eager import run_eagerly
 from sharding.base.errors import InputError
 from sharding.base.gate import LookupGate
 from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor
-from sharding.base.keyed import KeyedTensor, Sequences
+from sharding.base.keyed import KeyedTensor, Sequences, result_types
+from sharding.base.lazy import lazy
 from sharding.base.tracing import LeafModule, find_tracer
 from sharding.comm.context import ShardingContext
 from sharding.comm.transport import Awaitable
@@ -26,10 +28,12 @@ from sharding.optim.fused import FusedOptimizer
 from sharding.optim.output_clipping import output_clipper
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.inputs import TableIds
+from sharding.stages.lazy_results import lazy_results
 from sharding.stages.lookup import Results, lookup, prefetch
 from sharding.stages.output_dist import output_dist
 from sharding.stages.state import CollectionState
 from sharding.stages.table_rows import read_rows
+from sharding.stages.variable_batch import expansion_of
 from sharding.tables.cache.shard import CachedShard
 from sharding.tables.configs import EmbeddingBagConfig, EmbeddingConfig
 from sharding.tables.info import (
@@ -161,8 +165,10 @@ class ShardedCollection(LeafModule, Generic[Output]):
         with_gradients = torch.is_grad_enabled()
 
         def finish() -> Output:
-            # Expanding the results must be recorded, in whichever mode they are waited for.
-            with torch.set_grad_enabled(with_gradients or torch.is_grad_enabled()):
+            if torch.is_grad_enabled() or not with_gradients:
+                return self._label(outputs.wait(), batch)
+            # The call must be recorded, in whichever mode its results are waited for.
+            with torch.inference_mode(False), torch.enable_grad():
                 return self._label(outputs.wait(), batch)
 
         return Awaitable(finish)
@@ -178,13 +184,23 @@ class ShardedCollection(LeafModule, Generic[Output]):
         with self._gate:
             results = self._look_up_prefetched(features) if self._look_up_prefetched else None
             results = results or lookup(self._state, self.input_dist(features).wait())
-        return self.output_dist(results).wait()
+        state, batch = self._state, results.requests.batch
+        started = lazy_results(state.context).started
+        # Expanding results, or pooling them here, saves tensors, which `checkpoint()` would count.
+        is_plain = batch.pooled == state.pooled and not expansion_of(batch)
+        if started is None or not is_plain or not state.wire.transport.overlaps:
+            return self.output_dist(results).wait()
+        started.append(output := self.output_dist(results))
+        return self._label_lazily(output, batch)
 
     def _read_table(self, ids: TableIds) -> Tensor:
         """Return each id's row, inside the gate. Collective."""
         return read_rows(self._state, ids)
 
     def _label(self, outputs: Sequence[Tensor], batch: Batch) -> Output:
+        raise NotImplementedError
+
+    def _label_lazily(self, output: Awaitable[Output], batch: Batch) -> Output:
         raise NotImplementedError
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -231,6 +247,17 @@ class ShardedEmbeddingCollection(ShardedCollection[dict[str, JaggedTensor]], Seq
         rows = self._clip(outputs)
         return Sequences(label_sequences(rows, batch, lookups, with_ids=with_ids, **options))
 
+    def _label_lazily(self, output: Awaitable[Any], batch: Batch) -> dict[str, JaggedTensor]:
+        # The caller may write to its input before it reads the results.
+        batch.lengths = batch.lengths.clone()
+        batch.values = batch.values.clone() if self._need_indices else batch.values
+        kind = result_types(is_torchrec=self._is_torchrec)[1]
+
+        def wait(key: str) -> JaggedTensor:
+            return output.wait()[key]
+
+        return Sequences({x.key: lazy(kind, partial(wait, x.key)) for x in self._state.lookups})
+
 
 class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
     """The sharded form of an `EmbeddingBagCollection`."""
@@ -247,6 +274,9 @@ class ShardedEmbeddingBagCollection(ShardedCollection[KeyedTensor]):
         options: dict[str, Any] = {"dtype": self._output_dtype, "is_torchrec": self._is_torchrec}
         state, (pooled,) = self._state, self._clip([pool_outputs(self._state, outputs, batch)])
         return label_bags(pooled, batch, state.configs, state.lookups, **options)
+
+    def _label_lazily(self, output: Awaitable[KeyedTensor], batch: Batch) -> KeyedTensor:
+        return lazy(result_types(is_torchrec=self._is_torchrec)[0], output.wait)
 
 
 def pool_outputs(state: CollectionState, outputs: Sequence[Tensor], batch: Batch) -> Tensor:

@@ -165,6 +165,11 @@ class FusedOptimizer(TableOptimizer):
         """Return the position of a fused table's parameter group."""
         return self._group_numbers[weight]
 
+    def update_kind(self, weight: Tensor) -> int:
+        """Return the kernels' number for a fused table's optimizer."""
+        group = self.param_groups[self._group_numbers[weight]]
+        return self._method(group).rule(group, 1).kind
+
     def can_update_at_once(self, weight: Tensor, info: TableInfo) -> bool:
         """Whether a table with no `.grad` can be updated as its rows' gradients are summed."""
         if info.fused is None or is_shared(weight) or not store_of(weight).fuses_update:

@@ -1,6 +1,7 @@
 """The fused update of a collection's tables, checked and described once for many steps."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from sharding.kernels.hashing import step_key
 from sharding.kernels.jobs import Records
 from sharding.kernels.updates import Rule, Update, Updates, describe, with_rules
 from sharding.optim.fused import FusedOptimizer
-from sharding.optim.methods import METHODS, Group
+from sharding.optim.methods import METHODS, Group, State
 from sharding.optim.tables import (
     count_step,
     make_state,
@@ -19,9 +20,11 @@ from sharding.optim.tables import (
     refuse_dense_options,
     steps_on_device,
 )
-from sharding.tables.changes import changes_of, mark_replayed
+from sharding.tables.changes import mark_replayed, tracked
 from sharding.tables.info import TableInfo
 from sharding.tables.store import store_of
+
+_BYTES, _KEY = attrgetter("nbytes"), attrgetter("key")
 
 
 class FusedUpdate:
@@ -44,6 +47,8 @@ class FusedUpdate:
     ) -> None:
         self.tables, self._optimizer, self._on_device = tables, optimizer, on_device
         self._counted = [(weights[n], infos[n], optimizer.group_number(weights[n])) for n in tables]
+        self._all_weights, self._infos = [weights[n] for n in tables], [infos[n] for n in tables]
+        self._numbers = [number for *_, number in self._counted]
         self._held = [n for n in tables if weights[n].numel()]
         self._weights = [weights[n] for n in self._held]
         self._places = [place for place, n in enumerate(tables) if weights[n].numel()]
@@ -60,21 +65,27 @@ class FusedUpdate:
     def advance(self) -> Updates:
         """Count a step of every table, and return the updates of this rank's pieces."""
         rates: list[Tensor] = []
-        rules, steps, seen = self._count(rates)
-        rules, steps = [rules[n] for n in self._places], [steps[n] for n in self._places]
+        states = list(map(self._optimizer.state.__getitem__, self._all_weights))
+        groups = self._optimizer.param_groups
+        steps, seen = self._count(states, groups)
+        stages, rules = list(zip(self._numbers, steps, strict=True)), {}
+        for number, step in dict.fromkeys(stages):
+            weight, info, _ = self._counted[self._numbers.index(number)]
+            refuse_dense_options(METHODS[groups[number]["optimizer"]], groups[number], info)
+            rules[number, step] = self._rule(groups[number], step, weight, rates)
+        own = [rules[stages[place]] for place in self._places]
         marks = self._marks()
         seen += (*marks, *map(Tensor.data_ptr, marks.values()))
-        pieces = self._pieces(rules, steps, marks)
         if seen != self._seen or not self._is_direct:
-            self._records, self._seen = describe(self._pieces(rules, steps, marks)), seen
-        elif rules != self._rules or self._rounded:
-            self._records = with_rules(self._records, rules)
+            self._records, self._seen = describe(self._pieces(own, steps, marks)), seen
+        elif own != self._rules or self._rounded:
+            self._records = with_rules(self._records, own)
             keys = self._records["noise_key"]
             for place, info in self._rounded:
-                keys[place] = step_key(info.rounding_key, steps[place])
-        self._rules = rules
+                keys[place] = step_key(info.rounding_key, steps[self._places[place]])
+        self._rules = own
         torch.autograd.graph.increment_version(self._weights)
-        return Updates(self._held, self._records, pieces, rates)
+        return Updates(self._held, self._records, self._pieces(own, steps, marks), rates)
 
     def _marks(self) -> dict[int, Tensor]:
         """Return the marks that the kernels set for incremental saves, by the table's place."""
@@ -83,37 +94,33 @@ class FusedUpdate:
                 mark_replayed(weight)
             return {}
         marks = {}
-        for place, weight in zip(self._places, self._weights, strict=True):
-            if (changes := changes_of(weight)) and changes.baselines:
+        for place, changes in tracked(self._weights).items():
+            if changes.baselines:
                 changes.count_fused_update()
-                marks[place] = changes.marks
+                marks[self._places[place]] = changes.marks
         return marks
 
-    def _count(self, rates: list[Tensor]) -> tuple[list[Rule], list[int], list[int]]:
-        """Return each table's rule and step, and numbers that change whenever its record must."""
-        states, groups = self._optimizer.state, self._optimizer.param_groups
-        methods = [METHODS[group["optimizer"]] for group in groups]
-        known: dict[tuple[int, int], Rule] = {}
-        rules, steps, seen = [], [], []
-        for weight, info, number in self._counted:
-            state, method = states[weight], methods[number]
-            if self._on_device:
-                if not state:
-                    state.update(make_state(weight, method, groups[number]))
-                step = 1
+    def _count(self, states: list[State], groups: list[Any]) -> tuple[list[int], list[int]]:
+        """Return each table's step, and numbers that change whenever its record must."""
+        methods, seen = [METHODS[group["optimizer"]] for group in groups], []
+        steps: list[Any] = [state.get("step") for state in states]
+        if self._on_device:
+            for (weight, _, number), state in zip(self._counted, states, strict=True):
+                state.update(state or make_state(weight, methods[number], groups[number]))
                 seen.append(steps_on_device(weight, state).data_ptr())
-            else:
-                step = count_step(weight, method, groups[number], state)
-            if (rule := known.get((number, step))) is None:
-                refuse_dense_options(method, groups[number], info)
-                rule = known[number, step] = self._rule(groups[number], step, weight, rates)
-            rules.append(rule)
-            steps.append(step)
-            seen += weight.data_ptr(), info.key
-            for name in method.state_dims:
-                tensor = state[name]
-                seen += id(tensor), tensor.data_ptr(), tensor.nbytes
-        return rules, steps, seen
+            steps = [1] * len(states)
+        elif set(map(type, steps)) == {int}:
+            for state in states:
+                state["step"] += 1
+            steps = [step + 1 for step in steps]
+        else:
+            tables = zip(self._counted, states, strict=True)
+            steps = [count_step(w, methods[n], groups[n], state) for (w, _, n), state in tables]
+        names = [tuple(method.state_dims) for method in methods]
+        tensors = [s[name] for s, n in zip(states, self._numbers, strict=True) for name in names[n]]
+        seen += map(Tensor.data_ptr, self._all_weights + tensors)
+        seen += (*map(id, tensors), *map(_BYTES, tensors), *map(_KEY, self._infos))
+        return steps, seen
 
     def _rule(self, group: Group, step: int, weight: Tensor, rates: list[Tensor]) -> Rule:
         method, lr = METHODS[group["optimizer"]], group["lr"]
@@ -130,8 +137,8 @@ class FusedUpdate:
     def _pieces(
         self, rules: Sequence[Rule], steps: Sequence[int], marks: Mapping[int, Tensor]
     ) -> Iterator[Update]:
-        for place, rule, step in zip(self._places, rules, steps, strict=True):
-            weight, info, number = self._counted[place]
+        for place, rule in zip(self._places, rules, strict=True):
+            (weight, info, number), step = self._counted[place], steps[place]
             state = self._optimizer.state[weight]
             method = METHODS[self._optimizer.param_groups[number]["optimizer"]]
             update = prepare_update(weight, info, method, rule, state, step)

@@ -16,7 +16,8 @@ from torch.futures import Future
 
 from sharding.base.torch_compat import after_backward
 from sharding.comm.failures import group_error
-from sharding.comm.process_group import ProcessGroupTransport
+from sharding.comm.process_group import host_transport
+from sharding.comm.transport import Transport
 
 _WHAT = "averaging dense gradients"
 # Bounds the copy that is made for each collective. It is the size of DDP's buckets.
@@ -24,10 +25,15 @@ _BUCKET_BYTES = 25 * 2**20
 
 
 class GradientAverager:
-    """Averages gradients over a group: through `hook` under DDP, and otherwise by `average`."""
+    """Averages gradients over a group: through `hook` under DDP, and otherwise by `average`.
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._exchange = group, ProcessGroupTransport(group)
+    Args:
+        transport: Of the same group, if it has a quicker one than its own collectives.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, transport: Transport | None = None) -> None:
+        self._group, self._exchange = group, transport or host_transport(group)
+        self._adds_in_order = group.size() > 2 or not self._exchange.overlaps
         self._started: list[tuple[Callable[[], Tensor], Future[Tensor]]] = []
 
     def average(self, gradients: Iterable[Tensor]) -> None:
@@ -55,7 +61,7 @@ class GradientAverager:
 
     def _start_sum(self, values: Tensor) -> Callable[[], Tensor]:
         """Start to sum over the ranks; return the function that completes the sum."""
-        if values.is_cpu and not values.is_sparse and self._group.size() > 2:
+        if values.is_cpu and not values.is_sparse and self._adds_in_order:
             return self._start_ordered_sum(values)
         work = dist.all_reduce(values, group=self._group, async_op=True)
 

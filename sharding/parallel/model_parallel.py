@@ -42,6 +42,7 @@ from sharding.parallel.job import join_job
 from sharding.parallel.planning import resolve_plan, state_room_bytes
 from sharding.parallel.weights import fill_tables, materialise_dense
 from sharding.stages.backward import backward_coordinator
+from sharding.stages.lazy_results import lazy_results
 from sharding.tables.dynamic.store import dynamic_store
 from sharding.tables.info import table_info
 
@@ -227,10 +228,13 @@ class DistributedModelParallel(LeafModule):
         if self._data_parallel and context.is_device_path:
             # DDP may broadcast, while a pipeline's sizes are on their way.
             run_eagerly(context.order.before, context.dense_group)
+        model = self._data_parallel[0] if self._data_parallel else self.module
         try:
-            output = (self._data_parallel[0] if self._data_parallel else self.module)(
-                *args, **kwargs
-            )
+            if context.world_size == 1 or torch.compiler.is_compiling():
+                output = model(*args, **kwargs)
+            else:
+                with lazy_results(context).allowed():
+                    output = model(*args, **kwargs)
         except RuntimeError as error:
             if context.dense_group is None or not is_gloo_error(error):
                 raise
@@ -375,6 +379,8 @@ class DistributedModelParallel(LeafModule):
             [table for state in states for table in zip(state.weights, state.infos, strict=True)]
         )
         materialise_dense(model, self._context.device)
+        for state in states:
+            state.compile_kernels()
         return sharded
 
     def _watch_tables(self) -> None:
@@ -419,7 +425,8 @@ class DistributedModelParallel(LeafModule):
             replicated.broadcast_buffers = False
         # In a static graph's first pass, DDP waits for a hook's result before the hook can finish.
         if not self._context.is_device_path and not replicated.static_graph:
-            replicated.register_comm_hook(GradientAverager(group), GradientAverager.hook)
+            averager = GradientAverager(group, self._context.dense)
+            replicated.register_comm_hook(averager, GradientAverager.hook)
         return [replicated]
 
 

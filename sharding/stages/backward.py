@@ -2,17 +2,18 @@
 
 The gradient exchange cannot be an autograd node: an output that one rank leaves unused would
 hang the others. Autograd only hands over each call's output gradients. When the pass ends, the
-ranks agree on which calls any of them used, and all exchange for those, in one order.
+ranks agree on which calls any of them used, and all exchange for those, in one order. The first
+exchange is the same whatever was used, so a rank may start it as soon as it has all its gradients.
 """
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
+from itertools import compress
 from operator import and_, or_
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ from sharding.optim.fused import FusedOptimizer
 from sharding.stages.accumulation import Accumulations
 from sharding.stages.replicas import JobGradients
 from sharding.stages.state import CollectionState
-from sharding.tables.changes import is_being_saved
+from sharding.tables.changes import tracked
 from sharding.tables.gradient import prepare_for_clipping
 from sharding.tables.info import TableInfo
 
@@ -56,34 +57,64 @@ class ShardGradient(NamedTuple):
     buffers: Sequence[CommBuffer]
 
 
+# What has reached this rank's pieces, and what reads the other ranks' headers.
+Received = tuple[ShardGradient, Callable[[], list[bytes]]]
+
+
 class Adjoint(Protocol):
-    """The backward half of one call."""
+    """The backward half of one call.
+
+    Attributes:
+        starts_alone: Whether `exchange` returns without waiting for another rank.
+    """
 
     state: CollectionState
     number: int
+    starts_alone: bool
 
     def exchange(
         self, gradients: Sequence[Tensor | None] | None, header: bytes
-    ) -> tuple[ShardGradient, Callable[[], list[bytes]]]:
-        """Send the gradients (zeros for `None`) and the header to every rank. Collective.
-
-        Return too what reads the other ranks' headers.
-        """
+    ) -> Callable[[], Received]:
+        """Start to send the gradients (zeros for `None`) and the header to all. Collective."""
 
 
-class _NodeToken:
-    """Lives exactly as long as a call's autograd node."""
+@dataclass(slots=True, weakref_slot=True, eq=False)
+class NodeToken:
+    """Lives for as long as a backward pass may reach a call: its autograd node holds it.
 
-    def __init__(
-        self, coordinator: "BackwardCoordinator", number: int, flowing: Iterable[bool]
-    ) -> None:
-        self.coordinator, self.number, self.flowing = coordinator, number, flowing
+    Attributes:
+        flowing: Whether gradients flow from each output.
+        weights: The node gives them no gradient, but `backward(inputs=weights)` must find it.
+    """
+
+    coordinator: "BackwardCoordinator"
+    number: int
+    flowing: Iterable[bool]
+    weights: Sequence[Tensor]
+
+    def attach(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the call's outputs, with its autograd node."""
+        with torch.enable_grad():
+            return _Outputs.apply(self, tuple(outputs), self.coordinator.anchor, *self.weights)
+
+    def receive(self, gradients: Sequence[Tensor | None]) -> None:
+        """Hand over the outputs' gradients, from within a backward pass."""
+        # No list of inputs can name the anchor, so only an ordinary pass reaches it.
+        if not backward_reaches(self.coordinator.anchor_edge) and not all(
+            backward_reaches(get_gradient_edge(weight)) for weight in self.weights
+        ):
+            raise RuntimeError(
+                "a sharded collection gives gradients only through backward(), and to all its "
+                "trained tables at once; list them all in inputs=, and read their .grad in place "
+                "of torch.autograd.grad"
+            )
+        self.coordinator.receive(self.number, gradients)
 
 
 @dataclass(slots=True)
 class _Call:
     adjoint: Adjoint
-    token: "weakref.ref[_NodeToken]"
+    token: "weakref.ref[NodeToken]"
     gradients: Sequence[Tensor | None] | None = None
     spent: bool = False
     # Whether the latest pass left it unused on every rank.
@@ -106,26 +137,30 @@ class BackwardCoordinator:
         begin_pass: Runs as each pass begins, and so before DDP's first all-reduce.
 
     Attributes:
-        passes: The backward passes that have made exchanges.
+        passes: The backward passes that have begun to exchange.
+        anchor: The leaf that every recorded call depends on.
     """
 
     def __init__(
         self, group: dist.ProcessGroup | None, *, spares_reads: bool, begin_pass: Callable[[], None]
     ) -> None:
-        self._begin_pass = begin_pass
+        # On a GPU the gradients share DDP's group, where all ranks must keep one order.
+        self._begin_pass, self._starts_early = begin_pass, group is not None and not spares_reads
         self._accumulations = Accumulations(partial(gather, group, what="the end of backward"))
         self._spares_reads, self.passes = spares_reads, 0
         self._calls: dict[int, _Call] = {}
         self._begun = 0
+        # The flags and the wait of the running pass's first exchange, once that has begun.
+        self._started: tuple[bytes, Callable[[], Received]] | None = None
         # What the running pass will call at its end. It dies with the pass, also one that raises.
         self._ending: Callable[[], object] = lambda: None
         with torch.inference_mode(False):
-            self._anchor = torch.empty(0, device="cpu", requires_grad=True)
+            self.anchor = torch.empty(0, device="cpu", requires_grad=True)
 
     @cached_property
     def anchor_edge(self) -> GradientEdge:
-        """The way to the leaf that every recorded call depends on."""
-        return get_gradient_edge(self._anchor)
+        """The way to the anchor."""
+        return get_gradient_edge(self.anchor)
 
     def begin_call(self) -> tuple[int, list[int], int]:
         """Return a new call's number, some recorded calls, and a bit for each that is closed here.
@@ -153,22 +188,14 @@ class BackwardCoordinator:
             del self._calls[number]
 
     def record(
-        self,
-        adjoint: Adjoint,
-        outputs: Sequence[Tensor],
-        flowing: Iterable[bool],
-        weights: Sequence[Tensor],
-    ) -> Sequence[Tensor]:
-        """Return `outputs` attached to autograd. Gradients flow from those marked in `flowing`.
-
-        The node gives `weights` no gradient, but `backward(inputs=weights)` must find it.
-        """
+        self, adjoint: Adjoint, flowing: Iterable[bool], weights: Sequence[Tensor]
+    ) -> NodeToken:
+        """Make a call part of the backward passes, for as long as the token lives."""
         if adjoint.number in self._calls:
             raise RuntimeError("one input_dist serves one output_dist; call input_dist again")
-        token = _NodeToken(self, adjoint.number, flowing)
+        token = NodeToken(self, adjoint.number, flowing, weights)
         self._calls[adjoint.number] = _Call(adjoint, weakref.ref(token))
-        with torch.enable_grad():
-            return _Outputs.apply(token, tuple(outputs), self._anchor, *weights)
+        return token
 
     @property
     def has_left_out_calls(self) -> bool:
@@ -200,6 +227,7 @@ class BackwardCoordinator:
         if self._ending() is None:
             for call in self._calls.values():
                 call.gradients = None  # Left by a pass that raised.
+            self._started = None
             self._accumulations.begin_pass()
             self._begin_pass()
             ending = partial(self._finish_pass)
@@ -218,6 +246,12 @@ class BackwardCoordinator:
             raise RuntimeError("sharded tables have no second derivative; drop create_graph=True")
         self._watch()
         call.gradients, call.spent = gradients, not backward_retains_graph()
+        calls = list(self._calls.values())
+        may_start = self._starts_early and calls[-1].adjoint.starts_alone
+        if may_start and not any(each.is_open for each in calls):
+            # The gradients then travel while the rest of the pass runs.
+            with without_autocast():
+                self._started = self._start_exchanges(calls)
 
     def _finish_pass(self) -> None:
         self._ending, calls = lambda: None, list(self._calls.values())
@@ -226,12 +260,16 @@ class BackwardCoordinator:
             with profiled("shardwise.update"):
                 self._accumulations.end_pass(apply_shard_gradients(gradients))
 
-    def _exchange(self, calls: Sequence[_Call]) -> list[ShardGradient]:
-        """Return the gradients of the calls that any rank has used. Collective."""
+    def _start_exchanges(self, calls: Sequence[_Call]) -> tuple[bytes, Callable[[], Received]]:
         self.passes += 1
         flags = bytes(_USED * (c.gradients is not None) | _OPEN * c.is_open for c in calls)
         # The latest call is nearly always used, so its exchange carries the flags for free.
-        latest, read = calls[-1].adjoint.exchange(calls[-1].gradients, flags)
+        return flags, calls[-1].adjoint.exchange(calls[-1].gradients, flags)
+
+    def _exchange(self, calls: Sequence[_Call]) -> list[ShardGradient]:
+        """Return the gradients of the calls that any rank has used. Collective."""
+        (flags, wait), self._started = self._started or self._start_exchanges(calls), None
+        latest, read = wait()
         is_known = self._spares_reads and all(flag & _USED for flag in flags)
         others, shard_gradients = [] if is_known else read(), []
         for index, call in enumerate(calls):
@@ -240,7 +278,7 @@ class BackwardCoordinator:
                 call.adjoint.state.refuse_if_resharded()
                 is_latest = call is calls[-1]
                 shard_gradients.append(
-                    latest if is_latest else call.adjoint.exchange(call.gradients, b"")[0]
+                    latest if is_latest else call.adjoint.exchange(call.gradients, b"")()[0]
                 )
             call.gradients, call.is_left_out = None, not anywhere & _USED
             if not anywhere & _OPEN and not self._spares_reads:
@@ -267,8 +305,8 @@ class _Outputs(torch.autograd.Function):
     """Gives finished outputs an autograd node, which passes their gradients to the coordinator."""
 
     @staticmethod
-    def forward(ctx: Any, token: _NodeToken, outputs: tuple[Tensor, ...], *leaves: Tensor) -> Any:
-        ctx.token, ctx.leaves = token, leaves
+    def forward(ctx: Any, token: NodeToken, outputs: tuple[Tensor, ...], *leaves: Tensor) -> Any:
+        ctx.token = token
         ctx.set_materialize_grads(False)
         frozen = zip(outputs, token.flowing, strict=True)
         ctx.mark_non_differentiable(*(output for output, flows in frozen if not flows))
@@ -276,18 +314,8 @@ class _Outputs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        # No list of inputs can name the anchor, so only an ordinary pass reaches it.
-        coordinator, weights = ctx.token.coordinator, map(get_gradient_edge, ctx.leaves[1:])
-        if not backward_reaches(coordinator.anchor_edge) and not all(
-            map(backward_reaches, weights)
-        ):
-            raise RuntimeError(
-                "a sharded collection gives gradients only through backward(), and to all its "
-                "trained tables at once; list them all in inputs=, and read their .grad in place "
-                "of torch.autograd.grad"
-            )
-        coordinator.receive(ctx.token.number, gradients)
-        return (None,) * (2 + len(ctx.leaves))
+        ctx.token.receive(gradients)
+        return (None,) * len(ctx.needs_input_grad)
 
 
 def apply_shard_gradients(shard_gradients: Sequence[ShardGradient]) -> dict[FusedOptimizer, bool]:
@@ -326,16 +354,21 @@ def _apply_to_collection(
         with state.context.fatal(what := f"the replicas' exchange of {state.name}"):
             summed = state.replica_exchange.add_up(jobs, trained, what)
     # A background save must learn the rows before they change, which a fused kernel does not tell.
-    needs_rows = np.array([w.grad is not None or is_being_saved(w) for w in state.weights])
-    is_kept = trained if defers else trained & (needs_rows | ~state.fuses_update)
-    if (kept := is_kept.nonzero()[0].tolist()) and (skip is None or not skip.item()):
+    saved = {
+        table for table, changes in tracked(state.weights).items() if changes.snapshot is not None
+    }
+    kept, fused = list[int](), list[int]()
+    for table, fuses in compress(enumerate(state.fuses_update.tolist()), trained.tolist()):
+        is_fused = fuses and not defers and table not in saved and state.weights[table].grad is None
+        (fused if is_fused else kept).append(table)
+    if kept and (skip is None or not skip.item()):
         state.context.wait_for_exchanges(f"the gradient exchange of {state.name}")
         # An empty gradient keeps optimizers, and their step counts, alike on every rank.
         with fatal:
             sums = summed.sum_by_row(kept, scale)
             for table in kept:
                 _add_gradient(state.weights[table], state.infos[table], sums.get(table))
-    updates = state.fused_update((trained & ~is_kept).nonzero()[0].tolist()).advance()
+    updates = state.fused_update(fused).advance()
     if updates.tables:
         with fatal:
             summed.sum_and_update(updates, scale, skip)

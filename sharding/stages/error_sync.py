@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sharding.base.errors import InputError
+from sharding.base.errors import ExchangeError, InputError
 from sharding.base.streams import is_capturing
 from sharding.base.torch_compat import count_gradient_hooks, under_activation_checkpoint
+from sharding.comm.transport import STAGE_RULE
 from sharding.kernels.jobs import Flags
 from sharding.stages.inputs import TableIds
 from sharding.stages.state import CollectionState
@@ -59,7 +60,7 @@ def refuse_unsupported(state: CollectionState, mode: Mode) -> None:
             "call the collection outside checkpoint() and pass its output in"
         )
     # The first is the table's own, which refuses a loss on the weight itself.
-    if mode.trains and max(hooks := list(map(count_gradient_hooks, state.weights))) > 1:
+    if mode.trains and max(hooks := count_gradient_hooks(state.weights)) > 1:
         raise RuntimeError(hook_refusal(state.infos[hooks.index(max(hooks))]))
     if is_capturing(state.context.device) and (reason := _uncapturable(state, mode)):
         raise RuntimeError(f"a CUDA graph cannot capture this call, since {reason}")
@@ -104,9 +105,12 @@ class _Report(NamedTuple):
     doing: str
     problem: str | None
     is_input_error: bool
+    passes: int
 
 
-def shared_error(state: CollectionState, mode: Mode, cause: Exception | None) -> Exception:
+def shared_error(
+    state: CollectionState, mode: Mode, cause: Exception | None, passes: int
+) -> Exception:
     """Return one error for all ranks, once all know that there is one. Collective."""
     frozen = [c.name for c, trains in zip(state.configs, mode.trained, strict=True) if not trains]
     doing = f"calls {state.name} (number {state.number})"
@@ -116,7 +120,7 @@ def shared_error(state: CollectionState, mode: Mode, cause: Exception | None) ->
     doing += f" and tables {frozen} frozen" * bool(mode.with_gradients and frozen)
     is_worded = isinstance(cause, ValueError | RuntimeError)
     problem = None if cause is None else str(cause) if is_worded else repr(cause)
-    own = _Report(state.name, doing, problem, isinstance(cause, InputError))
+    own = _Report(state.name, doing, problem, isinstance(cause, InputError), passes)
     reports = state.context.gather(own, f"input_dist of {state.name}")
 
     error: Exception
@@ -124,6 +128,11 @@ def shared_error(state: CollectionState, mode: Mode, cause: Exception | None) ->
         first, also = reports[failed[0]], f" (ranks {failed} all failed)" * (len(failed) > 1)
         kind = InputError if first.is_input_error else RuntimeError
         error = kind(f"{first.collection}, rank {failed[0]}: {first.problem}{also}")
+    elif len(set(counts := [report.passes for report in reports])) > 1:
+        error = ExchangeError(
+            f"input_dist of {state.name} failed: not every rank has called backward, or on some it "
+            f"raised; they have sent gradients {counts} times. {STAGE_RULE}"
+        )
     else:
         other = next((r for r, each in enumerate(reports) if each.doing != reports[0].doing), 1)
         error = RuntimeError(

@@ -60,9 +60,12 @@ def send_sizes(state: CollectionState, features: Any) -> Awaitable[Awaitable[Req
             errors.append(error)
 
     with profiled("shardwise.ids"):
-        number, reported, closed = backward_coordinator(context).begin_call()
+        coordinator = backward_coordinator(context)
+        number, reported, closed = coordinator.begin_call()
         lease = transport.offer(send_buffer, number)
-        header = [int(call is None), closed, state.number, number, mode.digest]
+        # A pass that raised may have begun its exchange on only some ranks.
+        place = coordinator.passes % 2**20 << 42 | number
+        header = [int(call is None), closed, state.number, place, mode.digest]
         padding = [0] * (context.lease_words - len(lease.header))
         wait = _exchange_sizes(state, call, [*header, *lease.header, *padding], what)
 
@@ -78,16 +81,16 @@ def send_sizes(state: CollectionState, features: Any) -> Awaitable[Awaitable[Req
                 or any(h[_FAILED] or h[_COLLECTION:] != header[_COLLECTION:] for h in headers)
             ):
                 transport.withdraw(lease)
-                raise shared_error(state, mode, errors.pop() if errors else None)
+                raise shared_error(
+                    state, mode, errors.pop() if errors else None, coordinator.passes
+                )
             words, in_bytes = messages[:, _HEADER_WORDS:], call.served.request_bytes
             if state.dynamic:
                 in_bytes = list(map(add, in_bytes, state.dynamic.received_bytes(call.dynamic)))
             with context.fatal(what):
                 requests = send_buffer or _pack_requests(state, call)
                 wait_for_ids = transport.fetch(lease, requests, words, in_bytes, what)
-            backward_coordinator(context).forget(
-                reported, [closed, *(other[_CLOSED_CALLS] for other in headers)]
-            )
+            coordinator.forget(reported, [closed, *(other[_CLOSED_CALLS] for other in headers)])
 
         def finish() -> Requests:
             with profiled("shardwise.ids"), context.fatal(what):

@@ -10,7 +10,7 @@ from torch import Tensor
 from sharding.base.torch_compat import profiled
 from sharding.comm.transport import Awaitable
 from sharding.kernels.routing import ALIGNMENT_BYTES, Matrices
-from sharding.stages.backward import ShardGradient, backward_coordinator
+from sharding.stages.backward import NodeToken, Received, ShardGradient, backward_coordinator
 from sharding.stages.input_dist import Requests
 from sharding.stages.lookup import Results
 from sharding.stages.state import CollectionState
@@ -35,6 +35,9 @@ def output_dist(state: CollectionState, results: Results) -> Awaitable[Sequence[
             Sizes(t.result_bytes, t.raw_result_bytes) for t in (call.served, call.asked)
         )
         wait = state.wire.send(send_buffer, sent, received, requests.number, what)
+    # Recorded now, since the ranks may wait for their results at different times.
+    flowing = [True] if call.batch.pooled else call.trained[state.routing.lookup_table]
+    token = record_call(requests, flowing) if trains else None
 
     def finish() -> Sequence[Tensor]:
         with profiled("shardwise.results"), fatal:
@@ -44,21 +47,17 @@ def output_dist(state: CollectionState, results: Results) -> Awaitable[Sequence[
                 if len(state.routing.remote):
                     backend.gather(backend.build_result_jobs(call, outputs, recv_buffer))
                 backend.divide_means(call, outputs.tensors[0])
-            if not trains:
-                return outputs.tensors
-            flowing = [True] if call.batch.pooled else call.trained[state.routing.lookup_table]
-            return record_call(requests, outputs.tensors, flowing)
+            return token.attach(outputs.tensors) if token else outputs.tensors
 
     return Awaitable(finish)
 
 
 def record_call(
     requests: Requests,
-    outputs: Sequence[Tensor],
     flowing: Iterable[bool],
     to_rows: Callable[[Gradients], Gradients] | None = None,
-) -> Sequence[Tensor]:
-    """Return a call's outputs, tied to the backward pass.
+) -> NodeToken:
+    """Make a call part of the backward pass; return what attaches its outputs to autograd.
 
     Args:
         to_rows: If the outputs were computed from the call's own, returns the gradients of those.
@@ -66,10 +65,10 @@ def record_call(
     state = requests.state
     weights = [weight for weight in state.weights if weight.requires_grad]
     coordinator = backward_coordinator(state.context)
-    recorded = coordinator.record(_Adjoint(requests, to_rows), outputs, flowing, weights)
+    token = coordinator.record(_Adjoint(requests, to_rows), flowing, weights)
     if state.dynamic:
         state.dynamic.pin(requests.call, coordinator.watch_call(requests.number))
-    return recorded
+    return token
 
 
 class _Adjoint:
@@ -79,12 +78,10 @@ class _Adjoint:
         self, requests: Requests, to_rows: Callable[[Gradients], Gradients] | None
     ) -> None:
         self.state, self.number, self.mode, self.call = requests
-        self._to_rows = to_rows
+        self._to_rows, self.starts_alone = to_rows, to_rows is None
 
-    def exchange(
-        self, gradients: Gradients, header: bytes
-    ) -> tuple[ShardGradient, Callable[[], list[bytes]]]:
-        """Return what reaches this rank's pieces, and a reader of the headers. Collective."""
+    def exchange(self, gradients: Gradients, header: bytes) -> Callable[[], Received]:
+        """Start to send the gradients and the header; return what waits. Collective."""
         state, call, backend, context = (
             self.state,
             self.call,
@@ -112,19 +109,26 @@ class _Adjoint:
                 backend.scatter_add(call, matrices, send_buffer, skipped)
         with profiled("shardwise.gradients"), fatal:
             backend.write_headers(send_buffer, peers, header)
-            recv_buffer = state.wire.send(send_buffer, sent, received, -self.number, what)()
-        with profiled("shardwise.update"), fatal:
-            own = self._join_own_columns(matrices)
-            if state.dynamic:
-                state.dynamic.refresh(call)
-            jobs = backend.build_update_jobs(call, own, send_buffer, recv_buffer, skipped)
+            wait = state.wire.send(send_buffer, sent, received, -self.number, what)
 
-        def read_headers() -> list[bytes]:
-            context.wait_for_exchanges(what)
-            return backend.read_headers(recv_buffer, peers, len(header))
+        def finish() -> Received:
+            with profiled("shardwise.gradients"), fatal:
+                recv_buffer = wait()
+            with profiled("shardwise.update"), fatal:
+                own = self._join_own_columns(matrices)
+                if state.dynamic:
+                    state.dynamic.refresh(call)
+                jobs = backend.build_update_jobs(call, own, send_buffer, recv_buffer, skipped)
 
-        gradient = ShardGradient(state, call, jobs, self.mode.defers, (send_buffer, recv_buffer))
-        return gradient, wait_for_headers() if wait_for_headers else read_headers
+            def read_headers() -> list[bytes]:
+                context.wait_for_exchanges(what)
+                return backend.read_headers(recv_buffer, peers, len(header))
+
+            buffers = send_buffer, recv_buffer
+            gradient = ShardGradient(state, call, jobs, self.mode.defers, buffers)
+            return gradient, wait_for_headers() if wait_for_headers else read_headers
+
+        return finish
 
     def _as_matrices(self, gradients: Gradients) -> Matrices:
         """Return FP32 gradients with contiguous rows. Equal rows (zeros, say) are stored once."""

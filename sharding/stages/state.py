@@ -112,6 +112,15 @@ class CollectionState:
             )
         return self._update
 
+    def compile_kernels(self) -> None:
+        """Have the back end prepare the kernels that a call will use."""
+        kinds = {
+            table: self.optimizer.update_kind(weight) if info.fused else None
+            for table, (weight, info) in enumerate(zip(self.weights, self.infos, strict=True))
+            if weight.requires_grad
+        }
+        self.backend.compile(kinds, pooled=self.pooled)
+
     def register(self) -> None:
         """Take the next collection number. All ranks must register the same collections in turn."""
         context = self.context

@@ -34,4 +34,4 @@ def reduce_rows(state: CollectionState, ids: TableIds, reduce: Reduction) -> Ten
         rows = adjoint(gradients[0] if gradients else None)
         return [rows if index == own else None for index in range(len(state.lookups))]
 
-    return record_call(results.requests, [result], [True], to_rows)[0]
+    return record_call(results.requests, [True], to_rows).attach([result])[0]

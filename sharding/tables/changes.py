@@ -7,7 +7,7 @@ all count as changed. They show in a tensor's version or, through `.data`, in a 
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -197,9 +197,10 @@ def stop_tracking(weight: Tensor) -> None:
         _attach(weight, None)
 
 
-def is_being_saved(weight: Tensor) -> bool:
-    """Whether a background save must be told of a weight's rows before they change."""
-    return (changes := changes_of(weight)) is not None and changes.snapshot is not None
+def tracked(weights: Iterable[Tensor]) -> dict[int, RowChanges]:
+    """Return what `changes_of` does, by position, for those of some weights that have any."""
+    found = enumerate(map(vars, weights))
+    return {n: changes for n, own in found if (changes := own.get("_row_changes"))}
 
 
 def before_overwriting(weight: Tensor) -> None:

@@ -1,6 +1,5 @@
 """Real Gloo groups whose worker processes stay alive from test to test."""
 
-import fcntl
 import functools
 import gc
 import inspect
@@ -20,7 +19,6 @@ import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
-from numba.core import event
 
 TIMEOUT_S = 280
 _GRACE_S = 3
@@ -152,28 +150,10 @@ def close_groups():
         _groups.popitem()[1].close()
 
 
-class _CompileInTurns(event.Listener):
-    """Lets one rank compile a Numba kernel while the others wait to load it from the disk cache."""
-
-    def __init__(self, folder):
-        self._lock, self._depth = os.open(folder, os.O_RDONLY), 0
-
-    def on_start(self, _):
-        self._depth += 1
-        if self._depth == 1:
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-
-    def on_end(self, _):
-        self._depth -= 1
-        if self._depth == 0:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
-
-
 def _serve(pipe, rank, size, backend, folder, environment):
     # A forked worker starts with the environment that its server had.
     os.environ.clear()
     os.environ |= environment
-    event.register("numba:compiler_lock", _CompileInTurns(folder))
     # A full collection would otherwise walk, and so copy, all that the imports made.
     gc.freeze()
     torch.set_num_threads(1)

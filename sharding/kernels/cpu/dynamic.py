@@ -11,17 +11,18 @@ from torch import Tensor
 from planner.spec.buckets import BUCKET_ROWS
 from sharding.kernels.compiler import inline, kernel, routine
 from sharding.kernels.cpu.hashing import draw, uniform
-from sharding.kernels.cpu.rows import AHEAD, prefetch_bytes
-from sharding.kernels.cpu.simd import (
+from sharding.kernels.cpu.pointers import (
     copy_bytes,
     float32_at,
     int32_at,
     int64_at,
     match_bytes,
     prefetch,
+    prefetch_bytes,
     trailing_zeros,
     uint8_at,
 )
+from sharding.kernels.cpu.rows import AHEAD
 from sharding.kernels.cpu.threads import in_parts
 from sharding.kernels.dynamic import (
     ADMISSION_BITS,

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from sharding.kernels.backend import Queries
 from sharding.kernels.compiler import inline, kernel, routine
-from sharding.kernels.cpu.rows import load_row, prefetch_bytes
+from sharding.kernels.cpu.pointers import float32_at, prefetch_bytes, trailing_zeros
 from sharding.kernels.cpu.simd import (
     HAS_AVX512,
     first_lane,
-    float32_at,
     lane_count,
     lanes_above,
     load_fp32,
@@ -24,9 +23,9 @@ from sharding.kernels.cpu.simd import (
     splat,
     store_fp32,
     sum_lanes,
-    trailing_zeros,
     zeros,
 )
+from sharding.kernels.cpu.spans import load_row
 from sharding.kernels.cpu.threads import in_parts
 
 # Six rows' sums for this many queries take three quarters of the vector registers.
@@ -133,15 +132,15 @@ def _decode(row: int, stride: int, encoding: int, dim: int, out: int, min_norm: 
     """Write a row in FP32, normalized unless `min_norm` is 0, and return its norm before that."""
     sums, whole, wide = zeros(16), dim - dim % 16, dim - dim % 64
     for column in range(0, wide, 64):
-        store_fp32(out + 4 * column, load_row(zeros(64), encoding, row, stride, column))
+        store_fp32(out + 4 * column, load_row(zeros(64), encoding, row, stride, column, 64))
     for column in range(wide, whole, 16):
-        store_fp32(out + 4 * column, load_row(sums, encoding, row, stride, column))
+        store_fp32(out + 4 * column, load_row(sums, encoding, row, stride, column, 16))
     for column in range(0, whole, 16):
         values = load_fp32(sums, out + 4 * column)
         sums = multiply_add(values, values, sums)
     squares, written = sum_lanes(sums), float32_at(out)
     for column in range(whole, dim):
-        written[column] = first_lane(load_row(zeros(1), encoding, row, stride, column))
+        written[column] = first_lane(load_row(zeros(2), encoding, row, stride, column, 1))
         squares += written[column] * written[column]
     norm = math.sqrt(squares)
     if min_norm:

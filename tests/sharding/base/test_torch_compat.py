@@ -90,7 +90,7 @@ def test_a_pass_tells_which_leaves_it_fills_and_a_leaf_lists_its_hooks():
     (named * other).backward(inputs=[named])
     assert seen == [[True, True], [True, False]]
     assert (hooks.gradient_hooks(named), hooks.gradient_hooks(other)) == ([note], [after])
-    assert hooks.count_gradient_hooks(named) == hooks.count_gradient_hooks(other) == 1
+    assert hooks.count_gradient_hooks([named, other]) == [1, 1]
 
 
 def test_a_container_is_rebuilt_with_all_its_attributes():

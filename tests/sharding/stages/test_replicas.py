@@ -23,7 +23,6 @@ from sharding import (
     optim,
 )
 from sharding.comm import shm
-from sharding.comm.failures import close_connections
 from sharding.comm.process_group import ProcessGroupTransport
 from sharding.stages.output_dist import _Adjoint
 from sharding.stages.replicas import ReplicaExchange
@@ -259,7 +258,7 @@ def test_a_rank_that_loses_a_peer_does_not_leave_the_others_waiting(rank):
     def lose_rank_3(self, gradients, header):
         # The first exchange of a pass, which has a header, is the last that involves every rank.
         if rank == 3 and not header:
-            close_connections(model._context.groups)
+            model._context.disconnect()
             raise ExchangeError("gone")
         return real(self, gradients, header)
 
