@@ -3,6 +3,7 @@
 from quant import modules as _modules
 from quant.budget import choose_widths
 from quant.checkpoints import quantize_checkpoint, saved_widths
+from quant.export import use_kernels_in_export
 from quant.modules import QuantEmbeddingBagCollection, QuantEmbeddingCollection
 from quant.quantize import quantize_inference_model
 from quant.report import QuantReport
@@ -18,6 +19,7 @@ __all__ = [
     "quantize_inference_model",
     "saved_widths",
     "shard_quant_model",
+    "use_kernels_in_export",
 ]
 
 # Pickled models from release 0.1.0 name this.

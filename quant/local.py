@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from planner.spec.discovery import table_configs
 from planner.spec.placement import ModulePlan
 from quant.modules import QuantCollection, copy_ids
-from sharding.base.eager import run_eagerly
 from sharding.base.gate import LookupGate
 from sharding.base.jagged import KeyedJaggedTensor
 from sharding.comm.context import local_contexts
 from sharding.comm.transport import Awaitable
 from sharding.modules.embedding import SequenceMetadata
+from sharding.modules.operator_io import result_form
+from sharding.modules.operators import CollectionOperator
 from sharding.modules.sharded import shard_collection
 from sharding.stages.input_dist import Requests, input_dist
 from sharding.stages.inputs import TableIds
@@ -120,6 +121,7 @@ class LocalCollection(nn.Module):
         self.add_module(source._HOLDERS, tables)
         self.train(source.training)
         self._gate = LookupGate()
+        self._operator = CollectionOperator(self._forward, result_form(source), states[0])
         nothing = torch.zeros(0, dtype=torch.int64, device="cpu")
         keys = dict.fromkeys(each.feature for each in source._lookups)
         self._no_samples = KeyedJaggedTensor(list(keys), nothing, lengths=nothing)
@@ -151,7 +153,7 @@ class LocalCollection(nn.Module):
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
         """Return what the unsharded collection would."""
-        return run_eagerly(self._forward, features)
+        return self._operator(self._forward, features)
 
     def _forward(self, features: KeyedJaggedTensor) -> Any:
         return self.output_dist(self.lookup(self.input_dist(features).wait())).wait()

@@ -1,6 +1,6 @@
 """The unsharded quantized collections, and the shard that holds packed rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from operator import is_not
 from typing import Any, Self
@@ -83,6 +83,8 @@ class QuantCollection(Collection):
     _IS_FOR_SERVING = True
     _output_dtype: torch.dtype = torch.float32
     _state: CollectionState | None = None
+    # Takes the features and the tables, if `torch.export` is to record a call as one operator.
+    _exported_call: Callable[[Any, list[nn.Parameter]], Any] | None = None
 
     @classmethod
     def from_float(cls, module: nn.Module, use_precomputed_fake_quant: bool = False) -> Self:
@@ -148,6 +150,11 @@ class QuantCollection(Collection):
 
     def _read_rows(self, config: TableConfig, weight: Tensor, ids: Tensor) -> Tensor:
         return decode(weight.index_select(0, ids), config.data_type, config.embedding_dim)
+
+    def _forward(self, features: Any) -> Any:
+        if self._exported_call is not None and is_exporting():
+            return self._exported_call(features, self._weights())
+        return super()._forward(features)
 
     def _look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         if not is_exporting() and (found := run_eagerly(self._by_kernels, features)):

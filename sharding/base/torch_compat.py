@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import fields
 from datetime import timedelta
 from functools import cache
@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._library.effects import EffectType
 from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
@@ -235,7 +236,7 @@ def new_ddp(module: nn.Module, ignored: Iterable[str], **options: Any) -> Distri
     """Return DDP over all but the named parameters, and any that it was told to ignore before."""
     names = [*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *ignored]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
-    return DistributedDataParallel(module, **options)
+    return _DataParallel(module, **options)
 
 
 def detach_ddp(wrapper: DistributedDataParallel) -> None:
@@ -259,11 +260,43 @@ def only_inlined(function: F) -> F:
     After a graph break it would compile a mode's `__torch_function__` for one tensor method, with
     no guard on which, and then run that graph for the next method too.
     """
-    from torch._dynamo.eval_frame import set_code_exec_strategy
-    from torch._dynamo.types import FrameAction, FrameExecStrategy
+    return _skip_frames(function, below=True)
 
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+def never_a_graph(function: F) -> F:
+    """Do `only_inlined`, but let the functions that it calls start graphs."""
+    return _skip_frames(function, below=False)
+
+
+def _skip_frames(function: F, *, below: bool) -> F:
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if below else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+class _Uncompiled:
+    """A context manager in whose methods `torch.compile` starts no graph."""
+
+    def __init__(self, manager: AbstractContextManager[Any]) -> None:
+        self._manager = manager
+
+    @only_inlined
+    def __enter__(self) -> None:
+        self._manager.__enter__()
+
+    @only_inlined
+    def __exit__(self, *error: Any) -> Any:
+        return self._manager.__exit__(*error)
+
+
+class _DataParallel(DistributedDataParallel):
+    """With `fullgraph=True` the compiler would try DDP's own context manager, and fail."""
+
+    @only_inlined
+    def _inside_ddp_forward(self) -> Any:
+        return _Uncompiled(super()._inside_ddp_forward())
 
 
 @cache
@@ -303,6 +336,34 @@ def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
 def is_exporting() -> bool:
     """Whether `torch.export` is running. In torch 2.11 the public call says so of `compile` too."""
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+def is_compiling_full_graph() -> bool:
+    """Whether `torch.compile` is tracing with `fullgraph=True`. Call it only while one traces."""
+    tracers = sys.modules.get("torch._dynamo.symbolic_convert")
+    tracer = tracers and getattr(tracers.tls, "current_tx", None)
+    return bool(tracer and tracer.one_graph and not is_exporting())
+
+
+# What `torch.compiler.assume_constant_result` does, which would import the compiler.
+vars(is_compiling_full_graph)["_dynamo_marked_constant"] = True
+
+
+def keep_in_order(operator: Any) -> None:
+    """Make the compiler keep every call of a custom operator, in order among such calls."""
+    operator.register_effect(EffectType.ORDERED)
+
+
+@contextmanager
+def recording_gradients(*, enabled: bool) -> Iterator[None]:
+    """Let autograd work within a custom operator, which otherwise runs below it."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with ExitStack() as stack:
+        if not torch.is_inference_mode_enabled():
+            for key in (keys.AutogradFunctionality, keys.ADInplaceOrView):
+                stack.enter_context(exclude(key, False))
+        stack.enter_context(torch.set_grad_enabled(enabled))
+        yield
 
 
 def has_compiled() -> bool:

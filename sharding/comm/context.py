@@ -32,6 +32,7 @@ from sharding.comm.process_group import (
 from sharding.comm.replica_groups import GroupTransport, ReplicaGroups
 from sharding.comm.shm import SharedMemoryTransport, map_segments
 from sharding.comm.transport import (
+    CopyingTransport,
     LocalTransport,
     SingleRankTransport,
     Transport,
@@ -112,8 +113,11 @@ class ShardingContext:
         (self.ids, self.results, self.dense, self.votes), pipes = self._host_transports(
             [ids, results, dense, votes]
         )
-        # The ids' headers go with the sizes, and a vote is no longer than a header.
-        self.sizes, self.votes = (pipes[0], pipes[-1]) if pipes else (self.ids, self.votes)
+        self.sizes = self.ids
+        if pipes:
+            # The ids' headers go with the sizes, and a vote is no longer than a header.
+            self.sizes, self.votes = pipes[0], pipes[-1]
+            self.dense = CopyingTransport(self.dense, self.rank)
 
     def _connect_devices(self, parent: dist.ProcessGroup) -> None:
         self._timeout_s = self._timeout.total_seconds()

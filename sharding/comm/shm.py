@@ -28,7 +28,7 @@ from torch import Tensor
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.comm.pipes import PipeTransport
 from sharding.comm.process_group import ProcessGroupTransport
-from sharding.comm.transport import CommBuffer, Lease, Transport, as_bytes, out_of_step_error
+from sharding.comm.transport import CommBuffer, Lease, Transport, out_of_step_error
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import POOLED_BYTES, Buffers
 
@@ -180,21 +180,7 @@ class SharedMemoryTransport(Transport):
     def all_to_all(
         self, send: Tensor, send_bytes: list[int], recv: Tensor, recv_bytes: list[int], what: str
     ) -> Callable[[], None]:
-        given, places = as_bytes(send).split(send_bytes), as_bytes(recv).split(recv_bytes)
-        sent, received = list(send_bytes), list(recv_bytes)
-        sent[self._rank] = received[self._rank] = 0
-        buffer = self.new_buffer(sent)
-        for rank in self._others:
-            buffer.part(rank).copy_(given[rank])
-        wait = self.send(buffer, received, 0, what)
-        places[self._rank].copy_(given[self._rank])
-
-        def finish() -> None:
-            found = wait()
-            for rank in self._others:
-                places[rank].copy_(found.part(rank))
-
-        return finish
+        return self._overflow.all_to_all(send, send_bytes, recv, recv_bytes, what)
 
     def new_buffer(self, sizes: list[int]) -> CommBuffer:
         self._segment.free_dead_blocks()

@@ -219,6 +219,32 @@ class LocalTransport(Transport):
         return wait
 
 
+class CopyingTransport(Transport):
+    """Exchanges tensors by copying them into another transport's buffers, and out again."""
+
+    def __init__(self, inner: Transport, rank: int) -> None:
+        self._inner, self._rank, self.group = inner, rank, inner.group
+
+    def all_to_all(
+        self, send: Tensor, send_bytes: list[int], recv: Tensor, recv_bytes: list[int], what: str
+    ) -> Callable[[], None]:
+        given, places = as_bytes(send).split(send_bytes), as_bytes(recv).split(recv_bytes)
+        own, sent, received = self._rank, list(send_bytes), list(recv_bytes)
+        sent[own] = received[own] = 0
+        buffer, others = self._inner.new_buffer(sent), [n for n in range(len(sent)) if n != own]
+        for rank in others:
+            buffer.part(rank).copy_(given[rank])
+        wait = self._inner.send(buffer, received, 0, what)
+        places[own].copy_(given[own])
+
+        def finish() -> None:
+            found = wait()
+            for rank in others:
+                places[rank].copy_(found.part(rank))
+
+        return finish
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """Return a flat uint8 view of a contiguous tensor. Gloo refuses some other types."""
     if tensor.dtype is torch.uint8 and tensor.dim() == 1:

@@ -103,6 +103,10 @@ class Collection(LeafModule):
     def _weights(self) -> list[nn.Parameter]:
         return [holder.weight for holder in getattr(self, self._HOLDERS).values()]
 
+    def _forward(self, features: Any) -> Any:
+        """Do `forward`, once no tracer or compiler is in the way."""
+        raise NotImplementedError
+
     def _gated_look_up(self, features: Any) -> tuple[Batch, Sequence[Tensor]]:
         if is_exporting():
             return self._look_up(features)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from planner.spec.placement import ModulePlan
-from sharding.base.eager import run_eagerly
 from sharding.base.errors import InputError
 from sharding.base.gate import LookupGate
 from sharding.base.jagged import JaggedTensor, KeyedJaggedTensor
@@ -24,6 +23,8 @@ from sharding.kernels.routing import Batch
 from sharding.modules.collection import Collection, pool_rows
 from sharding.modules.embedding import SequenceMetadata, label_sequences
 from sharding.modules.embedding_bag import label_bags
+from sharding.modules.operator_io import result_form
+from sharding.modules.operators import CollectionOperator
 from sharding.optim.fused import FusedOptimizer
 from sharding.optim.output_clipping import output_clipper
 from sharding.stages.input_dist import Requests, input_dist
@@ -125,6 +126,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
         )
         self._need_indices: bool = getattr(source, "_need_indices", False)
         self._output_dtype, self._is_torchrec = source._output_dtype, source._is_torchrec
+        self._operator = CollectionOperator(self._forward, result_form(source), self._state)
 
     @property
     def device(self) -> torch.device:
@@ -177,7 +179,7 @@ class ShardedCollection(LeafModule, Generic[Output]):
         """Return what the unsharded collection would. Collective."""
         if tracer := find_tracer(features):
             return self._record_call(tracer, features)
-        return run_eagerly(self._forward, features)
+        return self._operator(self._forward, features)
 
     def _forward(self, features: KeyedJaggedTensor) -> Output:
         # Some ranks may look a prefetched batch up twice, and the gate must count alike on all.

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, Self
 
@@ -23,7 +23,13 @@ from sharding.adapters.options import divides_gradients, group_of_env
 from sharding.adapters.plans import convert_plan, warn_of_dense_kernels
 from sharding.base.eager import run_eagerly
 from sharding.base.pytrees import find_tensors
-from sharding.base.torch_compat import detach_ddp, new_ddp
+from sharding.base.torch_compat import (
+    detach_ddp,
+    has_compiled,
+    never_a_graph,
+    new_ddp,
+    only_inlined,
+)
 from sharding.base.tracing import LeafModule
 from sharding.comm.failures import group_error, is_gloo_error
 from sharding.modules.freq_aware import lone_bags
@@ -218,32 +224,44 @@ class DistributedModelParallel(LeafModule):
                 names.append(f"{path}.weight".lstrip("."))
         return names
 
+    # DDP cannot be traced, so `fullgraph=True` can hold only for the model within.
+    @never_a_graph
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return the model's output. Collective."""
         if isinstance(args, Proxy):
             # TorchRec's pipelines trace the model for its own sharded modules, and must find none.
             root = args.tracer.create_proxy("get_attr", "_leaf", (), {})
             return args.tracer.create_proxy("call_function", _call, (root, args, kwargs), {})
-        context, optimizer = self._context, self._fused
+        context = self._context
+        with self._begin_forward():
+            try:
+                output = (self._data_parallel[0] if self._data_parallel else self.module)(
+                    *args, **kwargs
+                )
+            except RuntimeError as error:
+                if context.dense_group is None or not is_gloo_error(error):
+                    raise
+                what = "a collective of DDP or of a dense module, in forward,"
+                raise group_error(context.dense_group, what, error) from error
+        self._end_forward(output)
+        return output
+
+    @only_inlined
+    def _begin_forward(self) -> AbstractContextManager[Any]:
+        context = self._context
         if self._data_parallel and context.is_device_path:
             # DDP may broadcast, while a pipeline's sizes are on their way.
             run_eagerly(context.order.before, context.dense_group)
-        model = self._data_parallel[0] if self._data_parallel else self.module
-        try:
-            if context.world_size == 1 or torch.compiler.is_compiling():
-                output = model(*args, **kwargs)
-            else:
-                with lazy_results(context).allowed():
-                    output = model(*args, **kwargs)
-        except RuntimeError as error:
-            if context.dense_group is None or not is_gloo_error(error):
-                raise
-            what = "a collective of DDP or of a dense module, in forward,"
-            raise group_error(context.dense_group, what, error) from error
-        if torch.is_grad_enabled() and (context.world_size > 1 or optimizer.has_deferred):
+        # A compiled part of the model could not take a container that has yet to wait.
+        if context.world_size == 1 or torch.compiler.is_compiling() or has_compiled():
+            return nullcontext()
+        return lazy_results(context).allowed()
+
+    @only_inlined
+    def _end_forward(self, output: Any) -> None:
+        if torch.is_grad_enabled() and (self._context.world_size > 1 or self._fused.has_deferred):
             # A pass that uses no table must still exchange gradients, and end an accumulation.
             run_eagerly(self._watch_backward, output)
-        return output
 
     def _watch_backward(self, output: Any) -> None:
         coordinator = backward_coordinator(self._context)

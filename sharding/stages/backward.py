@@ -41,6 +41,10 @@ from sharding.tables.info import TableInfo
 _USED, _OPEN = 1, 2
 # The sizes exchange has one int64 to say which recorded calls a rank has finished with.
 _REPORTED_CALLS = 62
+_PARTIAL_PASS = (
+    "a sharded collection gives gradients only through backward(), and to all its trained tables "
+    "at once; list them all in inputs=, and read their .grad in place of torch.autograd.grad"
+)
 
 
 class ShardGradient(NamedTuple):
@@ -96,19 +100,6 @@ class NodeToken:
         """Return the call's outputs, with its autograd node."""
         with torch.enable_grad():
             return _Outputs.apply(self, tuple(outputs), self.coordinator.anchor, *self.weights)
-
-    def receive(self, gradients: Sequence[Tensor | None]) -> None:
-        """Hand over the outputs' gradients, from within a backward pass."""
-        # No list of inputs can name the anchor, so only an ordinary pass reaches it.
-        if not backward_reaches(self.coordinator.anchor_edge) and not all(
-            backward_reaches(get_gradient_edge(weight)) for weight in self.weights
-        ):
-            raise RuntimeError(
-                "a sharded collection gives gradients only through backward(), and to all its "
-                "trained tables at once; list them all in inputs=, and read their .grad in place "
-                "of torch.autograd.grad"
-            )
-        self.coordinator.receive(self.number, gradients)
 
 
 @dataclass(slots=True)
@@ -214,7 +205,7 @@ class BackwardCoordinator:
         closes = not optimizer.is_deferring
 
         def watch(_: Tensor) -> None:
-            self._watch()
+            self.watch_pass()
             if closes:
                 self._accumulations.note_pass(model, optimizer)
 
@@ -222,7 +213,18 @@ class BackwardCoordinator:
             if tensor.grad_fn is not None and not hasattr(tensor.grad_fn, "token"):
                 tensor.register_hook(watch)
 
-    def _watch(self) -> None:
+    def is_wanted(self, weights: Sequence[Tensor]) -> bool:
+        """Whether the running pass wants a call's tables. Raise if it wants only some of them."""
+        # No list of inputs can name the anchor, so only an ordinary pass reaches it.
+        if backward_reaches(self.anchor_edge):
+            return True
+        reached = {backward_reaches(get_gradient_edge(weight)) for weight in weights}
+        if len(reached) > 1:
+            raise RuntimeError(_PARTIAL_PASS)
+        return False not in reached
+
+    def watch_pass(self) -> None:
+        """Make the running pass end with the exchanges."""
         # A pass inside another, as under reentrant checkpointing, leaves the ending to the outer.
         if self._ending() is None:
             for call in self._calls.values():
@@ -244,7 +246,7 @@ class BackwardCoordinator:
             )
         if torch.is_grad_enabled():
             raise RuntimeError("sharded tables have no second derivative; drop create_graph=True")
-        self._watch()
+        self.watch_pass()
         call.gradients, call.spent = gradients, not backward_retains_graph()
         calls = list(self._calls.values())
         may_start = self._starts_early and calls[-1].adjoint.starts_alone
@@ -314,7 +316,10 @@ class _Outputs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        ctx.token.receive(gradients)
+        coordinator = ctx.token.coordinator
+        if not coordinator.is_wanted(ctx.token.weights):
+            raise RuntimeError(_PARTIAL_PASS)
+        coordinator.receive(ctx.token.number, gradients)
         return (None,) * len(ctx.needs_input_grad)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sharding.base.torch_compat import has_compiled
 from sharding.comm.context import ShardingContext
 from sharding.comm.transport import Awaitable
 
@@ -22,8 +21,7 @@ class LazyResults:
     @contextmanager
     def allowed(self) -> Iterator[None]:
         """Let calls in the block return at once, and wait for them all when it ends."""
-        # A compiled part of the model could not take a container that has yet to wait.
-        outer, self.started = self.started, None if has_compiled() else []
+        outer, self.started = self.started, []
         try:
             yield
             for each in self.started or ():
