@@ -38,5 +38,5 @@ $(VENV)/.run: requirements/run.txt setup.py
 # TorchRec requires the CUDA build of FBGEMM, which cannot be imported without a driver.
 $(VENV)/.dev: $(VENV)/.run requirements/dev.txt
 	$(PIP) -r requirements/run.txt -r requirements/dev.txt
-	$(PIP) --no-deps torchrec==1.8.0
+	$(PIP) --no-deps torchrec==1.9.2
 	touch $@

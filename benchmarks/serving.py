@@ -14,8 +14,8 @@ from torch import Tensor
 import planner
 import quant
 import sharding
-from benchmarks.launch import launch, print_table
-from benchmarks.sides import Model, Side
+from benchmarks.launch import launch, parse_with_workloads, print_table
+from benchmarks.sides import Model, Side, planning
 from benchmarks.workloads import WORKLOADS, Workload, make_batches
 
 DTYPES = {"INT8": torch.qint8, "INT4": torch.quint4x2}
@@ -23,9 +23,9 @@ Batches = Sequence[tuple[Tensor, Tensor]]
 
 
 def _plan(workload: Workload, model: Any) -> planner.ShardingPlan:
-    layouts = dict.fromkeys(workload.names, planner.row_wise())
-    tables = planner.construct_module_sharding_plan(model.tables, layouts, world_size=2)
-    return planner.ShardingPlan({"tables": tables})
+    """Return the row-wise plan, with the planner's route for each table."""
+    options = planning(planner, workload, torch.device("cpu"), sharding_types=["row_wise"])
+    return planner.EmbeddingShardingPlanner(**options, training=False).plan(model)
 
 
 def quantized_sides(
@@ -120,9 +120,11 @@ def main() -> None:
     """Run each workload and width on 2 ranks, and print one table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=11, help="timed blocks a form (default 11)")
-    blocks, rows = parser.parse_args().blocks, []
-    for name in ("sequence", "multi-hot"):
-        for width in DTYPES:
+    parser.add_argument("--widths", nargs="+", choices=DTYPES, default=list(DTYPES))
+    options, rows = parse_with_workloads(parser, WORKLOADS, ["sequence", "multi-hot"]), []
+    blocks = options.blocks
+    for name in options.workloads:
+        for width in options.widths:
             for ids, found in launch("benchmarks.serving:measure", name, width, blocks)[0].items():
                 forms = found["seconds"]
                 theirs, *ours = (median(s for b in form for s in b) for form in forms.values())

@@ -155,8 +155,8 @@ def build_shardwise(
     import sharding
 
     model = around(shardwise_model(workload, dynamic=dynamic))
-    planning = _planning(planner, workload, device, sharding_types=layouts)
-    plan = planner.EmbeddingShardingPlanner(**planning).collective_plan(model)
+    given = planning(planner, workload, device, sharding_types=layouts)
+    plan = planner.EmbeddingShardingPlanner(**given).collective_plan(model)
     return Side(
         workload,
         sharding,
@@ -174,7 +174,7 @@ def build_torchrec(
     # On CPU its other kernel, for replicated tables, pools a sequence's rows and then fails. On a
     # GPU the fused one is the one to beat.
     limits = {} if workload.pooled and device == _CPU else {"compute_kernels": ["fused"]}
-    chooser = planner.EmbeddingShardingPlanner(**_planning(planner, workload, device, **limits))
+    chooser = planner.EmbeddingShardingPlanner(**planning(planner, workload, device, **limits))
     model = around(torchrec_model(workload))
     plan = chooser.collective_plan(model, pg=dist.group.WORLD)
     return Side(workload, torchrec, DistributedModelParallel(model, device=device, plan=plan))
@@ -198,9 +198,10 @@ def copy_into_torchrec(state: dict[str, Tensor], model: Any) -> None:
                 shard.tensor.copy_(state[name][top : top + rows, left : left + columns])
 
 
-def _planning(
+def planning(
     planner: Any, workload: Workload, device: torch.device, **limits: Any
 ) -> dict[str, Any]:
+    """Return the arguments of either library's planner."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     host_size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     memory = {} if device == _CPU else {"hbm_cap": torch.cuda.mem_get_info(device)[1]}

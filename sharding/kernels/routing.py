@@ -143,10 +143,10 @@ class RoutingTable:
         return self.lookup_dims.cumsum() - self.lookup_dims
 
     @cached_property
-    def lookup_cell(self) -> Ints:
-        """Each lookup's cell in the first band of its table."""
-        tables = self.bands.tables[self.lookup_table]
-        return tables["first_cell"] + np.arange(len(tables)) - tables["first_lookup"]
+    def cell_lookup(self) -> Ints:
+        """The lookup of each cell."""
+        tables = self.bands.tables[["first_lookup", "lookups", "bands"]].tolist()
+        return np.concatenate([np.tile(first + np.arange(n), bands) for first, n, bands in tables])
 
     @cached_property
     def lookup_is_banded(self) -> Flags:

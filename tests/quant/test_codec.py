@@ -5,7 +5,7 @@ import torch
 
 from planner import DataType
 from quant.codec import decode, encode, row_bounds
-from tests.support.models import assert_equal
+from tests.support.models import assert_equal, kernels
 
 INTEGERS = (DataType.INT8, DataType.INT4, DataType.INT2)
 
@@ -66,3 +66,15 @@ def test_values_read_back_within_half_a_step_and_the_rounding_of_the_scale(width
     step = (rows.amax(1) - rows.amin(1)) / (2**width.bits - 1)
     bound = step / 2 + 2**-10 * rows.abs().amax(1)
     assert ((decode(encode(rows, width), width, dim) - rows).abs().amax(1) <= bound).all()
+
+
+@pytest.mark.parametrize("width", INTEGERS)
+def test_the_cpu_kernels_give_what_torchs_operators_do(width):
+    rows = torch.randn(300, 37) * 10.0 ** torch.randint(-9, 4, (300, 1))
+    odd = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, -torch.nan, 1e-40, 1])
+    pairs, found = torch.cartesian_prod(odd, odd), []
+    for choice in ("auto", "torch"):
+        with kernels(choice):
+            finite = pairs[pairs.isfinite().all(1)]
+            found.append([encode(rows[:, 1:].T, width), encode(finite, width), row_bounds(pairs)])
+    torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)

@@ -29,10 +29,10 @@ from sharding.kernels.cpu.spans import (
     takes_width,
 )
 from sharding.kernels.cpu.threads import in_parts
-from sharding.kernels.jobs import BYTES, FP32, Ints, JobRecords, Jobs, Records
+from sharding.kernels.jobs import BITS, BYTES, FP32, Ints, JobRecords, Jobs, Records
 
-# How many rows ahead to start loading, to cover a read from memory: of wide rows, and of narrow.
-AHEAD, MOST_AHEAD = 12, 32
+# How far ahead to start loading, to cover a read from memory: in bytes, within so many rows.
+_BYTES_AHEAD, AHEAD, _MOST_AHEAD = 8192, 16, 48
 # Bags are taken in runs, so that a row wider than the registers is finished while still in cache.
 _RUN_IDS = 128
 # Results this large would not stay in the cache, and writing past it saves reading each line first.
@@ -71,9 +71,8 @@ def scatter_kernel(width: int) -> Any:
     return _scatter_add(lanes_for(width))
 
 
-def rows_ahead(lanes: int) -> int:
-    """Return how many rows of so many lanes to start loading ahead."""
-    return min(max(1024 // lanes, AHEAD), MOST_AHEAD)
+def _rows_ahead(encoding: int, lanes: int) -> int:
+    return min(max(_BYTES_AHEAD * 8 // (BITS[encoding] * lanes), AHEAD), _MOST_AHEAD)
 
 
 def values_moved(jobs: Records) -> int:
@@ -89,7 +88,7 @@ def _copy(jobs: JobRecords, part: int, parts: int) -> None:
         stride, width, ids, last = job.source_stride, job.width, job.ids, job.bags - 1
         source = job.source + job.first_row * stride
         target, target_stride = job.target, job.target_stride
-        distance = AHEAD if width > 256 else MOST_AHEAD
+        distance = min(max(_BYTES_AHEAD // width, AHEAD), _MOST_AHEAD)
         for bag in range(job.bags * part // parts, job.bags * (part + 1) // parts):
             if ids:
                 prefetch_bytes(source + int32_at(ids)[min(bag + distance, last)] * stride, width)
@@ -102,7 +101,7 @@ def _copy(jobs: JobRecords, part: int, parts: int) -> None:
 
 @variants
 def _pool(encoding: int, lanes: int) -> Callable[..., None]:
-    distance = rows_ahead(lanes)
+    distance = _rows_ahead(encoding, lanes)
 
     def pool(jobs: JobRecords, part: int, parts: int) -> None:
         like, written, added_rows = zeros(lanes), 0, 0
@@ -174,7 +173,7 @@ def _first_bag_from(places: int, bags: int, row: int) -> int:
 
 @variants
 def _scatter_add(lanes: int) -> Callable[..., None]:
-    distance = rows_ahead(lanes)
+    distance = _rows_ahead(FP32, lanes)
 
     def scatter(jobs: JobRecords, part: int, parts: int) -> None:
         like, total, before, owner, previous = zeros(lanes), 1, 0, 0, 0

@@ -165,7 +165,7 @@ def _update_groups(kind: int, encoding: int, lanes: int) -> Callable[..., None]:
                 # divisions of the rows before it, so some rows are summed before any is updated.
                 end = min(first + block, stop)
                 for position in range(first, end):
-                    ahead, done = rows[min(position + block, stop - 1)], np.int64(0)
+                    ahead, done = rows[min(position + 2 * block, stop - 1)], np.int64(0)
                     stored, square = weight + rows[position] * stride, np.float32(0)
                     if marks:
                         prefetch(marks + ahead)

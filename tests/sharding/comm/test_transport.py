@@ -53,3 +53,26 @@ def test_ranks_in_one_process():
     contexts = local_contexts([CPU] * 3)
     waits = [each.results.send(filled(each), recv_bytes(each), 1, "the test") for each in contexts]
     assert [contents(wait()) for wait in waits] == list(map(expected, contexts))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("shared_mib", [0, 64])
+def test_large_and_small_parts_arrive_together_and_after_an_abandoned_exchange(rank, shared_mib):
+    with own_context(shared_mib) as options:
+        transport = ShardingContext(options["process_group"], CPU, None).dense
+
+    def part(sender, receiver):
+        # Only ranks 0 and 2 have much for each other.
+        count = 100_000 + sender if sender + receiver == 2 else sender
+        return torch.arange(count, dtype=torch.int32) + 7 * sender + receiver
+
+    sent, wanted = (
+        [part(*pair) for pair in pairs]
+        for pairs in ([(rank, other) for other in range(3)], [(other, rank) for other in range(3)])
+    )
+    sizes = [[each.nbytes for each in parts] for parts in (sent, wanted)]
+    for _ in range(2):
+        received = torch.zeros_like(torch.cat(wanted))
+        wait = transport.all_to_all(torch.cat(sent), sizes[0], received, sizes[1], "the test")
+    wait()
+    assert torch.equal(received, torch.cat(wanted))

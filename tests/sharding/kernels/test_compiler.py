@@ -4,10 +4,15 @@ import os
 import platform
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+from numba.core import event
 
-from tests.support.models import ROOT
+from sharding.kernels import compiler
+from sharding.optim import RowWiseAdagrad
+from tests.support.models import ROOT, T, U, batch, collection, total, trainer
+from tests.support.ranks import Group
 
 PROGRAM = """
 import sys, torch, sharding
@@ -34,6 +39,23 @@ def test_a_second_start_trains_without_the_compilers_of_numba_and_torch():
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stderr
     assert done.stdout.split() == ["False", "False"]
+
+
+def _kernels_left_for_the_first_step():
+    def compile_in_turn(kernel, signature):
+        kernel.compile(signature)
+
+    with mock.patch.object(compiler, "compile_unless_claimed", compile_in_turn):
+        model, _ = trainer(collection(T=T, U=U), ["row_wise"], RowWiseAdagrad, True)
+    with event.install_recorder("numba:compiler_lock") as locks:
+        total(model(batch(T=[[0, 7]], U=[[3]]))).backward()
+    return len(locks.buffer)
+
+
+@pytest.mark.slow
+def test_wrapping_on_several_ranks_prepares_every_kernel_of_a_step():
+    with Group(2, start="forkserver") as group:
+        assert group.outcomes(_kernels_left_for_the_first_step) == [("ok", 0)] * 2
 
 
 FALLBACK = """

@@ -1,22 +1,42 @@
 """The tuned kernels on batches large enough for their blocking, sorting and prefetching."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
 
-from planner import construct_module_sharding_plan, row_wise
-from quant import quantize_inference_model
+from planner import ShardingPlan, column_wise, construct_module_sharding_plan, row_wise
+from quant import quantize_inference_model, shard_quant_model
 from quant.codec import decode
 from sharding import DataType, EmbeddingBagConfig, EmbeddingConfig
 from sharding.kernels import cpu, reference
 from sharding.kernels.memory import Buffers
 from sharding.kernels.routing import IDS, OFFSETS, PLACES, WEIGHTS
+from sharding.optim import (
+    SGD,
+    Adagrad,
+    Adam,
+    PartialRowWiseAdam,
+    RowWiseAdagrad,
+    apply_optimizer_in_backward,
+)
 from sharding.stages.inputs import read_batch
 from sharding.stages.routing_table import build_routing_table
 from tests.sharding.test_parity import configs_for
-from tests.support.models import assert_equal, batch, collection, every_form, tables
+from tests.support.models import (
+    T,
+    assert_equal,
+    batch,
+    collection,
+    every_form,
+    kernels,
+    shard,
+    tables,
+)
 from tests.support.options import crossed, slow
 from tests.support.parity import Scenario, build_collection, check_parity, random_batch
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, unshared
 
 SHAPES = [(70_000, 20, "a"), (3_000, 149, "b"), (40, 64, "c")]
 
@@ -51,8 +71,8 @@ def test_few_bands_and_many_are_routed_as_the_torch_kernel_does(bands, kind):
     pooled = kind == "weighted"
     given = read_batch(features, source._lookups, device, pooled=pooled, weighted=pooled)
     ours, expected = (
-        kernels.route(table.bands, given, table.band_is_asked, Buffers(device))
-        for kernels in (cpu, reference)
+        each.route(table.bands, given, table.band_is_asked, Buffers(device))
+        for each in (cpu, reference)
     )
     for name in ("cell_ids", "cell_bags", "band_distinct"):
         assert getattr(ours, name).tolist() == getattr(expected, name).tolist()
@@ -72,3 +92,47 @@ def test_results_too_large_for_the_cache_are_the_same_rows(rank, width):
     expected = decode(tables(model)["T"], width)[ids]
     for form in every_form(model):
         assert_equal(form(batch(T=[ids.tolist()]))["T"].values(), expected)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("width", list(DataType))
+def test_rows_of_every_width_are_read_from_any_column(width):
+    for dim in (1, 2, 3, 7, 12, 31, 33, 64, 101, 129, 193, 400):
+        model = quantize_inference_model(
+            collection(T=torch.randn(9, dim)), quantization_dtype=width
+        )
+        rows, layout = decode(tables(model)["T"], width, dim), column_wise([1, 0, 2][: min(dim, 3)])
+        plan = construct_module_sharding_plan(model, {"T": layout}, world_size=3)
+        split, _ = shard_quant_model(copy.deepcopy(model), sharding_plan=ShardingPlan({"": plan}))
+        for form in (model, split):
+            found = form(batch(T=[[8], [], [0, 8]]))["T"]
+            assert_equal(found, torch.stack([rows[8], 0 * rows[0], rows[0] + rows[8]]))
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("kind", [RowWiseAdagrad, Adagrad, Adam, PartialRowWiseAdam, SGD])
+def test_a_column_in_both_halves_of_a_vector_is_updated_once(kind):
+    values = {f"t{dim}": torch.randn(70, dim) for dim in (1, 3, 40, 129, 200)}
+    features, found = batch(**{name: [[*range(70)], [3, 3]] for name in values}), []
+    for choice in ("auto", "torch"):
+        with kernels(choice):
+            source = collection(**values)
+            apply_optimizer_in_backward(kind, source.parameters(), {"lr": 0.1, "weight_decay": 0.1})
+            model = shard(source, "table_wise")
+            for _ in range(2):
+                pooled = model(features).values()
+                pooled.backward(torch.arange(1.0, pooled.numel() + 1).view(pooled.shape) / 64)
+            found.append(tables(model))
+    torch.testing.assert_close(*found)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("bags", [[[0], [7]], [[0, 7], []], [[0, 7], [2]], [[0, 1], [7, 2]]])
+def test_as_many_shares_as_bags_are_added_unless_each_bag_has_one(rank, bags):
+    source = collection(T=T, config={"padding_idx": 2 if [2] in bags else None})
+    with unshared() as options:
+        model = shard(source, "row_wise", **options)
+    expected = [T[bag].sum(0) * (bag != [2]) for bag in bags]
+    with mock.patch.object(Buffers, "take", lambda _, shape, dtype: torch.ones(shape, dtype=dtype)):
+        found = model(batch(T=bags))["T"]
+    assert_equal(found, torch.stack(expected))

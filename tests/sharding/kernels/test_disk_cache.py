@@ -6,6 +6,7 @@ import warnings
 
 import numba
 import pytest
+from filelock import FileLock
 
 from sharding.kernels import disk_cache
 
@@ -56,3 +57,14 @@ def test_an_index_that_cannot_be_read_or_removed_gives_a_warning(tmp_path):
     index.mkdir()
     with pytest.warns(RuntimeWarning, match="cannot write its cache files"):
         assert not is_loaded_from_disk()
+
+
+def test_a_kernel_that_another_process_has_claimed_is_left_to_it_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr(disk_cache, "_CLAIM_S", 0.1)
+    disk_cache.enable_disk_cache(compiled := numba.njit(successor))
+    with FileLock(compiled._cache.lock_path):
+        disk_cache.compile_unless_claimed(compiled, (numba.int64,))
+        assert not compiled.signatures
+        assert compiled(1) == 2
+    disk_cache.compile_unless_claimed(compiled, (numba.float64,))
+    assert len(compiled.signatures) == 2
