@@ -23,6 +23,7 @@ from planner.spec.profiles import MEASURED
 from sharding.base.jagged import KeyedJaggedTensor
 from sharding.calibration.ids import measure_ids
 from sharding.comm.context import ShardingContext
+from sharding.comm.transport import Transport
 from sharding.kernels.jobs import Ints
 from sharding.modules.embedding_bag import EmbeddingBagCollection
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
@@ -192,31 +193,36 @@ def measure_network(context: ShardingContext, topology: Topology, profile: Profi
     )
     is_local = [rank // size == context.rank // size for rank in ranks]
     remote, found = context.world_size - size, dict[str, Any]()
-    latency_s = _exchange_seconds(context, [64 * (rank != context.rank) for rank in ranks], 300)
+    headers = [64 * (rank != context.rank) for rank in ranks]
+    latency_s = _exchange_seconds(context, context.sizes, headers, 300)
     # One world size cannot show how the latency grows with the peers, nor with the hosts.
     peer_s = min(profile.peer_s, latency_s / 2 / len(context.others))
     latency_s -= peer_s * len(context.others)
     found["exchange_s"] = min(profile.exchange_s, latency_s) if remote else latency_s
     if remote:
         part, found["network_s"] = _LINK_BYTES_A_RANK // remote, latency_s - found["exchange_s"]
-        seconds = _exchange_seconds(context, [part * (not own) for own in is_local], 9)
+        seconds = _exchange_seconds(
+            context, context.results, [part * (not own) for own in is_local], 9
+        )
         found["link_byte_s"] = seconds / (size * remote * part)
         if not is_cpu:
             found["network_byte_s"] = size * found["link_byte_s"]
     if is_cpu and size > 1:
         part = _SOCKET_BYTES_A_RANK // (size - 1)
         sizes = [part * (is_local[rank] and rank != context.rank) for rank in ranks]
-        seconds = _exchange_seconds(context, sizes, 19)
+        seconds = _exchange_seconds(context, context.results, sizes, 19)
         found["network_byte_s"] = seconds / ((size - 1) * part * (1 + profile.duplex))
     sources = {**profile.sources, **dict.fromkeys(found, MEASURED)}
     return replace(profile, peer_s=peer_s, sources=sources, **found)
 
 
-def _exchange_seconds(context: ShardingContext, sizes: Sequence[int], repeats: int) -> float:
+def _exchange_seconds(
+    context: ShardingContext, transport: Transport, sizes: Sequence[int], repeats: int
+) -> float:
     send, receive = torch.zeros(2, sum(sizes), dtype=torch.uint8, device=context.device)
     marks = []
     for _ in range(1 + repeats):
-        context.results.all_to_all(send, list(sizes), receive, list(sizes), "calibration")()
+        transport.all_to_all(send, list(sizes), receive, list(sizes), "calibration")()
         receive[0].item()  # A GPU has finished only once its result can be read.
         marks.append(time.perf_counter())
     return float(np.mean(context.gather(np.median(np.diff(marks)), "calibration")))
