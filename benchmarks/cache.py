@@ -32,7 +32,9 @@ BLOCK_STEPS = 8
 class Trainer:
     """One copy of the job, which goes through the batches in order."""
 
-    def __init__(self, model: DLRM, workload: Workload, ratio: float | None, folder: str) -> None:
+    def __init__(
+        self, model: DLRM, workload: Workload, ratio: float | None, folder: str, pipeline: Any
+    ) -> None:
         limits = planner.ParameterConstraints(["table_wise", "row_wise"], cache_ratio=ratio)
         chooser = planner.EmbeddingShardingPlanner(
             batch_size=workload.batch_size, constraints=dict.fromkeys(workload.names, limits)
@@ -42,18 +44,22 @@ class Trainer:
         self._optimizer = RowWiseAdagrad(self.model.parameters(), lr=0.01)
         self._workload, self.losses = workload, list[float]()
         self._dense = torch.rand(workload.batch_size, DENSE_FEATURES)
+        self._pipeline = pipeline(self.model, self._optimizer, custom_model_fwd=self._loss)
 
-    def step(self, ids: Tensor, lengths: Tensor) -> float:
-        """Train on one batch, and return the seconds."""
+    def run(self, batches: list[tuple[Tensor, Tensor]]) -> list[float]:
+        """Train on some batches, and return each step's seconds."""
+        names = self._workload.names
+        stream = ((self._dense, sharding.KeyedJaggedTensor(names, i, None, n)) for i, n in batches)
         dist.barrier()
-        start = time.perf_counter()
-        features = sharding.KeyedJaggedTensor(self._workload.names, ids, lengths=lengths)
-        loss, _ = self.model((self._dense, features))
-        loss.backward()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        self.losses.append(loss.item())
-        return time.perf_counter() - start
+        marks = [time.perf_counter()]
+        for _ in batches:
+            self.losses.append(self._pipeline.progress(stream))
+            marks.append(time.perf_counter())
+        return np.diff(marks).tolist()
+
+    def _loss(self, batch: Any) -> tuple[Tensor, float]:
+        loss, _ = self.model(batch)
+        return loss, loss.item()
 
 
 def scratch_files(folder: str) -> list[int]:
@@ -99,21 +105,22 @@ def make_cold(folder: str) -> None:
 
 
 def time_dlrm(folder: str, warm_steps: int, blocks: int) -> dict[str, Any]:
-    """Return the step seconds of both copies, in turns, warm and then cold. No batch repeats."""
+    """Return the step seconds of three copies, in turns, warm and then cold. No batch repeats."""
     keep_descriptors()
     workload, trainers = WORKLOADS["one-hot"], []
     model, count = (
         DLRM(workload, shardwise_model(workload)),
         warm_steps + (blocks + 3) * BLOCK_STEPS,
     )
-    for ratio in (None, 0.01):
+    plain, early = sharding.TrainPipelineBase, sharding.TrainPipelineSparseDist
+    for ratio, pipeline in ((None, plain), (0.01, plain), (0.01, early)):
         torch.manual_seed(dist.get_rank())
-        trainers.append(Trainer(copy.deepcopy(model), workload, ratio, folder))
+        trainers.append(Trainer(copy.deepcopy(model), workload, ratio, folder, pipeline))
     batches = make_batches(workload, "power-law", rank=dist.get_rank(), count=count)
 
     def block(steps: int) -> list[list[float]]:
         own = [batches.pop() for _ in range(steps)]
-        return [[trainer.step(*batch) for batch in own] for trainer in trainers]
+        return [trainer.run(own) for trainer in trainers]
 
     def counts() -> Any:
         found = [each.statistics() for each in sharding.find_caches(trainers[1].model).values()]
@@ -197,12 +204,14 @@ def main() -> None:
         found, rows = launch("benchmarks.cache:time_dlrm", folder, 40, options.blocks)[0], []
     notes = {name: found.pop(name) for name in ("hit rate", "loss difference")}
     for name, (blocks, share) in found.items():
-        plain, cached = (mean(s for block in blocks for s in block[side]) for side in (0, 1))
+        plain, cached, early = (mean(s for block in blocks for s in block[n]) for n in range(3))
         ratios = [mean(block[0]) / mean(block[1]) for block in blocks]
         cells = [f"{1e3 * plain:.0f}", f"{1e3 * cached:.0f}", f"{plain / cached:.2f}"]
         spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-        rows.append([name, *cells, spread, "" if share is None else f"{share:.0%}"])
-    print_table(["Steps", "In memory ms", "Cached ms", "Ratio", "By block", "File cached"], rows)
+        cells += spread, f"{1e3 * early:.0f}", f"{cached / early:.2f}"
+        rows.append([name, *cells, "" if share is None else f"{share:.0%}"])
+    headers = ["In memory ms", "Cached ms", "Ratio", "By block", "Pipelined ms", "Its gain"]
+    print_table(["Steps", *headers, "File cached"], rows)
     print(", ".join(f"{name} {value:.3g}" for name, value in notes.items()))
 
 

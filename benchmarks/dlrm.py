@@ -2,9 +2,10 @@
 
 import argparse
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import cycle, pairwise
+from itertools import cycle, pairwise, product
 from typing import Any
 
 import torch
@@ -20,14 +21,13 @@ from benchmarks.sides import (
     build_shardwise,
     build_torchrec,
     gradient_noise,
-    median_ms,
-    ratio_cells,
+    ms_cell,
+    ratio_cell,
     take_turns,
 )
 from benchmarks.workloads import WORKLOADS, Workload, make_batches
 
 DENSE_FEATURES = 13
-POOLED = [name for name, workload in WORKLOADS.items() if workload.pooled]
 
 
 class DLRM(nn.Module):
@@ -152,35 +152,40 @@ def time_models(name: str, blocks: int) -> Blocks:
         "pipelined": _stepper(build_shardwise(workload, around), True),
         "dense": _stepper(Side(workload, sharding, dense), False),
     }
-    count = workload.block_steps // 2
+    # Short blocks keep the sides close in time, as the ratios that matter here are near 1.
+    count = workload.block_steps // 4
     return take_turns({label: partial(_time, step, count) for label, step in steps.items()}, blocks)
 
 
-def print_models(found: dict[str, Blocks]) -> None:
-    """Print the results of `time_models`, by workload."""
+def measure(
+    names: Iterable[str], blocks: int, launches: int, run: Callable[..., list[Any]] = launch
+) -> dict[str, list[Blocks]]:
+    """Return `time_models`'s results of each launch, by workload."""
+    found = defaultdict(list)
+    for _, name in product(range(launches), names):
+        found[name].append(run("benchmarks.dlrm:time_models", name, blocks)[0])
+    return found
+
+
+def print_models(found: dict[str, list[Blocks]]) -> None:
+    """Print the results of `measure`."""
+    pairs = ("TorchRec", "shardwise"), ("shardwise", "pipelined"), ("shardwise", "dense")
     rows = [
-        [
-            name,
-            *(f"{median_ms(each):.1f}" for each in times.values()),
-            *ratio_cells(times["TorchRec"], times["shardwise"]),
-            *ratio_cells(times["shardwise"], times["pipelined"]),
-            *ratio_cells(times["shardwise"], times["dense"]),
-        ]
-        for name, times in found.items()
+        [name, *(ms_cell(own, label) for label in own[0]), *(ratio_cell(own, *p) for p in pairs)]
+        for name, own in found.items()
     ]
-    headers = ["workload", "TorchRec ms", "shardwise ms", "pipelined ms", "dense alone ms"]
-    for ratio in ("TorchRec over ours", "plain over pipelined", "ours over dense"):
-        headers += ratio, "by block"
-    print_table(headers, rows)
+    times = ["TorchRec ms", "shardwise ms", "Pipelined ms", "Dense alone ms"]
+    ratios = ["TorchRec over ours", "Plain over pipelined", "Ours over dense alone"]
+    print_table(["Workload", *times, *ratios], rows)
 
 
 def main() -> None:
     """Run the workloads and print one table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=7, help="timed blocks a side (default 7)")
+    parser.add_argument("--launches", type=int, default=1, help="default 1")
     options = parse_with_workloads(parser, WORKLOADS)
-    run = partial(launch, "benchmarks.dlrm:time_models")
-    print_models({name: run(name, options.blocks)[0] for name in options.workloads})
+    print_models(measure(options.workloads, options.blocks, options.launches))
 
 
 if __name__ == "__main__":

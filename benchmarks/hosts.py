@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.dlrm import POOLED, print_models
+from benchmarks import dlrm
 from benchmarks.launch import parse_with_workloads, print_table
 from benchmarks.namespaces import launch_on_hosts, link_bytes, require_namespaces
 from benchmarks.sides import (
@@ -55,19 +55,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mbit", type=int, default=1000, help="the link, each way (default 1000)")
     parser.add_argument("--blocks", type=int, default=3, help="timed blocks a side (default 3)")
-    parser.add_argument("--dlrm", action="store_true", help="time whole DLRM steps instead")
+    parser.add_argument("--dlrm", action="store_true", help="time whole models' steps instead")
     options, rows = parse_with_workloads(parser, WORKLOADS), []
     require_namespaces(parser)
 
-    def run(target: str, name: str) -> Any:
-        return launch_on_hosts(target, name, options.blocks, hosts=2, ranks=1, mbit=options.mbit)[0]
-
+    run = partial(launch_on_hosts, hosts=2, ranks=1, mbit=options.mbit)
     if options.dlrm:
-        names = [name for name in options.workloads if name in POOLED]
-        print_models({name: run("benchmarks.dlrm:time_models", name) for name in names})
+        dlrm.print_models(dlrm.measure(options.workloads, options.blocks, 1, run))
         return
     for name in options.workloads:
-        for distribution, (times, sizes) in run("benchmarks.hosts:time_across", name).items():
+        found = run("benchmarks.hosts:time_across", name, options.blocks)[0]
+        for distribution, (times, sizes) in found.items():
             row = [name, distribution, *(f"{median_ms(each):.1f}" for each in times.values())]
             row += ratio_cells(times["TorchRec"], times["shardwise"])
             rows.append([*row, *(f"{size / 2**20:.2f}" for size in sizes.values())])

@@ -4,7 +4,8 @@ import argparse
 import copy
 import time
 from collections.abc import Sequence
-from statistics import median
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ import planner
 import quant
 import sharding
 from benchmarks.launch import launch, parse_with_workloads, print_table
-from benchmarks.sides import Model, Side, planning
+from benchmarks.sides import Model, Side, ms_cell, planning, ratio_cell
 from benchmarks.workloads import WORKLOADS, Workload, make_batches
 
 DTYPES = {"INT8": torch.qint8, "INT4": torch.quint4x2}
@@ -120,18 +121,18 @@ def main() -> None:
     """Run each workload and width on 2 ranks, and print one table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=11, help="timed blocks a form (default 11)")
+    parser.add_argument("--launches", type=int, default=1, help="default 1")
     parser.add_argument("--widths", nargs="+", choices=DTYPES, default=list(DTYPES))
     options, rows = parse_with_workloads(parser, WORKLOADS, ["sequence", "multi-hot"]), []
-    blocks = options.blocks
-    for name in options.workloads:
-        for width in options.widths:
-            for ids, found in launch("benchmarks.serving:measure", name, width, blocks)[0].items():
-                forms = found["seconds"]
-                theirs, *ours = (median(s for b in form for s in b) for form in forms.values())
-                times = [f"{1e3 * own:.1f} ({theirs / own:.2f})" for own in ours]
-                wire = " / ".join(f"{size / 2**20:.2f}" for size in found["wire"])
-                rows.append([name, width, ids, f"{1e3 * theirs:.1f}", *times, wire])
-    print_table(["Workload", "Width", "Ids", *forms, "Wire MiB / as float"], rows)
+    for name, width in product(options.workloads, options.widths):
+        run = partial(launch, "benchmarks.serving:measure", name, width, options.blocks)
+        launches = [run()[0] for _ in range(options.launches)]
+        for ids, first in launches[0].items():
+            own, (theirs, *ours) = [each[ids]["seconds"] for each in launches], first["seconds"]
+            wire = " / ".join(f"{size / 2**20:.2f}" for size in first["wire"])
+            cells = [ms_cell(own, theirs), *(ratio_cell(own, theirs, form) for form in ours)]
+            rows.append([name, width, ids, *cells, wire])
+    print_table(["Workload", "Width", "Ids", "TorchRec ms", *ours, "Wire MiB / as float"], rows)
 
 
 if __name__ == "__main__":

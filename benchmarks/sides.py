@@ -116,6 +116,22 @@ def ratio_cells(over: Sequence[Sequence[float]], under: Sequence[Sequence[float]
     return [f"{median_ms(over) / median_ms(under):.2f}", f"{min(ratios):.1f}-{max(ratios):.1f}"]
 
 
+def ratios(launches: Sequence[Blocks], over: str, under: str) -> list[float]:
+    """Return, for each launch, the ratio of two runs' median steps."""
+    return [median_ms(each[over]) / median_ms(each[under]) for each in launches]
+
+
+def ms_cell(launches: Sequence[Blocks], label: str) -> str:
+    """Return a table's cell for a run's median step, in the median launch."""
+    return f"{median(median_ms(each[label]) for each in launches):.1f}"
+
+
+def ratio_cell(launches: Sequence[Blocks], over: str, under: str) -> str:
+    """Return a table's cell for the median of `ratios`, with their range if there are several."""
+    found = ratios(launches, over, under)
+    return f"{median(found):.2f}" + f" ({min(found):.2f}-{max(found):.2f})" * (len(found) > 1)
+
+
 def shardwise_model(workload: Workload, **options: Any) -> nn.Module:
     """Return our model, on `meta`, with its fused optimizer. `options` go to the configs."""
     import sharding

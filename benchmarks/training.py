@@ -1,7 +1,11 @@
 """Training steps beside TorchRec's: `python -m benchmarks.training [WORKLOAD ...]`."""
 
 import argparse
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,12 +17,15 @@ from benchmarks.sides import (
     Blocks,
     copy_into_torchrec,
     gradient_noise,
-    median_ms,
-    ratio_cells,
+    ms_cell,
+    ratio_cell,
     take_turns,
     time_block,
 )
 from benchmarks.workloads import ALL_WORKLOADS, DISTRIBUTIONS, MADE_UP, WORKLOADS, make_batches
+
+SIDES = "torchrec", "shardwise"
+Launches = dict[tuple[str, str], list[Blocks]]
 
 
 def time_both(name: str, blocks: int) -> dict[str, Blocks]:
@@ -48,29 +55,47 @@ def peak_memory(name: str, side: str, distribution: str) -> float:
     return memory_mib("VmHWM")
 
 
+def measure(names: Iterable[str], blocks: int, launches: int, **where: Any) -> Launches:
+    """Return `time_both`'s results of each launch, by workload and id distribution."""
+    found: Launches = defaultdict(list)
+    for _, name in product(range(launches), names):
+        with Console().status(name):
+            times = launch("benchmarks.training:time_both", name, blocks, **where)[0]
+        for distribution, own in times.items():
+            found[name, distribution].append(own)
+    return found
+
+
+def print_steps(found: Launches) -> None:
+    """Print the results of `measure`."""
+    rows = [
+        [*key, *(ms_cell(own, side) for side in SIDES), ratio_cell(own, *SIDES)]
+        for key, own in found.items()
+    ]
+    print_table(["Workload", "Ids", "TorchRec ms", "shardwise ms", "Ratio (by launch)"], rows)
+
+
 def main() -> None:
-    """Run the workloads and print one table."""
+    """Run the workloads, and print a table of times and one of memory."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=11, help="timed blocks a side (default 11)")
+    parser.add_argument("--launches", type=int, default=1, help="default 1; 0 for memory alone")
     parser.add_argument("--no-memory", action="store_true", help="skip the peak-memory launches")
     parser.add_argument("--made-up", action="store_true", help="run the made-up shapes")
     parser.add_argument("--ranks", type=int, default=2, help="default 2")
     parser.add_argument("--threads", default="1", help="threads a rank (default 1)")
     options, rows = parse_with_workloads(parser, ALL_WORKLOADS, WORKLOADS), []
-    run = partial(launch, ranks=options.ranks, OMP_NUM_THREADS=options.threads)
-    for name in MADE_UP if options.made_up else options.workloads:
-        with Console().status(name):
-            times = run("benchmarks.training:time_both", name, options.blocks)[0]
-            for distribution in DISTRIBUTIONS:
-                both = times[distribution]["torchrec"], times[distribution]["shardwise"]
-                row = [name, distribution, *(f"{median_ms(side):.1f}" for side in both)]
-                row += ratio_cells(*both)
-                for side in () if options.no_memory else ("torchrec", "shardwise"):
-                    peaks = run("benchmarks.training:peak_memory", name, side, distribution)
-                    row.append(f"{sum(peaks):,.0f}")
-                rows.append(row)
-    headers = ["workload", "ids", "TorchRec ms", "shardwise ms", "ratio", "by block"]
-    print_table(headers + ["TorchRec MiB", "shardwise MiB"] * (not options.no_memory), rows)
+    names = MADE_UP if options.made_up else options.workloads
+    where = {"ranks": options.ranks, "OMP_NUM_THREADS": options.threads}
+    if options.launches:
+        print_steps(measure(names, options.blocks, options.launches, **where))
+    if options.no_memory:
+        return
+    run = partial(launch, "benchmarks.training:peak_memory", **where)
+    for name, distribution in product(names, DISTRIBUTIONS):
+        peaks = [sum(run(name, side, distribution)) for side in SIDES]
+        rows.append([name, distribution, *(f"{peak:,.0f}" for peak in peaks)])
+    print_table(["Workload", "Ids", "TorchRec MiB", "shardwise MiB"], rows)
 
 
 if __name__ == "__main__":

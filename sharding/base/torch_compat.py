@@ -46,6 +46,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # one before it, and pipeline stages can send integers. torch 2.11 can do none of these.
 _TRACES_VARS = MERGES_SPLIT_DIMS = PIPES_INTEGERS = torch.__version__ >= "2.13"
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+_FRAMES: Any = torch._C._dynamo.eval_frame
 
 # For `is_called_by`: where `dcp.load` compares sizes, and the two ways that `async_save` copies.
 DCP_PLANNER = "torch.distributed.checkpoint.default_planner"
@@ -269,34 +270,43 @@ def never_a_graph(function: F) -> F:
 
 
 def _skip_frames(function: F, *, below: bool) -> F:
-    frames: Any = torch._C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if below else default)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    skip, default = _FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT
+    strategy = _FRAMES._FrameExecStrategy(skip, skip if below else default)
+    _FRAMES.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
-class _Uncompiled:
-    """A context manager in whose methods `torch.compile` starts no graph."""
-
-    def __init__(self, manager: AbstractContextManager[Any]) -> None:
-        self._manager = manager
-
-    @only_inlined
-    def __enter__(self) -> None:
-        self._manager.__enter__()
-
-    @only_inlined
-    def __exit__(self, *error: Any) -> Any:
-        return self._manager.__exit__(*error)
-
-
 class _DataParallel(DistributedDataParallel):
-    """With `fullgraph=True` the compiler would try DDP's own context manager, and fail."""
+    """Under `fullgraph=True`, lets the compiler see only the model: it fails on DDP's own code."""
 
-    @only_inlined
-    def _inside_ddp_forward(self) -> Any:
-        return _Uncompiled(super()._inside_ddp_forward())
+    _compiler: Any = None
+
+    @never_a_graph
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return super().forward(*inputs, **kwargs)
+        compiler = _FRAMES.get_eval_frame_callback()
+        backend = getattr(compiler, "_torchdynamo_orig_backend", None)
+        if not getattr(backend, "_one_graph", False):
+            return super().forward(*inputs, **kwargs)
+        _FRAMES.set_eval_frame(None)
+        try:
+            self._compiler = compiler
+            return super().forward(*inputs, **kwargs)
+        finally:
+            self._compiler = None
+            _FRAMES.set_eval_frame(compiler)
+
+    @never_a_graph
+    def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._compiler is None:
+            return super()._run_ddp_forward(*inputs, **kwargs)
+        # DDP's own would have the graph split at its buckets, which loses the operators' order.
+        _FRAMES.set_eval_frame(self._compiler)
+        try:
+            return self.module(*inputs, **kwargs)
+        finally:
+            _FRAMES.set_eval_frame(None)
 
 
 @cache

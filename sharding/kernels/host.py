@@ -88,7 +88,7 @@ class HostBackend(Backend[HostCall, HostJobs]):
             asked_tiles=tiles,
             served_tiles=tiles,
             divisors=self._mean_divisors(batch),
-            adds=np.zeros(len(routing.lookup_table), bool),
+            adds=self._shared_bags(batch, routed),
         )
 
     def write_sizes(self, call: HostCall, header: Sequence[int], words: Sequence[int]) -> Tensor:
@@ -121,7 +121,7 @@ class HostBackend(Backend[HostCall, HostJobs]):
         batch, dims, take = call.batch, self.routing.lookup_dims.tolist(), self.buffers.take
         if batch.pooled:
             outputs = [take((batch.size, sum(dims)), torch.float32)]
-            call.adds = self._zero_shared_bags(outputs[0], call)
+            self._zero_columns(outputs[0], call.adds)
         else:
             shapes = zip(batch.lookup_ids.tolist(), dims, strict=True)
             outputs = [take(shape, torch.float32) for shape in shapes]
@@ -302,24 +302,31 @@ class HostBackend(Backend[HostCall, HostJobs]):
             divisors.append(torch.stack(sizes, dim=1).clamp_(min=1).float()[:, :, None])
         return divisors
 
-    def _zero_shared_bags(self, output: Tensor, call: HostCall) -> Flags:
-        """Zero the columns of each lookup whose bags do not all come from exactly one band."""
-        routing, (size, width), cell_bags = self.routing, output.shape, call.routed.cell_bags
+    def _shared_bags(self, batch: Batch, routed: Routed) -> Flags:
+        """Return for each lookup whether some bag does not come from exactly one band."""
+        routing, size, cell_bags = self.routing, batch.size, routed.cell_bags
         lookups, is_banded = len(routing.lookup_table), routing.lookup_is_banded
+        if not batch.pooled:
+            return np.zeros(lookups, bool)
         if not size or (routing.bands.cells == lookups and cell_bags[-1] == lookups * size):
             return is_banded
         adds = np.bincount(routing.cell_lookup, cell_bags[1:] - cell_bags[:-1]) != size
         if (is_banded & ~adds).any():
             # The count proves that no bag is in two bands only if each is in at least one.
-            shortest = call.batch.lengths.cpu().numpy().reshape(-1, size).min(axis=1)
+            shortest = batch.lengths.cpu().numpy().reshape(-1, size).min(axis=1)
             pads = routing.bands.tables["padding"][routing.lookup_table] >= 0
-            adds |= is_banded & (pads | (shortest[call.batch.keys] == 0))
+            adds |= is_banded & (pads | (shortest[batch.keys] == 0))
+        return adds
+
+    def _zero_columns(self, output: Tensor, adds: Flags) -> None:
+        if not np.count_nonzero(adds):
+            return
+        routing, width = self.routing, output.shape[1]
         padded = np.concatenate([[False], adds, [False]])
         edges = np.flatnonzero(padded[1:] != padded[:-1])
         runs = np.append(routing.lookup_columns, width)[edges].reshape(-1, 2).tolist()
         for start, stop in runs if len(runs) <= _MAX_ZEROED_RUNS else [(0, width)]:
             output[:, start:stop].zero_()
-        return adds
 
     def _merged(self, calls: Sequence[HostJobs]) -> tuple[Jobs, list[int]]:
         """Return some calls' update jobs, table by table, and where each table's begin."""

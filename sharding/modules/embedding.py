@@ -50,7 +50,7 @@ class EmbeddingCollection(Collection, SequenceMetadata):
     _CONFIG = EmbeddingConfig
     _HOLDERS = "embeddings"
     embeddings: nn.ModuleDict
-    _use_gather_select = False
+    _use_gather_select = _use_sorted_select = False
     _use_gather_select_per_sharding: Mapping[str, bool] | None = None
 
     def __init__(
@@ -80,6 +80,14 @@ class EmbeddingCollection(Collection, SequenceMetadata):
     def use_gather_select_per_sharding(self) -> Mapping[str, bool] | None:
         """Return the argument of that name."""
         return self._use_gather_select_per_sharding
+
+    def use_sorted_select(self) -> bool:
+        """Return what `set_use_sorted_select` was given."""
+        return self._use_sorted_select
+
+    def set_use_sorted_select(self, use_sorted_select: bool) -> None:
+        """Choose among TorchRec's kernels. It has no effect."""
+        self._use_sorted_select = use_sorted_select
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """Return each feature's rows, FP32 `[ids, dim]` in the input's order, with its lengths."""

@@ -47,7 +47,9 @@ class _Graph(NamedTuple):
                 "with fullgraph=True, cached tables are trained only by a plain backward(); leave "
                 "out inputs= and torch.autograd.grad, or compile without fullgraph"
             )
-        found = {edge: each for edge, each in zip(self.outputs, gradients, strict=False) if edge}
+        # They are read when the pass ends, by when the compiler has used their memory again.
+        pairs = zip(self.outputs, gradients, strict=False)
+        found = {edge: each.clone() for edge, each in pairs if edge}
         if found and (is_wanted or weights_train):
             inputs: Any = None if is_wanted else [self.weights]
             keeps = backward_retains_graph()
@@ -96,9 +98,12 @@ class CollectionOperator:
         """Return the flat results, and then the call's ticket."""
         forward: Any = self._forward()
         with recording_gradients(enabled=with_gradients):
+            # Autograd may save these, and the compiler may use their memory again.
             if given.weights is not None:
-                weights = given.weights.detach().requires_grad_(weights_train)
+                weights = given.weights.detach().clone().requires_grad_(weights_train)
                 given = given._replace(weights=weights)
+            if given.inverse is not None:
+                given = given._replace(inverse=given.inverse.clone())
             outputs = self._form.flatten(forward(given.features()))
             edges = [get_gradient_edge(each) if each.requires_grad else None for each in outputs]
             tables = [each for each in self._tables if each.requires_grad]

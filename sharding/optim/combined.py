@@ -91,6 +91,11 @@ class CombinedOptimizer(KeyedOptimizer):
         """Raise: a group belongs to one of the optimizers."""
         raise TypeError("add the group to one of the optimizers that this one combines")
 
+    def scratch_buffers(self) -> tuple[Tensor, ...]:
+        """Return any temporary tensors that a wrapped optimizer reports. Ours have none."""
+        found: Any = (getattr(each, "scratch_buffers", tuple)() for _, each in self.optimizers)
+        return tuple(tensor for own in found for tensor in own)
+
     def save_param_groups(self, save: bool) -> None:
         """Save by name from now on, with or without the groups."""
         super().save_param_groups(save)

@@ -73,6 +73,10 @@ class KeyedOptimizerWrapper(Optimizer):
         """Step once with gradients of zero, so that the state exists. No row of a table moves."""
         self.keyed.init_state(sparse_grad_parameter_names)
 
+    def scratch_buffers(self) -> tuple[Tensor, ...]:
+        """Return any temporary tensors that a wrapped optimizer reports. Ours have none."""
+        return getattr(super(), "scratch_buffers", tuple)()
+
     def save_param_groups(self, save: bool) -> None:
         """Save by name from now on, with or without the groups."""
         self.keyed.save_param_groups(save)

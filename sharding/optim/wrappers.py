@@ -49,6 +49,10 @@ class OptimizerWrapper(KeyedOptimizer):
         """Clear the wrapped optimizer's gradients."""
         self._optimizer.zero_grad(set_to_none)
 
+    def scratch_buffers(self) -> tuple[Tensor, ...]:
+        """Return any temporary tensors that a wrapped optimizer reports. Ours have none."""
+        return getattr(self._optimizer, "scratch_buffers", tuple)()
+
     def save_param_groups(self, save: bool) -> None:
         """Set whether the groups are saved, here and in the wrapped optimizer."""
         super().save_param_groups(save)

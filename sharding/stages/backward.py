@@ -250,8 +250,9 @@ class BackwardCoordinator:
         call.gradients, call.spent = gradients, not backward_retains_graph()
         calls = list(self._calls.values())
         may_start = self._starts_early and calls[-1].adjoint.starts_alone
-        if may_start and not any(each.is_open for each in calls):
-            # The gradients then travel while the rest of the pass runs.
+        if may_start and all(each.spent for each in calls):
+            # The gradients then travel while the rest of the pass runs. A dropped output does not
+            # count, so that ranks with equal graphs stay in step even if the pass then raises.
             with without_autocast():
                 self._started = self._start_exchanges(calls)
 

@@ -115,11 +115,17 @@ class KeyedJaggedTensor(JaggedBase, AllToAllMethods):
         return cls(*parts, inverse_indices=inverse_indices, **torchrec_options)
 
     @classmethod
-    def from_jt_dict(cls, jt_dict: Mapping[str, JaggedTensor]) -> Self:
-        """Return the batch of each key's jagged tensor. Their batch sizes may differ."""
+    def from_jt_dict(
+        cls, jt_dict: Mapping[str, JaggedTensor], force_variable_stride: bool = False
+    ) -> Self:
+        """Return the batch of each key's jagged tensor. Their batch sizes may differ.
+
+        Args:
+            force_variable_stride: Give each key a batch size of its own, even if they are equal.
+        """
         keys, parts = list(jt_dict), list(jt_dict.values())
         sizes = [each.lengths().shape[0] for each in parts]
-        if any(size != sizes[0] for size in sizes):
+        if force_variable_stride or any(size != sizes[0] for size in sizes):
             return cls(keys, *_joined(parts), stride_per_key_per_rank=[[size] for size in sizes])
         return cls(keys, *_joined(parts), stride=sizes[0] if sizes else 0)
 

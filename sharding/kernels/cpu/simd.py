@@ -22,7 +22,9 @@ if _IS_X86 and not binding.get_host_cpu_features()["f16c"]:
 if _IS_X86 and config.CPU_FEATURES is not None and "+f16c" not in config.CPU_FEATURES:
     raise ImportError("NUMBA_CPU_NAME=generic or NUMBA_CPU_FEATURES leaves out +f16c")
 
-HAS_AVX512 = _IS_X86 and bool(binding.get_host_cpu_features().get("avx512f"))
+# Of the processor that Numba compiles for, by which its cache is keyed.
+_FEATURES = config.CPU_FEATURES or (binding.get_host_cpu_features().flatten() if _IS_X86 else "")
+HAS_AVX512 = "+avx512f" in _FEATURES.split(",")
 F32, I8, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 

@@ -13,7 +13,7 @@ from planner.spec.profiles import CONSTANTS
 from quant import quantize_inference_model
 from sharding import KeyedJaggedTensor
 from sharding.calibration import measure_ids
-from sharding.comm.process_group import ProcessGroupTransport
+from sharding.comm.process_group import GlooTransport
 from sharding.optim import RowWiseAdagrad, apply_optimizer_in_backward
 from tests.support.models import collection, every_plan, shard, total
 from tests.support.ranks import on_ranks, unshared
@@ -89,10 +89,10 @@ def test_the_bytes_priced_are_the_bytes_exchanged(rank, kind):
         if kind == "int8 sequence":
             model = quantize_inference_model(model)
         with mock.patch.object(
-            ProcessGroupTransport,
+            GlooTransport,
             "all_to_all",
             autospec=True,
-            side_effect=ProcessGroupTransport.all_to_all,
+            side_effect=GlooTransport.all_to_all,
         ) as spy:
             loss = total(model(batch))
             if loss.requires_grad:

@@ -227,3 +227,10 @@ def test_lists_may_start_after_the_first_value_and_end_before_the_last():
     jagged = JaggedTensor(torch.arange(6), torch.arange(6.0), offsets=torch.tensor([1, 3, 4]))
     assert [each.tolist() for each in jagged.to_dense()] == [[1, 2], [3]]
     assert [each.tolist() for each in jagged.to_dense_weights()] == [[1, 2], [3]]
+
+
+def test_equal_batch_sizes_can_be_kept_as_one_for_each_key():
+    parts = batch(a=[[1], [2, 3]], b=[[], [4]]).to_dict()
+    assert not KeyedJaggedTensor.from_jt_dict(parts).variable_stride_per_key()
+    forced = KeyedJaggedTensor.from_jt_dict(parts, force_variable_stride=True)
+    assert forced.stride_per_key_per_rank() == [[2], [2]]

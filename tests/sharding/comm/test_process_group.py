@@ -6,12 +6,14 @@ import sys
 import time
 from functools import partial
 from itertools import cycle
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
+from sharding.comm.pipes import PipeTransport
 from sharding.optim import SGD, RowWiseAdagrad, apply_optimizer_in_backward
 from tests.support.models import LAYOUTS, T, batch, collection, shard, total, trainer
 from tests.support.ranks import Group, on_ranks, own_context
@@ -39,17 +41,20 @@ def trace_step(count, layouts, route, pooled, kind, **options):
 @pytest.mark.parametrize("shared_mib", [0, 64])
 def test_collectives_do_not_grow_with_tables_or_layouts(rank, pooled, route, shared_mib):
     def collectives(count, layouts, kind):
-        names = trace_step(count, layouts, route, pooled, kind, **options)
-        return [name for name in names if name.startswith("c10d::")]
+        real = PipeTransport.exchange
+        with mock.patch.object(PipeTransport, "exchange", side_effect=real, autospec=True) as piped:
+            names = trace_step(count, layouts, route, pooled, kind, **options)
+        return ["pipes"] * piped.call_count + [name for name in names if name.startswith("c10d::")]
 
     # Ids in shared memory need no exchange besides that of their sizes.
-    step = ["c10d::alltoall_base_"] * (3 if shared_mib and sys.platform == "linux" else 4)
+    gloo = ["c10d::alltoall_base_"]
+    step = ["pipes"] * 3 if shared_mib and sys.platform == "linux" else gloo * 4
     with own_context(shared_mib) as options:
         for shape in [(1, ["table_wise"]), (40, ["row_wise"]), (9, LAYOUTS), (45, LAYOUTS)]:
             assert collectives(*shape, SGD) == step
         # Row-wise Adagrad over column shards adds one exchange of norms, for all tables together.
         for count in (9, 45):
-            assert collectives(count, LAYOUTS, RowWiseAdagrad) == step + step[:1]
+            assert collectives(count, LAYOUTS, RowWiseAdagrad) == step + gloo
 
 
 @on_ranks(2)

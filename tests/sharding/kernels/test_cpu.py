@@ -136,3 +136,12 @@ def test_as_many_shares_as_bags_are_added_unless_each_bag_has_one(rank, bags):
     with mock.patch.object(Buffers, "take", lambda _, shape, dtype: torch.ones(shape, dtype=dtype)):
         found = model(batch(T=bags))["T"]
     assert_equal(found, torch.stack(expected))
+
+
+@on_ranks(2)
+def test_lengths_may_be_overwritten_once_they_have_been_routed(rank):
+    module, features = shard(collection(T=T), "row_wise").module, batch(T=[[0, 7], []])
+    features._lengths = features.lengths().long()
+    requests = module.input_dist(features).wait()
+    features.lengths().fill_(1)
+    assert_equal(module.output_dist(module.lookup(requests)).wait()["T"], [[9, 90], [0, 0]])

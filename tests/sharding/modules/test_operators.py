@@ -12,7 +12,7 @@ from sharding import InputError, KeyedJaggedTensor, full_state_dict
 from sharding.optim import SGD, Adagrad, apply_optimizer_in_backward
 from sharding.stages.backward import backward_coordinator
 from tests.support.models import T, U, assert_equal, batch, cached, collection, shard
-from tests.support.ranks import run
+from tests.support.ranks import Group, run
 
 pytestmark = pytest.mark.slow
 
@@ -138,3 +138,36 @@ def _serves(rank):
 
 def test_a_served_model_takes_a_batch_size_for_each_key():
     on_compiling_ranks(1, _serves)
+
+
+class Gated(nn.Module):
+    """Its backward pass needs more buffers of the size of the tables' gradients, after those."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = collection(T=T / 100), collection(T=T / 50)
+        # Enough for DDP to make several buckets.
+        self.bottom = nn.Sequential(nn.Linear(2, 700), nn.Linear(700, 700), nn.Linear(700, 2))
+        self.top = nn.Linear(2, 2)
+
+    def forward(self, features):
+        hidden = self.bottom(torch.ones(features.stride(), 2))
+        gated = self.top(self.first(features).values()) * hidden
+        return (self.top(gated) * self.top(self.second(features).values())).sum()
+
+
+def _starts_compiled(backend):
+    torch.manual_seed(0)
+    source, features, found = Gated(), next(batches(torch.distributed.get_rank())), []
+    for is_compiled in (True, False):
+        model = shard(copy.deepcopy(source), "row_wise")
+        call = torch.compile(model, fullgraph=True, backend=backend) if is_compiled else model
+        call(features).backward()
+        found.append({name: each.grad.to_dense() for name, each in model.named_parameters()})
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_new_job_starts_compiled_and_its_gradients_outlast_the_compilers_buffers(backend):
+    with Group(2, start="forkserver") as group:
+        assert group.outcomes(_starts_compiled, backend) == [("ok", None)] * 2

@@ -207,3 +207,16 @@ def test_shard_optimizer_splits_the_state_within_a_keyed_optimizer(rank, form):
     train(model, shard_optimizer(optimizer, stage=1)), train(plain, whole)
     assert optimizer.state[model[0].weight]["exp_avg"].to_local().shape == (2, 3)
     assert_equal(model.state_dict(), plain.state_dict())
+
+
+def test_a_wrapped_optimizers_scratch_buffers_are_passed_on():
+    weight = torch.nn.Parameter(torch.ones(2))
+
+    class Scratching(torch.optim.SGD):
+        def scratch_buffers(self):
+            return (weight,)
+
+    for kind, count in ((torch.optim.SGD, 0), (Scratching, 1)):
+        keyed = optim.KeyedOptimizerWrapper({"w": weight}, kind)
+        outer = optim.CombinedOptimizer([optim.OptimizerWrapper(keyed)])
+        assert outer.scratch_buffers() == (weight,) * count

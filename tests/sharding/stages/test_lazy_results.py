@@ -104,3 +104,16 @@ def test_a_pass_that_raised_after_only_one_rank_had_sent_is_named(rank):
         (first * pooled if rank else first).sum().backward()
     with pytest.raises(ExchangeError, match=r"on some it raised; .* \[0, 1\] times"):
         model(batch(T=[[0]]))
+
+
+@on_ranks(2)
+def test_a_pass_that_raised_everywhere_is_survived_whichever_outputs_a_rank_keeps(rank):
+    model = shard(collection(T=T), "row_wise")
+    kept = [model(batch(T=[[0]]))][:rank]
+    first, pooled = torch.ones(1, requires_grad=True) * 1, model(batch(T=[[0, 7]])).values()
+    first.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (first * pooled).sum().backward()
+    kept.clear()
+    model(batch(T=[[3 + rank]])).values().sum().backward()
+    assert next(model.parameters()).grad.to_dense().sum() == 1
