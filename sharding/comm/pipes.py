@@ -29,7 +29,7 @@ from sharding.comm.transport import Transport, as_bytes, out_of_step_error
 _PREFIX_BYTES = 8
 _CLOSING = b"\xff" * _PREFIX_BYTES
 _PIPE_BYTES = 2**16
-# A sleeping rank is often woken on its sender's core, and the two then take turns for many steps.
+# Longer than most steps' imbalance, so that a rank seldom sleeps and has to be woken.
 _POLL_S = 0.03
 
 

@@ -46,9 +46,8 @@ class FusedUpdate:
         on_device: bool,
     ) -> None:
         self.tables, self._optimizer, self._on_device = tables, optimizer, on_device
-        self._counted = [(weights[n], infos[n], optimizer.group_number(weights[n])) for n in tables]
         self._all_weights, self._infos = [weights[n] for n in tables], [infos[n] for n in tables]
-        self._numbers = [number for *_, number in self._counted]
+        self._numbers = list(map(optimizer.group_number, self._all_weights))
         self._held = [n for n in tables if weights[n].numel()]
         self._weights = [weights[n] for n in self._held]
         self._places = [place for place, n in enumerate(tables) if weights[n].numel()]
@@ -70,7 +69,8 @@ class FusedUpdate:
         steps, seen = self._count(states, groups)
         stages, rules = list(zip(self._numbers, steps, strict=True)), {}
         for number, step in dict.fromkeys(stages):
-            weight, info, _ = self._counted[self._numbers.index(number)]
+            first = self._numbers.index(number)
+            weight, info = self._all_weights[first], self._infos[first]
             refuse_dense_options(METHODS[groups[number]["optimizer"]], groups[number], info)
             rules[number, step] = self._rule(groups[number], step, weight, rates)
         own = [rules[stages[place]] for place in self._places]
@@ -104,8 +104,9 @@ class FusedUpdate:
         """Return each table's step, and numbers that change whenever its record must."""
         methods, seen = [METHODS[group["optimizer"]] for group in groups], []
         steps: list[Any] = [state.get("step") for state in states]
+        tables = zip(self._all_weights, self._numbers, states, strict=True)
         if self._on_device:
-            for (weight, _, number), state in zip(self._counted, states, strict=True):
+            for weight, number, state in tables:
                 state.update(state or make_state(weight, methods[number], groups[number]))
                 seen.append(steps_on_device(weight, state).data_ptr())
             steps = [1] * len(states)
@@ -114,8 +115,7 @@ class FusedUpdate:
                 state["step"] += 1
             steps = [step + 1 for step in steps]
         else:
-            tables = zip(self._counted, states, strict=True)
-            steps = [count_step(w, methods[n], groups[n], state) for (w, _, n), state in tables]
+            steps = [count_step(w, methods[n], groups[n], state) for w, n, state in tables]
         names = [tuple(method.state_dims) for method in methods]
         tensors = [s[name] for s, n in zip(states, self._numbers, strict=True) for name in names[n]]
         seen += map(Tensor.data_ptr, self._all_weights + tensors)
@@ -138,7 +138,8 @@ class FusedUpdate:
         self, rules: Sequence[Rule], steps: Sequence[int], marks: Mapping[int, Tensor]
     ) -> Iterator[Update]:
         for place, rule in zip(self._places, rules, strict=True):
-            (weight, info, number), step = self._counted[place], steps[place]
+            weight, info = self._all_weights[place], self._infos[place]
+            number, step = self._numbers[place], steps[place]
             state = self._optimizer.state[weight]
             method = METHODS[self._optimizer.param_groups[number]["optimizer"]]
             update = prepare_update(weight, info, method, rule, state, step)
