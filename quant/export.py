@@ -9,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from planner.spec.documents import decode_document, encode_document
 from planner.spec.tables import DataType
 from quant.modules import QuantCollection, QuantEmbeddingBagCollection, QuantEmbeddingCollection
-from sharding.modules.operator_io import SCHEMA, Input, ResultForm, flatten_input, result_form
+from sharding.modules.operator_io import SCHEMA, ResultForm, flatten_input, read_arguments, result_form
 from sharding.tables.configs import EmbeddingBagConfig, EmbeddingConfig, PoolingType
 
 _KIND, _FORMAT_VERSION = "exported collection", 1
@@ -55,7 +55,8 @@ class _ExportedCall:
     def __call__(self, features: Any, tables: list[nn.Parameter]) -> Any:
         if (given := flatten_input(features)) is None:
             raise TypeError(f"the input must be a KeyedJaggedTensor, got {type(features).__name__}")
-        return self._form.unflatten(_lookup(*given, *self._form[:4], tables, self._description))
+        form = self._form
+        return form.unflatten(_lookup(*given, *form.arguments(), tables, self._description))
 
 
 @torch.library.custom_op(
@@ -64,7 +65,7 @@ class _ExportedCall:
     schema=f"({SCHEMA}, Tensor[] tables, str description) -> Tensor[]",
 )
 def _lookup(*args: Any) -> list[Tensor]:
-    given, form, tables, description = _read_arguments(args)
+    given, form, (tables, description) = read_arguments(args)
     key = description, form, [(each.data_ptr(), each.shape, each.dtype) for each in tables]
     if (built := _BUILT.get(tables[0])) is None or built[0] != key:
         built = _BUILT[tables[0]] = key, _build(description, form, tables)
@@ -73,13 +74,8 @@ def _lookup(*args: Any) -> list[Tensor]:
 
 @_lookup.register_fake
 def _fake_lookup(*args: Any) -> list[Tensor]:
-    given, form, tables, _ = _read_arguments(args)
+    given, form, (tables, _) = read_arguments(args)
     return form.fake(given.samples, tables[0])
-
-
-def _read_arguments(args: Any) -> tuple[Input, ResultForm, list[Tensor], str]:
-    count = len(Input._fields)
-    return Input(*args[:count]), ResultForm(*args[count:-2]), args[-2], args[-1]
 
 
 def _build(description: str, form: ResultForm, tables: list[Tensor]) -> QuantCollection:

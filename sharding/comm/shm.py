@@ -27,7 +27,7 @@ from torch import Tensor
 
 from sharding.comm.objects import gather, run_and_sync_errors
 from sharding.comm.pipes import PipeTransport
-from sharding.comm.process_group import ProcessGroupTransport
+from sharding.comm.process_group import host_transport
 from sharding.comm.transport import CommBuffer, Lease, Transport, out_of_step_error
 from sharding.kernels.jobs import Ints
 from sharding.kernels.memory import POOLED_BYTES, Buffers
@@ -165,7 +165,7 @@ class SharedMemoryTransport(Transport):
     ) -> None:
         super().__init__(buffers)
         self._headers, self.group = headers, (group := headers.group)
-        self._overflow = ProcessGroupTransport(group, buffers)
+        self._overflow = host_transport(group, buffers)
         self._segment, self._mapped = segment, mapped
         self._blocks = Buffers(segment.tensor.device, segment.allocate)
         self._addresses = [tensor.data_ptr() for tensor in mapped]

@@ -79,18 +79,13 @@ Words: TypeAlias = tuple[int, int, int, int, int, int]
 Summary: TypeAlias = tuple[Words, Ints, Ints, Ints]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Bands:
-    """A collection's tables (`TABLE` records) and the first row of each of their bands.
-
-    Attributes:
-        kernels: Where a back end may keep what it has chosen for them.
-    """
+    """A collection's tables (`TABLE` records) and the first row of each of their bands."""
 
     tables: Records
     first_rows: Ints
     cells: int
-    kernels: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -19,7 +19,7 @@ SCHEMA = (
     "str keys, SymInt samples, Tensor values, Tensor? weights, Tensor? lengths, Tensor? offsets, "
     "Tensor? strides, Tensor? inverse, int[] dims, bool pooled, bool with_ids, ScalarType dtype"
 )
-WEIGHTS_PLACE = 3
+WEIGHTS_PLACE, SCHEMA_ARGUMENTS = 3, len(SCHEMA.split(","))
 
 
 class Input(NamedTuple):
@@ -71,6 +71,10 @@ class ResultForm(NamedTuple):
     keys: Sequence[str] = ()
     is_torchrec: bool = False
 
+    def arguments(self) -> tuple[Any, ...]:
+        """Return the fields that an operator takes."""
+        return self.dims, self.pooled, self.with_ids, self.dtype
+
     def flatten(self, result: Any) -> list[Tensor]:
         """Return a result's tensors, which share no memory."""
         if self.pooled:
@@ -103,6 +107,12 @@ class ResultForm(NamedTuple):
             parts = tensors[n], ids, tensors[count + n]
             results[key] = jagged_result(parts, is_torchrec=is_torchrec)
         return results
+
+
+def read_arguments(args: Sequence[Any]) -> tuple[Input, ResultForm, Sequence[Any]]:
+    """Return what an operator's arguments in `SCHEMA` stand for, and its other arguments."""
+    count = len(Input._fields)
+    return Input(*args[:count]), ResultForm(*args[count:SCHEMA_ARGUMENTS]), args[SCHEMA_ARGUMENTS:]
 
 
 def result_form(collection: Any) -> ResultForm:

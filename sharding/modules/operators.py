@@ -21,7 +21,7 @@ from sharding.base.torch_compat import (
     keep_in_order,
     recording_gradients,
 )
-from sharding.modules.operator_io import SCHEMA, WEIGHTS_PLACE, Input, ResultForm, flatten_input
+from sharding.modules.operator_io import SCHEMA, SCHEMA_ARGUMENTS, WEIGHTS_PLACE, Input, ResultForm, flatten_input, read_arguments
 from sharding.stages.backward import BackwardCoordinator, backward_coordinator
 from sharding.stages.state import CollectionState
 
@@ -92,7 +92,7 @@ class CollectionOperator:
         form, mode = self._form, torch.is_grad_enabled()
         weights_train = self._is_weighted and getattr(given[WEIGHTS_PLACE], "requires_grad", False)
         options = self._number, self._device, mode, weights_train
-        return form.unflatten(_lookup(*given, *form[:4], leaves, *options))
+        return form.unflatten(_lookup(*given, *form.arguments(), leaves, *options))
 
     def run(self, given: Input, *, with_gradients: bool, weights_train: bool) -> list[Tensor]:
         """Return the flat results, and then the call's ticket."""
@@ -120,8 +120,7 @@ class CollectionOperator:
     f"bool weights_train) -> Tensor[]",
 )
 def _lookup(*args: Any) -> list[Tensor]:
-    *_, collection, _, with_gradients, weights_train = args
-    given = Input(*args[: len(Input._fields)])
+    given, _, (_, collection, _, with_gradients, weights_train) = read_arguments(args)
     return _COLLECTIONS[collection].run(
         given, with_gradients=with_gradients, weights_train=weights_train
     )
@@ -129,8 +128,8 @@ def _lookup(*args: Any) -> list[Tensor]:
 
 @_lookup.register_fake
 def _fake_lookup(*args: Any) -> list[Tensor]:
-    given, form = Input(*args[: len(Input._fields)]), ResultForm(*args[len(Input._fields) :][:4])
-    outputs = form.fake(given.samples, given.values.new_empty(0, device=args[-3]))
+    given, form, (_, _, device, *_) = read_arguments(args)
+    outputs = form.fake(given.samples, given.values.new_empty(0, device=device))
     return [*outputs, given.values.new_empty(1, dtype=torch.int64, device="cpu")]
 
 
@@ -165,13 +164,12 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     needs = ctx.needs_input_grad
     result: list[Any] = [[None] * len(each) if isinstance(each, list) else None for each in needs]
     result[WEIGHTS_PLACE] = None if weights is None else found
-    if leaves := result[_LEAVES_PLACE]:
+    if leaves := result[SCHEMA_ARGUMENTS]:
         # Unless a gradient leads to the anchor, the compiler leaves it out of the graph.
         leaves[0] = found if weights is None else found.new_empty(0, device="cpu").float()
     return tuple(result)
 
 
-_LEAVES_PLACE = len(Input._fields) + 4
 _lookup.register_autograd(_backward, setup_context=_save)
 keep_in_order(_lookup)
 keep_in_order(_lookup_backward)

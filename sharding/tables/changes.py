@@ -198,9 +198,8 @@ def stop_tracking(weight: Tensor) -> None:
 
 
 def tracked(weights: Iterable[Tensor]) -> dict[int, RowChanges]:
-    """Return what `changes_of` does, by position, for those of some weights that have any."""
-    found = enumerate(map(vars, weights))
-    return {n: changes for n, own in found if (changes := own.get("_row_changes"))}
+    """Return the marks, by position, of those of some weights that have any."""
+    return {n: changes for n, changes in enumerate(map(changes_of, weights)) if changes}
 
 
 def before_overwriting(weight: Tensor) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ from sharding.kernels.routing import (
 _MOST_SIFTED_BANDS = 8
 # The addresses of a batch's values, lengths and any weights; its size; its keys and key bounds.
 _Source = tuple[int, int, int, int, Ints, Ints]
+_CHOSEN = WeakKeyDictionary[Bands, dict[bool, list[tuple[Any, Records]]]]()
 
 
 def route(bands: Bands, batch: Batch, deduplicated: Flags, buffers: Buffers) -> Routed | None:
@@ -56,7 +58,7 @@ def route(bands: Bands, batch: Batch, deduplicated: Flags, buffers: Buffers) -> 
 
 def routing_kernels(bands: Bands, pooled: bool) -> list[tuple[Any, Records]]:
     """Return the kernel for each run of a collection's tables, with those tables."""
-    if pooled not in bands.kernels:
+    if pooled not in (known := _CHOSEN.setdefault(bands, {})):
         shapes = bands.tables[["bands", "hashed"]].tolist()
         chosen = [
             _deal(pooled) if count > _MOST_SIFTED_BANDS else _sift(pooled, bool(hashed))
@@ -67,8 +69,8 @@ def routing_kernels(bands: Bands, pooled: bool) -> list[tuple[Any, Records]]:
             stop = start + len(list(run))
             runs.append((each, bands.tables[start:stop]))
             start = stop
-        bands.kernels[pooled] = runs
-    return bands.kernels[pooled]
+        known[pooled] = runs
+    return known[pooled]
 
 
 @variants
