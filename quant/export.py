@@ -9,7 +9,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from planner.spec.documents import decode_document, encode_document
 from planner.spec.tables import DataType
 from quant.modules import QuantCollection, QuantEmbeddingBagCollection, QuantEmbeddingCollection
-from sharding.modules.operator_io import SCHEMA, ResultForm, flatten_input, read_arguments, result_form
+from sharding.modules.operator_io import (
+    SCHEMA,
+    ResultForm,
+    flatten_input,
+    read_arguments,
+    result_form,
+)
 from sharding.tables.configs import EmbeddingBagConfig, EmbeddingConfig, PoolingType
 
 _KIND, _FORMAT_VERSION = "exported collection", 1

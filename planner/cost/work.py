@@ -85,13 +85,13 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
     area = id_share * columns / np.where(replicated, world_size, 1)
     shares_norms = splits_columns & arrays.needs_norms[table]
     keeps_gradient = shares_norms | arrays.unfused[table]
-    # Routing over several row ranges takes two passes, and their partial sums start from zeros.
-    zeroing_s = arrays.pooled[table] * arrays.outputs[table] * 8 * dim * buffer
+    # Routing over several row ranges takes two passes, and their partial sums are added up.
+    adding_s = arrays.pooled[table] * arrays.outputs[table] * 8 * dim * buffer
     route_s = area * (
         arrays.ids[table] * (profile.route_id_s + splits_rows * profile.split_id_s)
         + arrays.ids[table] * profile.repeat_id_s * dynamic
         + arrays.outputs[table] * profile.route_bag_s * (1 + splits_rows)
-        + splits_rows * zeroing_s
+        + splits_rows * adding_s
         + keeps_gradient * profile.gradient_s
     )
     repeats_s = area * arrays.ids[table] * profile.repeat_id_s * ~pools

@@ -151,13 +151,16 @@ def own_jobs(
     matrices: IntMatrix,
     tables: Ints,
     adds: Flags,
+    size: int,
 ) -> None:
     """Write the jobs between this rank's own pieces and its outputs."""
     for delivery in deliveries:
         job = jobs[delivery.slot]
         _read_cell(job, delivery, routed, matrices)
         job.source, job.source_stride = tables[delivery.table], delivery.row_bytes
-        job.first_row, job.add = delivery.first_row, adds[delivery.lookup]
+        job.first_row = delivery.first_row
+        job.add = adds[delivery.lookup] * (1 - delivery.is_first)
+        job.target_rows = adds[delivery.lookup] * delivery.is_first * size
 
 
 @host_kernel
@@ -170,14 +173,20 @@ def result_jobs(
     matrices: IntMatrix,
     recv_buffer: Ints,
     adds: Flags,
+    size: int,
+    pooling_bands: Flags,
 ) -> None:
     """Write the jobs that assemble the other ranks' results into the outputs."""
     for index in range(len(deliveries)):
         job, delivery = jobs[index], deliveries[index]
         tile, own = tiles[delivery.tile], traffic[delivery.tile]
         job.source, job.source_stride = recv_buffer[tile.peer] + own.result, own.result_stride
-        job.add = adds[delivery.lookup]
+        job.add = adds[delivery.lookup] * (1 - delivery.is_first)
+        job.target_rows = adds[delivery.lookup] * delivery.is_first * size
         _read_result(job, delivery, own, routed, matrices)
+        if pooling_bands[delivery.band]:
+            # Even with no bags: only jobs of one encoding are sure to run in order.
+            job.encoding = FP32
 
 
 @host_kernel

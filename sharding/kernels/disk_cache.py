@@ -1,5 +1,6 @@
 """Numba's disk cache, made to compile once a host, and again where it would raise."""
 
+import gc
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -36,11 +37,15 @@ def compile_unless_claimed(compiled: Any, signature: tuple[Any, ...]) -> None:
 
 
 def _compile(compiled: Any, signature: Any, *, wait_s: float) -> Any:
-    with global_compiler_lock, ExitStack() as claim:
+    with global_compiler_lock, ExitStack() as stack:
+        # Compiling makes so many objects that collecting them meanwhile takes a sixth of the time.
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
         # The first takes half a second, for which no other process should have to wait.
         compiled.targetctx.refresh()
         try:
-            claim.enter_context(FileLock(compiled._cache.lock_path, wait_s))
+            stack.enter_context(FileLock(compiled._cache.lock_path, wait_s))
         except Timeout:
             if not wait_s:
                 return None

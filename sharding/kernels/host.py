@@ -16,9 +16,6 @@ from sharding.kernels.memory import Buffers
 from sharding.kernels.routing import TRAFFIC, Bands, Batch, Matrices, Routed, bag_sizes
 from sharding.kernels.updates import Updates
 
-# Past this many runs of columns, one call that zeroes everything is quicker.
-_MAX_ZEROED_RUNS = 16
-
 
 class Kernels(NamedTuple):
     """The kernels that take their counts and jobs from the host.
@@ -47,7 +44,8 @@ class HostCall(Call):
     Attributes:
         asked_tiles: A `TRAFFIC` record for each tile; `served_tiles` likewise.
         divisors: `[batch size, lookups, 1]` for each of the mean runs.
-        adds: Whether each lookup's output starts at zero, for each share to be added to.
+        adds: Whether a bag of each lookup may have several shares to add up, or none.
+        pools: Whether each band is asked for bags.
     """
 
     routed: Routed
@@ -55,6 +53,7 @@ class HostCall(Call):
     divisors: list[Tensor]
     served_tiles: Records
     adds: Flags
+    pools: Flags
 
 
 class HostJobs(NamedTuple):
@@ -89,6 +88,7 @@ class HostBackend(Backend[HostCall, HostJobs]):
             served_tiles=tiles,
             divisors=self._mean_divisors(batch),
             adds=self._shared_bags(batch, routed),
+            pools=pools,
         )
 
     def write_sizes(self, call: HostCall, header: Sequence[int], words: Sequence[int]) -> Tensor:
@@ -121,7 +121,6 @@ class HostBackend(Backend[HostCall, HostJobs]):
         batch, dims, take = call.batch, self.routing.lookup_dims.tolist(), self.buffers.take
         if batch.pooled:
             outputs = [take((batch.size, sum(dims)), torch.float32)]
-            self._zero_columns(outputs[0], call.adds)
         else:
             shapes = zip(batch.lookup_ids.tolist(), dims, strict=True)
             outputs = [take(shape, torch.float32) for shape in shapes]
@@ -140,9 +139,8 @@ class HostBackend(Backend[HostCall, HostJobs]):
             )
             build_jobs.answer_jobs(jobs, *served, tables.places, routing.weighted, *buffers)
             memory += [*call.requests.tensors, send_buffer.tensors[0]]
-        build_jobs.own_jobs(
-            jobs, routing.local, routed.summary, outputs.places, tables.places, call.adds
-        )
+        places = routed.summary, outputs.places, tables.places
+        build_jobs.own_jobs(jobs, routing.local, *places, call.adds, call.batch.size)
         return self._through_slots(
             call, HostJobs(jobs, memory, call.trained), routing.lookup_sources
         )
@@ -150,14 +148,9 @@ class HostBackend(Backend[HostCall, HostJobs]):
     def build_result_jobs(self, call: HostCall, outputs: Matrices, recv_buffer: Parts) -> HostJobs:
         routing, routed = self.routing, call.routed
         jobs, asked = np.zeros(len(routing.remote), JOB), (routing.asked, call.asked_tiles)
+        places = routed.summary, outputs.places, recv_buffer.places
         build_jobs.result_jobs(
-            jobs,
-            routing.remote,
-            *asked,
-            routed.summary,
-            outputs.places,
-            recv_buffer.places,
-            call.adds,
+            jobs, routing.remote, *asked, *places, call.adds, call.batch.size, call.pools
         )
         return HostJobs(jobs, [*recv_buffer.tensors, routed.words, *outputs.tensors], call.trained)
 
@@ -176,7 +169,7 @@ class HostBackend(Backend[HostCall, HostJobs]):
         )
         # An adjoint reads no table.
         tables, adds = np.zeros(len(call.trained), np.int64), call.adds
-        build_jobs.own_jobs(jobs, routing.kept, routed.summary, gradients.places, tables, adds)
+        build_jobs.own_jobs(jobs, routing.kept, routed.summary, gradients.places, tables, adds, 0)
         if routing.has_replicas:
             asked = (routing.asked, call.asked_tiles)
             build_jobs.own_replica_jobs(jobs, *asked, routed.summary, send_buffer.places + skipped)
@@ -317,16 +310,6 @@ class HostBackend(Backend[HostCall, HostJobs]):
             pads = routing.bands.tables["padding"][routing.lookup_table] >= 0
             adds |= is_banded & (pads | (shortest[batch.keys] == 0))
         return adds
-
-    def _zero_columns(self, output: Tensor, adds: Flags) -> None:
-        if not np.count_nonzero(adds):
-            return
-        routing, width = self.routing, output.shape[1]
-        padded = np.concatenate([[False], adds, [False]])
-        edges = np.flatnonzero(padded[1:] != padded[:-1])
-        runs = np.append(routing.lookup_columns, width)[edges].reshape(-1, 2).tolist()
-        for start, stop in runs if len(runs) <= _MAX_ZEROED_RUNS else [(0, width)]:
-            output[:, start:stop].zero_()
 
     def _merged(self, calls: Sequence[HostJobs]) -> tuple[Jobs, list[int]]:
         """Return some calls' update jobs, table by table, and where each table's begin."""

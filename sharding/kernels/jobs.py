@@ -61,6 +61,7 @@ JOB = record_type(
     "target",
     "target_stride",
     "add",  # Whether to add to the target rather than overwrite it.
+    "target_rows",  # If not 0, it writes so many rows: zeros where it has no bag.
 )
 JobRecords: TypeAlias = Annotated[Records, JOB, 1]
 

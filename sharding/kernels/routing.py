@@ -54,6 +54,7 @@ DELIVERY = record_type(
     "column",  # Within the piece.
     "out_column",  # Within the table.
     "slot",  # Its job's position in the lookup or the update.
+    "is_first",  # Whether no local or remote delivery writes these columns before it.
 )
 # One record a tile. `request`, `result` and `gradient` count from its rank's part of each buffer.
 TRAFFIC = record_type("ids", "bags", "rows", "request", "result", "result_stride", "gradient")

@@ -21,7 +21,15 @@ from sharding.base.torch_compat import (
     keep_in_order,
     recording_gradients,
 )
-from sharding.modules.operator_io import SCHEMA, SCHEMA_ARGUMENTS, WEIGHTS_PLACE, Input, ResultForm, flatten_input, read_arguments
+from sharding.modules.operator_io import (
+    SCHEMA,
+    SCHEMA_ARGUMENTS,
+    WEIGHTS_PLACE,
+    Input,
+    ResultForm,
+    flatten_input,
+    read_arguments,
+)
 from sharding.stages.backward import BackwardCoordinator, backward_coordinator
 from sharding.stages.state import CollectionState
 

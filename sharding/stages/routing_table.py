@@ -57,7 +57,10 @@ def build_routing_table(
     served = _records(
         TILE, [tile.fields for tile in _facing(rank, peers, [held[rank]] * len(peers))]
     )
-    local = _deliveries(list(enumerate(held[rank])))
+    local, remote = _deliveries(list(enumerate(held[rank]))), _deliveries(answering)
+    places = np.concatenate([np.c_[each["lookup"], each["out_column"]] for each in (local, remote)])
+    is_first = np.isin(np.arange(len(places)), np.unique(places, return_index=True, axis=0)[1])
+    local["is_first"], remote["is_first"] = np.split(is_first, [len(local)])
     kept = _deliveries([(0, _joined(tile)) for tile in own])
     firsts = np.array(list(originals.values()), dtype=np.int64)
     lookup_edges, slots = _order_jobs(rank, len(configs), served, local["table"])
@@ -83,7 +86,7 @@ def build_routing_table(
         asked=asked_tiles,
         served=served,
         local=local,
-        remote=_deliveries(answering),
+        remote=remote,
         returned=_deliveries([*answering, *((n, asked[n]) for n in originals.values())]),
         kept=kept,
         split_pieces={t.fields["table"]: t.piece for t in own if len(t.piece.cols) > 1},

@@ -107,6 +107,7 @@ def _pool(encoding: int, lanes: int) -> Callable[..., None]:
         like, written, added_rows = zeros(lanes), 0, 0
         for job in jobs:
             written += 4 * job.bags * job.width * (job.encoding != BYTES)
+            added_rows = max(added_rows, job.target_rows)
             if job.add * job.bags:
                 added_rows = max(added_rows, pick(job.places, job.bags - 1) + 1)
         for job in jobs:
@@ -121,12 +122,16 @@ def _pool(encoding: int, lanes: int) -> Callable[..., None]:
             target, target_stride, places, adds = job.target, job.target_stride, job.places, job.add
             offsets = job.offsets * (job.count > job.bags)
             first, stop = job.bags * part // parts, job.bags * (part + 1) // parts
-            if adds * (parts - 1):
+            low, high = added_rows * part // parts, added_rows * (part + 1) // parts
+            is_shared = adds | job.target_rows
+            if is_shared * (parts - 1):
                 # Several jobs may add to one row, and must all do so in the same part.
-                first = _first_bag_from(places, job.bags, added_rows * part // parts)
-                stop = _first_bag_from(places, job.bags, added_rows * (part + 1) // parts)
+                first = _first_bag_from(places, job.bags, low)
+                stop = _first_bag_from(places, job.bags, high)
+            if job.target_rows > job.bags:
+                _zero_gaps(job, first, low, high)
             is_aligned = (target | target_stride | 4 * width) % 64 == 0
-            streams = is_aligned & (written >= _STREAMED_BYTES) & (adds | offsets == 0)
+            streams = is_aligned & (written >= _STREAMED_BYTES) & (is_shared | offsets == 0)
             run, done = _RUN_IDS * job.bags // (job.count + 1) + 1, 0
             while first < stop:
                 size, column = span_size(like, width - done), job.column + done
@@ -159,6 +164,16 @@ def _pool(encoding: int, lanes: int) -> Callable[..., None]:
         end_streaming()
 
     return pool
+
+
+@routine
+def _zero_gaps(job: Any, bag: int, low: int, high: int) -> None:
+    """Zero a job's target rows from `low` to `high` that have no bag. `bag` is the first there."""
+    for row in range(low, high):
+        if bag < job.bags and pick(job.places, bag) == row:
+            bag += 1
+        else:
+            fill_bytes(job.target + row * job.target_stride, 4 * job.width, 0)
 
 
 @routine

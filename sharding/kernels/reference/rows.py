@@ -27,6 +27,8 @@ def decode(rows: Tensor, encoding: int) -> Tensor:
 
 
 def gather(jobs: Jobs) -> None:
+    for job in _each(jobs, "target_rows"):
+        job.target(torch.float32)[: job.target_rows] = 0
     for job in _each(jobs):
         ids, bags, weights = job.entries()
         stored = job.source(torch.uint8, job.width if job.encoding == BYTES else job.source_stride)
@@ -145,7 +147,7 @@ class _Job:
         return ids, gradients if weights is None else gradients * weights[:, None]
 
 
-def _each(jobs: Jobs) -> Iterator[_Job]:
+def _each(jobs: Jobs, having: str = "bags") -> Iterator[_Job]:
     memory, records = _Memory(jobs.buffers), jobs.records
-    for values in records[records["bags"] > 0].tolist():
+    for values in records[records[having] > 0].tolist():
         yield _Job(dict(zip(records.dtype.names or (), values, strict=True)), memory)

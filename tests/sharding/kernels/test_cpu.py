@@ -1,6 +1,7 @@
 """The tuned kernels on batches large enough for their blocking, sorting and prefetching."""
 
 import copy
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -39,6 +40,12 @@ from tests.support.parity import Scenario, build_collection, check_parity, rando
 from tests.support.ranks import on_ranks, unshared
 
 SHAPES = [(70_000, 20, "a"), (3_000, 149, "b"), (40, 64, "c")]
+
+
+def used_buffers():
+    return mock.patch.object(
+        Buffers, "take", lambda _, shape, dtype: torch.ones(shape, dtype=dtype)
+    )
 
 
 @pytest.mark.slow_after_first
@@ -133,9 +140,28 @@ def test_as_many_shares_as_bags_are_added_unless_each_bag_has_one(rank, bags):
     with unshared() as options:
         model = shard(source, "row_wise", **options)
     expected = [T[bag].sum(0) * (bag != [2]) for bag in bags]
-    with mock.patch.object(Buffers, "take", lambda _, shape, dtype: torch.ones(shape, dtype=dtype)):
+    with used_buffers():
         found = model(batch(T=bags))["T"]
     assert_equal(found, torch.stack(expected))
+
+
+@pytest.mark.parametrize("choice", ["auto", "torch"])
+@pytest.mark.parametrize("route", ["rows", "bags"])
+@pytest.mark.parametrize("ranks", [[0, 1], [1, 0], [1, 2], [2, 1]])
+def test_the_first_share_zeroes_the_bags_that_it_has_no_part_in(choice, route, ranks):
+    model = quantize_inference_model(collection(T=T), quantization_dtype=DataType.INT8)
+    rows, run = decode(tables(model)["T"], DataType.INT8, 2), cpu.rows._run
+    layout = row_wise(ranks=ranks, route=route)
+    plan = ShardingPlan({"": construct_module_sharding_plan(model, {"T": layout}, world_size=3)})
+    with kernels(choice):
+        split, _ = shard_quant_model(model, sharding_plan=plan)
+    for bags, order in product(([[], [7], [6, 7]], [[0], [], [0, 7], [7]], [[], []]), (1, -1)):
+
+        def in_order(chosen, records, order=order):
+            run(sorted(chosen, key=id)[::order], records)
+
+        with used_buffers(), mock.patch.object(cpu.rows, "_run", in_order):
+            assert_equal(split(batch(T=bags))["T"], torch.stack([rows[b].sum(0) for b in bags]))
 
 
 @on_ranks(2)

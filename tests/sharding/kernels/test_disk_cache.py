@@ -1,6 +1,7 @@
 """A kernel runs whatever has become of its cache files."""
 
 import errno
+import gc
 import os
 import warnings
 
@@ -68,3 +69,15 @@ def test_a_kernel_that_another_process_has_claimed_is_left_to_it_but_not_for_eve
         assert compiled(1) == 2
     disk_cache.compile_unless_claimed(compiled, (numba.float64,))
     assert len(compiled.signatures) == 2
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_garbage_collection_is_left_as_it_was_even_by_a_failure(collects):
+    disk_cache.enable_disk_cache(compiled := numba.njit(successor))
+    (gc.enable if collects else gc.disable)()
+    try:
+        with pytest.raises(numba.TypingError):
+            compiled(None)
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
