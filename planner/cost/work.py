@@ -38,6 +38,8 @@ KINDS = 14
 
 # Buffers are taken an eighth larger than needed, so that the next batch fits too.
 BUFFER_SLACK = 1.125
+# Grouping gradients by row keeps eight 8-byte words for each, of all fused tables at once.
+_SORTED_ID_BYTES = 64
 
 
 class Shapes(NamedTuple):
@@ -138,6 +140,9 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
     wire_bytes = np.ceil(
         BUFFER_SLACK * (id_bytes + np.where(trained, gradient_bytes, result_bytes))
     )
+    update_bytes = np.where(
+        keeps_gradient, updated * vector, trained * summed * BUFFER_SLACK * _SORTED_ID_BYTES
+    )
     work = (
         route_s + repeats_s * (splits_columns | replicated),
         route_s + repeats_s + profile.job_s * (trained | ~replicated),
@@ -151,7 +156,7 @@ def piece_work(arrays: WorkloadArrays, shapes: Shapes, profile: Profile, world_s
         shares_norms,
         replica_bytes,
         rows * arrays.held_row_bytes(table, width),
-        peers * wire_bytes + np.ceil(keeps_gradient * updated * vector) + replica_buffer_bytes,
+        peers * wire_bytes + np.ceil(update_bytes) + replica_buffer_bytes,
         wire_bytes,
     )
     return np.array(np.broadcast_arrays(*work), dtype=np.float64)

@@ -50,6 +50,15 @@ def test_an_exchange_lasts_as_long_as_its_busiest_port():
     assert seconds([0, 1], only(port_byte_s=1, duplex=1)) == (3 + 1) * REQUESTER_BYTES
 
 
+def test_a_fused_update_has_room_to_sort_every_id():
+    def buffer_bytes(**fields):
+        chooser = EmbeddingShardingPlanner(Topology(1, "cpu"), 1000)
+        return chooser.plan([table("a", 10, 4, (8.0,), **fields)]).estimate.buffer_bytes[0]
+
+    frozen = buffer_bytes(trained=False, fused_optimizer=None)
+    assert buffer_bytes() - frozen == 1000 * 8 * 64 * 1.125
+
+
 def test_the_ranks_of_a_host_share_its_link():
     assert seconds([0, 1], only(link_byte_s=1)) == 0
     assert seconds([0, 1], only(link_byte_s=1), host_size=2) == 4 * REQUESTER_BYTES
