@@ -183,10 +183,8 @@ def result_jobs(
         job.source, job.source_stride = recv_buffer[tile.peer] + own.result, own.result_stride
         job.add = adds[delivery.lookup] * (1 - delivery.is_first)
         job.target_rows = adds[delivery.lookup] * delivery.is_first * size
-        _read_result(job, delivery, own, routed, matrices)
-        if pooling_bands[delivery.band]:
-            # Even with no bags: only jobs of one encoding are sure to run in order.
-            job.encoding = FP32
+        # By its route, even with no bags: only jobs of one encoding are sure to run in order.
+        _read_result(job, delivery, pooling_bands[delivery.band], routed, matrices)
 
 
 @host_kernel
@@ -206,7 +204,7 @@ def returned_jobs(
         tile, own = tiles[delivery.tile], traffic[delivery.tile]
         if trained[delivery.table]:
             job.source, job.source_stride = send_buffer[tile.peer] + own.gradient, 4 * tile.width
-            _read_result(job, delivery, own, routed, matrices)
+            _read_result(job, delivery, own.bags > 0, routed, matrices)
 
 
 @host_kernel
@@ -309,12 +307,12 @@ def _read_cell(job: Any, delivery: Any, routed: Summary, matrices: IntMatrix) ->
 
 @host_routine
 def _read_result(
-    job: Any, delivery: Any, traffic: Any, routed: Summary, matrices: IntMatrix
+    job: Any, delivery: Any, is_pooled: bool, routed: Summary, matrices: IntMatrix
 ) -> None:
     """Like `_read_cell`, for a job whose source is a tile's result rows."""
     words, cell_ids, cell_bags, _ = routed
     _read_cell(job, delivery, routed, matrices)
-    if traffic.bags:
+    if is_pooled:
         # The bags are already pooled, and this cell's follow those of the band's earlier cells.
         job.source += job.source_stride * (
             cell_bags[delivery.cell] - cell_bags[delivery.first_cell]
